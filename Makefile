@@ -1,0 +1,88 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+DATA ?= draftcache:sample
+OUT ?= out/default
+RECIPE ?= sample
+PYTHON ?= python3
+
+BIN := .venv/bin
+DRAFTCACHE := $(BIN)/draftcache
+INSTALLED := .venv/.installed
+FOLDERS := cli train cache prep core mappings
+TORCH := $(shell grep '^torch==' constraints.txt)
+
+# ARGS goes to the stage that you name. PREPARE_ARGS and the like also reach the stages before it.
+args = $($(1)_ARGS) $(if $(filter $@,$(MAKECMDGOALS)),$(ARGS))
+
+.NOTPARALLEL:
+.PHONY: help install demo prepare extract train eval reproduce test check test-interop \
+	bench bench-gpu bench-quality
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-14s %s\n", $$1, $$2}' Makefile
+
+install: $(INSTALLED) ## Set up .venv
+
+demo: ## Run every stage on the bundled sample
+	@$(MAKE) --no-print-directory eval OUT=out/demo
+
+prepare: $(INSTALLED) ## DATA to token ids and loss masks, in OUT/prepared
+	$(DRAFTCACHE) prepare $(DATA) --model $(MODEL) --out $(OUT)/prepared $(call args,PREPARE)
+
+extract: prepare ## Then cache MODEL's hidden states, in OUT/cache
+	$(DRAFTCACHE) extract $(OUT)/prepared --out $(OUT)/cache $(call args,EXTRACT)
+
+train: extract ## Then train a drafter, in OUT/run
+	$(DRAFTCACHE) train $(OUT)/cache --out $(OUT)/run $(call args,TRAIN)
+
+eval: train ## Then measure its acceptance length on held-out prompts
+	$(DRAFTCACHE) eval $(OUT)/run $(call args,EVAL)
+
+reproduce: $(INSTALLED) ## Rebuild the selection that RECIPE pins
+	$(DRAFTCACHE) reproduce $(RECIPE) --out $(OUT)/$(basename $(notdir $(RECIPE))).jsonl $(ARGS)
+
+test: $(INSTALLED) ## The quick tests
+	$(BIN)/pytest -q -n auto --dist loadfile --ignore tests/interop $(ARGS)
+
+check: $(INSTALLED) ## Lint, format, types and layers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@mkdir -p build/typing/draftcache
+	@for folder in $(FOLDERS); do ln -sfn ../../../$$folder build/typing/draftcache/$$folder; done
+	cd build/typing && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p draftcache
+	$(BIN)/lint-imports
+
+test-interop: $(INSTALLED) .venv-vllm/.installed .venv-peers/.installed ## Slow tests against other programs
+	$(BIN)/pytest -q -n 2 --dist loadfile tests/interop $(ARGS)
+
+BENCH ?= select prepare cache extract train
+bench: $(INSTALLED) .venv-vllm/.installed .venv-peers/.installed ## Speed and size beside the peers; BENCH picks stages
+	@for stage in $(BENCH); do $(BIN)/python -m benchmarks.$$stage || exit; done
+
+bench-gpu: ## Check and time the CUDA paths, with the Python at hand if there is no .venv
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)
+
+bench-quality: $(INSTALLED) .venv-vllm/.installed .venv-peers/.installed ## Acceptance lengths from one real run
+	$(BIN)/python -m benchmarks.quality $(ARGS)
+
+# torch goes in first and alone, so that no other package picks a build of it.
+define new_environment
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q $(TORCH)
+endef
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(new_environment)
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev,datasets,ray,s3,tensorboard]'
+	@touch $@
+
+.venv-vllm/.installed: pyproject.toml requirements/vllm.txt
+	$(new_environment)
+	$(@D)/bin/pip install -q -r requirements/vllm.txt -e .
+	$(@D)/bin/pip uninstall -q -y torchvision
+	@touch $@
+
+.venv-peers/.installed: requirements/peers.txt requirements/peers-bare.txt
+	$(new_environment)
+	$(@D)/bin/pip install -q -r requirements/peers.txt
+	$(@D)/bin/pip install -q --no-deps -r requirements/peers-bare.txt
+	@touch $@

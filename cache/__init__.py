@@ -1,0 +1,6 @@
+"""The cache of a verifier's hidden states: writing, reading, checking and exporting it."""
+
+import lazy_loader
+
+# The public names stand in __init__.pyi, and load on first use so that the CLI starts quickly.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

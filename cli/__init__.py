@@ -1,0 +1,5 @@
+"""The `draftcache` command."""
+
+from .app import main
+
+__all__ = ["main"]

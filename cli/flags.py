@@ -1,0 +1,103 @@
+"""Turns a stage's `Options` class into command-line flags."""
+
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+from msgspec import inspect as types
+
+from ..core.options import Options, flag_of, meta_of
+
+Command = Callable[..., None]
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print a JSON summary on stdout.")
+overwrite_flag = click.option(
+    "--overwrite", is_flag=True, help="Replace an output that was made with other inputs."
+)
+
+
+def flags_of(options: type[Options], argument: str = "options") -> Callable[[Command], Command]:
+    """Give a command one flag a field, and hand it their values as one `options` object."""
+    fields = msgspec.structs.fields(options)
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gather(**values: Any) -> None:
+            given = {field.name: values.pop(field.name) for field in fields}
+            chosen = options(**{name: value for name, value in given.items() if value is not None})
+            command(**values, **{argument: chosen})
+
+        for field in reversed(fields):
+            _flag(field)(gather)
+        return gather
+
+    return decorate
+
+
+def _flag(field: msgspec.structs.FieldInfo) -> Callable[[Command], Command]:
+    meta, flag = meta_of(field), flag_of(field)
+    settings: dict[str, Any] = {"help": meta.description, "metavar": (meta.extra or {})["metavar"]}
+    if field.required:
+        settings["required"] = True
+    elif field.default not in (None, msgspec.NODEFAULT, ()):
+        settings |= {"default": field.default, "show_default": True}
+    match _value_type(types.type_info(field.type)):
+        case types.BoolType():
+            if field.default is not False:
+                flag = f"{flag}/--no-{flag.removeprefix('--')}"
+            settings |= {"is_flag": True, "default": field.default}
+        case types.IntType():
+            settings["type"] = int
+        case types.FloatType():
+            settings["type"] = float
+        case types.LiteralType(values=values):
+            settings["type"] = click.Choice(values)
+        case types.CustomType():
+            settings["type"] = click.Path(path_type=Path)
+        case types.VarTupleType():
+            settings |= {"callback": _integers, "type": str}
+        case types.DictType(value_type=value_type):
+            parse = _json_or_text if isinstance(value_type, types.AnyType) else str
+            settings |= {"multiple": True, "callback": functools.partial(_pairs, parse)}
+    return click.option(flag, field.name, **settings)
+
+
+def _value_type(info: types.Type) -> types.Type:
+    """The type that is left without its annotations and without `| None`."""
+    if isinstance(info, types.Metadata):
+        return _value_type(info.type)
+    if isinstance(info, types.UnionType):
+        return _value_type(next(t for t in info.types if not isinstance(t, types.NoneType)))
+    return info
+
+
+def _integers(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, ...] | None:
+    try:
+        return None if text is None else tuple(int(part) for part in text.split(","))
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a list of numbers such as 2,15,27.") from None
+
+
+def _pairs(
+    parse: Callable[[str], Any], _: click.Context, __: click.Parameter, texts: tuple[str, ...]
+) -> dict[str, Any]:
+    pairs = {}
+    for text in texts:
+        name, equals, value = text.partition("=")
+        if not (name and equals):
+            raise click.BadParameter(f"{text!r} is not of the form NAME=VALUE.")
+        pairs[name] = parse(value)
+    return pairs
+
+
+def _json_or_text(text: str) -> Any:
+    # Taken as text, Python's "False" would be true in a template.
+    spelled = {"True": "true", "False": "false", "None": "null"}.get(text, text)
+    try:
+        return json.loads(spelled)
+    except ValueError:
+        return text

@@ -1,0 +1,21 @@
+"""How every command ends: a short summary, the next command, and JSON on request."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+
+import click
+import msgspec
+
+from ..core.console import note
+
+
+def finish(
+    summary: object, lines: Iterable[str], *, as_json: bool, then: Sequence[object] = ()
+) -> None:
+    """`then` holds the next command's arguments, without the program's name."""
+    for line in lines:
+        note(line)
+    if then:
+        note(f"Next: {shlex.join(['draftcache', *map(str, then)])}")
+    if as_json:
+        click.echo(msgspec.json.encode(summary, enc_hook=str).decode())

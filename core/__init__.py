@@ -1,0 +1,5 @@
+"""What all stages share. Only the errors are public."""
+
+from .errors import DamageError, DraftcacheError, UsageError
+
+__all__ = ["DamageError", "DraftcacheError", "UsageError"]

@@ -1,0 +1,1 @@
+"""Recipes that pin published selections, with their mappings and the bundled sample."""

@@ -1,0 +1,29 @@
+"""The one record type that flows through `prep`."""
+
+from typing import Any, Literal
+
+import msgspec
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+class Message(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One turn, in OpenAI's form."""
+
+    role: Role
+    content: str
+    reasoning_content: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    """Each has `type`, `function` (`name`, and `arguments` as a JSON string) and perhaps `id`."""
+    tool_call_id: str | None = None
+    name: str | None = None
+    weight: Literal[0, 1] = 1
+    """0 makes an answer context only."""
+    finish_reason: Literal["length"] | None = None
+    """Set on an answer that a token limit cut off, so that no stop token follows it."""
+
+
+class Conversation(msgspec.Struct, frozen=True, omit_defaults=True):
+    id: str
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None

@@ -3,10 +3,11 @@
 import json
 import random
 
-WORDS = (
+_TEXT = (
     "the a river stone bird light cold warm green old runs sings falls waits over under near and "
     "but why how what tell me about please morning city road tea book small"
-).split()  # fmt: skip
+)
+WORDS = _TEXT.split()
 
 CHATML = (
     "{% for message in messages %}"
@@ -52,7 +53,7 @@ def tokenizer():
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    bpe.train_from_iterator([" ".join(WORDS), "system\nuser\nassistant\n"] * 2, trainer)
+    bpe.train_from_iterator([_TEXT, "system\nuser\nassistant\n"] * 2, trainer)
     return PreTrainedTokenizerFast(
         tokenizer_object=bpe,
         eos_token="<|im_end|>",

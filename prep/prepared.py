@@ -1,0 +1,172 @@
+"""The format of prepared data, and its reader. docs/masks.md describes the files."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from ..core.errors import DamageError, DraftcacheError
+from ..core.manifest import Manifest, fingerprint
+from ..core.store import Location, Store
+from .templates.spec import TemplateSpec
+
+SCHEMA = pa.schema(
+    [
+        ("id", pa.string()),
+        ("conversation", pa.string()),
+        ("input_ids", pa.list_(pa.int32())),
+        ("loss_mask", pa.list_(pa.int8())),
+    ]
+)
+REJECTS = "rejects.jsonl"
+TOKENIZER_FOLDER = "tokenizer/"
+_SAMPLES_A_BATCH = 256
+_RERUN = "Run the same `draftcache prepare` command again: it rebuilds what is missing."
+
+
+class StoredFile(msgspec.Struct, frozen=True):
+    name: str
+    size: int
+    xxh3: str
+
+    @classmethod
+    def write(cls, store: Store, name: str, data: bytes) -> Self:
+        store.write(name, data)
+        return cls(name, len(data), xxhash.xxh3_64_hexdigest(data))
+
+    def read(self, store: Store) -> bytes:
+        where = store.describe(self.name)
+        try:
+            data = store.read(self.name)
+        except FileNotFoundError:
+            raise DamageError(f"{where} is missing.", _RERUN) from None
+        if len(data) != self.size:
+            raise DamageError(f"{where} holds {len(data):,} bytes, not {self.size:,}.", _RERUN)
+        if xxhash.xxh3_64_hexdigest(data) != self.xxh3:
+            raise DamageError(f"{where} is damaged: its checksum does not match.", _RERUN)
+        return data
+
+    def damage(self, store: Store) -> str | None:
+        try:
+            self.read(store)
+        except DamageError as error:
+            return error.cause
+        return None
+
+
+class Part(msgspec.Struct, frozen=True):
+    """One parquet file."""
+
+    file: StoredFile
+    samples: int
+
+
+class Counts(msgspec.Struct, frozen=True, kw_only=True):
+    """The first five count source rows, and the rest count what was stored."""
+
+    read: int
+    kept: int
+    rejected: int
+    reasons: dict[str, int]
+    repairs: dict[str, int]
+    samples: int
+    tokens: int
+    supervised_tokens: int
+    cut_samples: int
+    """Samples that --max-length shortened, or left with nothing to supervise."""
+    cut_tokens: int
+    """Supervised tokens that went with them."""
+
+
+class Contents(msgspec.Struct, frozen=True, kw_only=True):
+    counts: Counts
+    parts: list[Part]
+    tokenizer_files: list[StoredFile]
+    rejects: StoredFile | None
+
+    def files(self) -> list[StoredFile]:
+        rejects = [self.rejects] if self.rejects else []
+        return [*(part.file for part in self.parts), *self.tokenizer_files, *rejects]
+
+
+class ModelShape(msgspec.Struct, frozen=True):
+    """What the size of a cache depends on."""
+
+    num_layers: int
+    hidden_size: int
+
+
+class PreparedManifest(Manifest, frozen=True, kw_only=True):
+    KIND: ClassVar[str] = "prepared"
+    FILES: ClassVar[tuple[str, ...]] = (
+        "train-[0-9][0-9][0-9][0-9][0-9].parquet",
+        "commits/[0-9][0-9][0-9][0-9][0-9].json",
+        REJECTS,
+    )
+    INFORMATIVE: ClassVar[tuple[str, ...]] = ("contents", "shape")
+
+    model: str
+    """A hub id, or an absolute folder."""
+    revision: str | None
+    shape: ModelShape | None
+    """None where the model came without a config."""
+    tokenizer: str
+    """Its fingerprint."""
+    template: TemplateSpec
+    max_length: int
+    selection: Any
+    """The sources' fingerprints, and the options that chose their rows."""
+    contents: Contents | None = None
+    """Written last: without it, the run has not finished."""
+
+
+class Prepared:
+    """Finished prepared data. Every byte is checked as it is read."""
+
+    def __init__(self, store: Store, manifest: PreparedManifest, contents: Contents) -> None:
+        self.store, self.manifest, self.contents = store, manifest, contents
+        self.samples = contents.counts.samples
+        self.tokens = contents.counts.tokens
+        self.fingerprint = fingerprint(
+            [manifest.tokenizer, manifest.template, [part.file.xxh3 for part in contents.parts]]
+        )
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        for part in self.contents.parts:
+            yield from self._open(part).iter_batches(_SAMPLES_A_BATCH, use_threads=False)
+
+    def sample(self, index: int) -> dict[str, Any]:
+        for part in self.contents.parts:
+            if 0 <= index < part.samples:
+                return dict(self._open(part).read().slice(index, 1).to_pylist()[0])
+            index -= part.samples
+        raise IndexError(index)
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """What `save_pretrained` wrote, with the chat template that was used."""
+        files = self.contents.tokenizer_files
+        return {file.name.removeprefix(TOKENIZER_FOLDER): file.read(self.store) for file in files}
+
+    def _open(self, part: Part) -> pq.ParquetFile:
+        return pq.ParquetFile(pa.BufferReader(part.file.read(self.store)))
+
+
+def open_prepared(location: Location) -> Prepared:
+    store = Store(location)
+    manifest = PreparedManifest.read(store)
+    if manifest.contents is None:
+        raise DraftcacheError(f"{store} is unfinished: `prepare` did not run to its end.", _RERUN)
+    return Prepared(store, manifest, manifest.contents)
+
+
+def verify_prepared(location: Location) -> list[str]:
+    """The damage found, a sentence a file."""
+    try:
+        prepared = open_prepared(location)
+    except DamageError as error:
+        return [error.cause]
+    found = (file.damage(prepared.store) for file in prepared.contents.files())
+    return [damage for damage in found if damage]

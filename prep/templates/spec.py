@@ -1,0 +1,65 @@
+"""All that is needed to build the same prompts again, on any day."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ...core.errors import DraftcacheError
+from ..hub_models import model_json
+from ..tokenizer import Tokenizer
+
+
+class TemplateSpec(msgspec.Struct, frozen=True, kw_only=True):
+    text: str | None
+    """The Jinja source. None where the model has none, and the rows came with their own ids."""
+    tool_text: str | None = None
+    """The source for conversations with tools, where the model keeps a second template."""
+    arguments: dict[str, Any] = {}
+    date: str = "2026-01-01"
+    """The day that a template sees when it reads the clock."""
+    stop_token_ids: tuple[int, ...] = ()
+    """The tokens at which a server ends an answer."""
+
+
+def template_spec(
+    tokenizer: Tokenizer,
+    model: str,
+    revision: str | None = None,
+    *,
+    chat_template: Path | None = None,
+    arguments: Mapping[str, Any] | None = None,
+) -> TemplateSpec:
+    """The model's own template, unless `chat_template` names a file to use instead."""
+    found = _read(chat_template) if chat_template else tokenizer.chat_template
+    # Models that also take images may keep the template with their processor.
+    found = found or model_json(model, revision, "chat_template.json").get("chat_template")
+    named = found if isinstance(found, dict) else {"default": found}
+    return TemplateSpec(
+        text=named.get("default"),
+        tool_text=named.get("tool_use"),
+        arguments=dict(arguments or {}),
+        stop_token_ids=_stop_token_ids(tokenizer, model, revision),
+    )
+
+
+def _read(path: Path) -> str:
+    remedy = "Give --chat-template a file that holds a Jinja chat template."
+    try:
+        text = path.expanduser().read_text(encoding="utf-8")
+    except (OSError, UnicodeError) as error:
+        raise DraftcacheError(f"Could not read the chat template: {error}.", remedy) from error
+    if not text.strip():
+        raise DraftcacheError(f"{path} is empty.", remedy)
+    return text
+
+
+def _stop_token_ids(tokenizer: Tokenizer, model: str, revision: str | None) -> tuple[int, ...]:
+    settings = model_json(model, revision, "generation_config.json")
+    if "eos_token_id" not in settings:
+        config = model_json(model, revision, "config.json")
+        settings = config.get("text_config", {}) | config
+    listed = settings.get("eos_token_id")
+    ids = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+    return tuple(dict.fromkeys(i for i in ids if isinstance(i, int) and 0 <= i < len(tokenizer)))

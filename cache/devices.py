@@ -1,0 +1,66 @@
+"""Where to compute, and in which dtype."""
+
+import torch
+
+from ..core.errors import DraftcacheError, UsageError
+
+_SIXTEEN_BIT = (torch.bfloat16, torch.float16)
+
+
+def pick_device(name: str | None = None) -> torch.device:
+    """The device that is named, else CUDA if there is a GPU, else the CPU."""
+    if name is None or name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise UsageError(f"{name!r} is not a device.", "Use cpu, cuda or cuda:N.") from error
+    if device.type == "cpu":
+        return torch.device("cpu")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    count = (
+        torch.accelerator.device_count() if getattr(accelerator, "type", "") == device.type else 0
+    )
+    if (device.index or 0) >= count:
+        raise DraftcacheError(
+            f"There is no device {name}: torch finds {count} of type {device.type}.",
+            "Leave --device out, or check the driver and that this torch is built for it.",
+        )
+    return device
+
+
+def has_native_bfloat16(device: torch.device) -> bool:
+    """Whether bfloat16 is done in hardware. Emulated, it is far slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "cpu":
+        return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
+    return True
+
+
+def compute_dtype(
+    device: torch.device,
+    checkpoint: str = "bfloat16",
+    *,
+    stored: str | None = None,
+    asked: str | None = None,
+) -> torch.dtype:
+    """The checkpoint's 16-bit dtype where that is fast and loses nothing that would be stored."""
+    if asked not in (None, "auto"):
+        return dtype_named(str(asked))
+    dtype = dtype_named(checkpoint)
+    if stored == "float32" or dtype not in _SIXTEEN_BIT:
+        return torch.float32
+    fast = has_native_bfloat16(device) if dtype == torch.bfloat16 else device.type != "cpu"
+    return dtype if fast else torch.float32
+
+
+def dtype_named(name: str) -> torch.dtype:
+    for dtype in (*_SIXTEEN_BIT, torch.float32):
+        if name_of(dtype) == name:
+            return dtype
+    raise UsageError(f"{name!r} is not a dtype to compute in.", "Use bfloat16, float16 or float32.")
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

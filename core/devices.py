@@ -2,7 +2,7 @@
 
 import torch
 
-from ..core.errors import DraftcacheError, UsageError
+from .errors import DraftcacheError, UsageError
 
 _SIXTEEN_BIT = (torch.bfloat16, torch.float16)
 

@@ -1,0 +1,156 @@
+"""Two ways to walk a forest in batches. Each depends on the data and the token budget alone."""
+
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .anatomy import Model, anatomy_of
+from .attention import Ancestors, TreeBatch, tree_attention
+from .forest import Forest, Ids
+from .loading import capture
+from .speedups import Speedups, applied
+from .transfer import upload
+
+# A padded batch takes no sample that is shorter than this share of its longest.
+_LEAST_FILL = 0.8
+
+
+@dataclass(frozen=True)
+class Forward:
+    """Runs the decoder alone: no head, no KV cache, and only the taps kept."""
+
+    model: Model
+    layers: Sequence[int]
+    speedups: Speedups = field(default_factory=dict)
+
+    @torch.no_grad()
+    def __call__(self, tokens: Ids, tree: tuple[Ids, TreeBatch] | None = None) -> Tensor:
+        """From [rows, T] to [rows * T, K + 1, H]. A tree is one row, with positions of its own."""
+        decoder, device = anatomy_of(self.model).decoder, input_device(self.model)
+        inputs: dict[str, Any] = {"input_ids": upload(tokens, device), "use_cache": False}
+        with capture(self.model, self.layers) as seen, applied(self.speedups), ExitStack() as stack:
+            if tree:
+                positions, batch = tree
+                stack.enter_context(tree_attention(decoder, batch))
+                inputs["position_ids"] = upload(positions[None], device)
+                # With no mask, transformers would read sample boundaries into the positions.
+                inputs["attention_mask"] = torch.ones_like(inputs["input_ids"], dtype=torch.bool)
+            decoder(**inputs)
+        return seen.states.flatten(0, 1)
+
+
+def input_device(model: Model) -> torch.device:
+    device: torch.device = model.get_input_embeddings().weight.device
+    return torch.device("cpu") if device.type == "meta" else device  # Offloaded to disk.
+
+
+class Batch(NamedTuple):
+    states: Tensor
+    pieces: list[tuple[int, slice]]
+    """The rows that belong to each segment. A segment may go on in the next batch."""
+
+
+class Walk(Protocol):
+    @property
+    def finished(self) -> bool: ...
+
+    def next_size(self, budget: int) -> int:
+        """How many tokens the next batch would hold."""
+
+    def step(self, budget: int) -> Batch:
+        """Compute one batch. If this raises, the walk is where it was."""
+
+    def skip(self) -> list[int]:
+        """Give up on what comes next, and name the segments that are lost with it."""
+
+
+class PackedWalk:
+    """Full batches with no padding, in which every token is computed once."""
+
+    def __init__(
+        self, forward: Forward, forest: Forest, leaves: list[int], flash: bool = False
+    ) -> None:
+        self._forward, self._flash = forward, flash
+        self._order = forest.depth_first(leaves)
+        self._tokens = forest.tokens(self._order)
+        self._positions = np.append(forest.positions(self._order), 0)
+        self._edges = np.cumsum([0, *map(forest.length, self._order)])
+        self._cursor = 0
+        self._ancestors: Ancestors = []
+
+    @property
+    def finished(self) -> bool:
+        return self._cursor == len(self._tokens)
+
+    def next_size(self, budget: int) -> int:
+        return min(budget, len(self._tokens) - self._cursor)
+
+    def step(self, budget: int) -> Batch:
+        start, stop = self._cursor, self._cursor + self.next_size(budget)
+        positions, keep = self._positions[start:stop], int(self._positions[stop])
+        batch = TreeBatch(positions, self._ancestors, keep, self._flash)
+        states = self._forward(self._tokens[None, start:stop], (positions, batch))
+        self._cursor, self._ancestors = stop, batch.kept if keep else []
+        rows = np.clip(self._edges, start, stop) - start
+        spans = self._segments_in(start, stop)
+        return Batch(states, [(self._order[at], slice(rows[at], rows[at + 1])) for at in spans])
+
+    def skip(self) -> list[int]:
+        start = self._cursor
+        depth = self._positions[self._edges[self._segments_in(start, start + 1)[0]]]
+        self._cursor += 1 + int(np.argmax(self._positions[start + 1 :] <= depth))
+        keep = self._positions[self._cursor]
+        self._ancestors = [(key[:keep], value[:keep]) for key, value in self._ancestors]
+        return [self._order[at] for at in self._segments_in(start, self._cursor)]
+
+    def _segments_in(self, start: int, stop: int) -> range:
+        first = np.searchsorted(self._edges, start, side="right") - 1
+        return range(first, np.searchsorted(self._edges, stop))
+
+
+class PaddedWalk:
+    """One whole sample a row, as transformers expects. Padding follows, so no token sees it."""
+
+    def __init__(
+        self, forward: Forward, forest: Forest, leaves: list[int], alone: bool = False
+    ) -> None:
+        self._forward, self._forest, self._alone = forward, forest, alone
+        self._waiting = deque(sorted(leaves, key=forest.end, reverse=True))
+
+    @property
+    def finished(self) -> bool:
+        return not self._waiting
+
+    def next_size(self, budget: int) -> int:
+        return len(self._next_leaves(budget)) * self._forest.end(self._waiting[0])
+
+    def step(self, budget: int) -> Batch:
+        forest, leaves = self._forest, self._next_leaves(budget)
+        width = forest.end(leaves[0])
+        tokens = np.zeros((len(leaves), width), dtype=np.int64)
+        pieces = []
+        for row, leaf in enumerate(leaves):
+            path, origin = forest.path(leaf), row * width
+            tokens[row, : forest.end(leaf)] = forest.tokens(path)
+            pieces += [(i, slice(origin + forest.starts[i], origin + forest.end(i))) for i in path]
+        states = self._forward(tokens)
+        for _ in leaves:
+            self._waiting.popleft()
+        return Batch(states, pieces)
+
+    def skip(self) -> list[int]:
+        lost = self._forest.path(self._waiting.popleft())
+        still_coming = set(self._forest.depth_first(self._waiting))
+        return [index for index in lost if index not in still_coming]
+
+    def _next_leaves(self, budget: int) -> list[int]:
+        width = self._forest.end(self._waiting[0])
+        rows = 1 if self._alone else min(max(1, budget // width), len(self._waiting))
+        leaves = (self._waiting[row] for row in range(rows))
+        return [leaf for leaf in leaves if self._forest.end(leaf) >= _LEAST_FILL * width]

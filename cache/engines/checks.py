@@ -1,0 +1,46 @@
+"""Whether states are the verifier's own, allowing for the rounding of the dtype they were made in."""
+
+import torch
+from torch import Tensor
+
+from ...core.errors import DraftcacheError
+from ..verifier import VerifierWeights
+
+CHECKED_TOKENS = 64
+"""How much of a sample the head check takes. A fault in the norm or the head shows on any token."""
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """The relative error that two correct passes over the same tokens may show."""
+    return 1e-3 if dtype == torch.float32 else 0.1
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    """For the median token, because rounding may send a few to other experts, at the worst tap."""
+    errors = (found.float() - expected.float()).norm(dim=-1)
+    sizes = expected.float().norm(dim=-1).clamp_min(1e-12)
+    return float((errors / sizes).median(dim=0).values.max())
+
+
+def check_head(model: str, weights: VerifierWeights, final: Tensor, logits: Tensor) -> None:
+    """`final` [T, H] and `logits` [T, V] come from one pass, so only the head's rounding differs.
+
+    Log-probabilities serve as well as logits.
+    """
+    if not (final.isfinite().all() and not logits.isnan().any()):
+        raise DraftcacheError(
+            f"{model} gives NaN or infinite values on the first sample.",
+            "Check its weights. If it overflows in float16, add --compute-dtype bfloat16.",
+        )
+    ours = weights.logits(final.float())[:, : logits.shape[-1]]
+    # Rounding grows with the size of the logits, and the comparison ignores their mean.
+    rounding = 4 * torch.finfo(final.dtype).eps * ours.norm(dim=-1)
+    ours, theirs = (each - each.mean(-1, keepdim=True) for each in (ours, logits.float()))
+    gaps = (ours - theirs).norm(dim=-1)
+    if not (gaps <= rounding + 1e-3 * theirs.norm(dim=-1)).all():
+        worst = float((gaps / theirs.norm(dim=-1)).max())
+        raise DraftcacheError(
+            f"The head applied to the final state does not give the logits of {model}: "
+            f"they differ by up to {worst:.1%}, so a drafter would learn wrong targets.",
+            "Try the other --engine. If both fail, this architecture is not supported.",
+        )

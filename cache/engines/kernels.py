@@ -1,0 +1,129 @@
+"""Attention for one sample's tokens, or for many samples at once on a GPU."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention.varlen import varlen_attn
+
+# Queries go in blocks, so that no mask or score matrix grows with the square of the length.
+_QUERIES_A_BLOCK = 512
+_SCORES_A_BLOCK = 1 << 26
+
+# torch 2.11 takes grouped keys without being told, and has no such argument.
+_GROUPED: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Which keys a query sees. It stands in for the mask that transformers would build."""
+
+    rule: Callable[..., Tensor]
+    """The model's own mask function, of batch, head, query position and key position."""
+    window: int | None
+    """The size of a sliding window or of a chunk."""
+    rule_device: torch.device
+
+    def is_plain(self, length: int) -> bool:
+        return self.window is None or length <= self.window
+
+    def first_key(self, query: int) -> int:
+        return 0 if self.window is None else max(0, query - self.window + 1)
+
+    def mask(self, queries: range, keys: range) -> Tensor:
+        query, key = (
+            torch.arange(span.start, span.stop, device=self.rule_device) for span in (queries, keys)
+        )
+        return self.rule(0, 0, query[:, None], key[None, :])
+
+
+@dataclass(frozen=True)
+class Scoring:
+    reach: Reach
+    scale: float
+    soft_cap: float | None
+    sinks: Tensor | None
+
+    @property
+    def is_standard(self) -> bool:
+        return self.soft_cap is None and self.sinks is None
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    """Keys cover a sample from its start, and queries its last tokens. All are [1, heads, T, D]."""
+    if query.device.type != "cpu" or not scoring.is_standard:
+        # With a mask or in float32, CUDA's memory-saving kernels don't take grouped keys.
+        groups = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    length = key.shape[2]
+    if query.shape[2] == length and scoring.is_standard and scoring.reach.is_plain(length):
+        return _fused(query, key, value, scoring, None)
+    return torch.cat(list(_blocks(query, key, value, scoring)), dim=2)
+
+
+def attend_many(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, scale: float
+) -> Tensor:
+    """FlashAttention over [T, heads, D]. `bounds` has the samples' edges in queries and in keys."""
+    output = varlen_attn(
+        query,
+        key,
+        value,
+        bounds[0],
+        bounds[1],
+        min(longest, len(query)),
+        longest,
+        scale=scale,
+        window_size=(-1, 0),  # Causal, with each sample's last query aligned to its last key.
+        **_GROUPED,
+    )
+    assert isinstance(output, Tensor)
+    return output
+
+
+def _blocks(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Iterator[Tensor]:
+    heads, length = query.shape[1], key.shape[2]
+    kernel, size = _fused, _QUERIES_A_BLOCK
+    if not scoring.is_standard:
+        kernel, size = _explicit, max(1, min(size, _SCORES_A_BLOCK // (heads * length)))
+    start = length - query.shape[2]
+    for block in query.split(size, dim=2):
+        stop = start + block.shape[2]
+        first = scoring.reach.first_key(start)
+        mask = scoring.reach.mask(range(start, stop), range(first, stop)).to(query.device)
+        yield kernel(block, key[:, :, first:stop], value[:, :, first:stop], scoring, mask)
+        start = stop
+
+
+def _fused(
+    query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, mask: Tensor | None
+) -> Tensor:
+    return functional.scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        mask,
+        is_causal=mask is None,
+        scale=scoring.scale,
+        enable_gqa=query.shape[1] != key.shape[1],
+    )
+
+
+def _explicit(
+    query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, mask: Tensor | None
+) -> Tensor:
+    assert mask is not None
+    scores = (query @ key.mT).float() * scoring.scale
+    if scoring.soft_cap is not None:
+        scores = torch.tanh(scores / scoring.soft_cap) * scoring.soft_cap
+    scores.masked_fill_(~mask, -torch.inf)
+    if scoring.sinks is not None:
+        sinks = scoring.sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:-1], 1)
+        scores = torch.cat([scores, sinks], dim=-1)
+    return scores.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ value

@@ -1,0 +1,94 @@
+"""Picks the fastest way of batching that gives a model's own states, by trying each."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .anatomy import anatomy_of
+from .batching import Forward, PackedWalk, PaddedWalk, Walk, input_device
+from .checks import relative_error, tolerance
+from .forest import Forest
+from .interface import Segment
+from .speedups import find_speedups
+
+# A lone sample, then a stem with two branches. The budget ends a batch inside the second branch.
+_SHAPE = ((6, None), (5, None), (7, 1), (6, 1))
+_BUDGET = 20
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    walk: Callable[[Forest, list[int]], Walk]
+
+
+def one_at_a_time(forward: Forward) -> Method:
+    return Method("one sample at a time", partial(PaddedWalk, forward, alone=True))
+
+
+def choose_method(stock: Forward, vocab_size: int) -> tuple[Method, str | None]:
+    """The method, and why samples are not packed if they aren't."""
+    random = np.random.default_rng(0)
+    forest = Forest([Segment(random.integers(vocab_size, size=n), parent) for n, parent in _SHAPE])
+    reference = one_at_a_time(stock)
+    expected = _run(reference, forest, _BUDGET)
+    tuned = replace(stock, speedups=find_speedups(anatomy_of(stock.model).blocks))
+    forwards = [tuned, stock] if tuned.speedups else [stock]
+    objection = None
+    for method in _packed_methods(forwards):
+        objection = _objection(method, forest, _BUDGET, expected) or _leak(method, forest, stock)
+        if not objection:
+            return method, None
+    for forward in forwards:
+        method = Method("in padded batches", partial(PaddedWalk, forward))
+        if not _objection(method, forest, 2 * _BUDGET, expected):
+            return method, objection
+    return reference, objection
+
+
+def _packed_methods(forwards: list[Forward]) -> Iterator[Method]:
+    if input_device(forwards[0].model).type == "cuda":
+        yield Method("packed, with FlashAttention", partial(PackedWalk, forwards[0], flash=True))
+    for forward in forwards:
+        yield Method("packed", partial(PackedWalk, forward))
+
+
+def _objection(
+    method: Method, forest: Forest, budget: int, expected: dict[int, Tensor]
+) -> str | None:
+    try:
+        found = _run(method, forest, budget)
+    except Exception as error:  # The model's own code, meeting inputs that it was not made for.
+        return str(error).partition("\n")[0] or type(error).__name__
+    for index, states in expected.items():
+        if not relative_error(found[index], states) <= tolerance(states.dtype):
+            return "packing changes its states"
+    return None
+
+
+def _leak(method: Method, forest: Forest, forward: Forward) -> str | None:
+    """Fill the first sample with NaN. Unlike a small error, that shows through 16-bit rounding."""
+
+    def poison(_: object, __: Any, embedded: Tensor) -> None:
+        embedded[0, : forest.length(0)] = torch.nan
+
+    with forward.model.get_input_embeddings().register_forward_hook(poison):
+        found = _run(method, forest, sum(length for length, _ in _SHAPE))
+    if all(states.isfinite().all() for index, states in found.items() if index != 0):
+        return None
+    return "state passes from one sample to the next"
+
+
+def _run(method: Method, forest: Forest, budget: int) -> dict[int, Tensor]:
+    walk = method.walk(forest, forest.leaves)
+    parts: dict[int, list[Tensor]] = {}
+    while not walk.finished:
+        states, pieces = walk.step(budget)
+        for index, rows in pieces:
+            parts.setdefault(index, []).append(states[rows])
+    return {index: torch.cat(each)[: forest.length(index)] for index, each in parts.items()}

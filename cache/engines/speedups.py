@@ -1,0 +1,72 @@
+"""Faster kernels for a model's ordinary modules, which stand in for one pass at a time."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .anatomy import measure_norm
+
+Kernel = Callable[[Tensor], Tensor]
+Speedups = dict[nn.Module, Kernel]
+
+
+def find_speedups(blocks: nn.Module) -> Speedups:
+    found = {module: _onednn_linear(module) or _fused_norm(module) for module in blocks.modules()}
+    return {module: kernel for module, kernel in found.items() if kernel}
+
+
+@contextmanager
+def applied(speedups: Speedups) -> Iterator[None]:
+    # On several GPUs, accelerate has already given each module a `forward` of its own.
+    before = {module: vars(module).get("forward") for module in speedups}
+    for module, kernel in speedups.items():
+        vars(module)["forward"] = kernel
+    try:
+        yield
+    finally:
+        for module, forward in before.items():
+            del vars(module)["forward"]
+            if forward:
+                vars(module)["forward"] = forward
+
+
+def _onednn_linear(module: nn.Module) -> Kernel | None:
+    """torch gives float32 products to MKL, which is much slower than oneDNN on AMD's CPUs."""
+    if type(module) is not nn.Linear or type(module.weight) is not nn.Parameter:
+        return None
+    weight, bias = module.weight, module.bias
+    if not (weight.is_cpu and weight.dtype == torch.float32 and _has_onednn()):
+        return None
+    return lambda x: torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def _has_onednn() -> bool:
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and hasattr(
+        torch.ops.mkldnn, "_linear_pointwise"
+    )
+
+
+def _fused_norm(module: nn.Module) -> Kernel | None:
+    """transformers spells RMSNorm as six passes over the states, where CUDA needs one."""
+    own = getattr(module, "weight", None)
+    if not (type(module).__name__.endswith("RMSNorm") and own is not None and own.is_cuda):
+        return None
+    return fuse_norm(module, own)
+
+
+@torch.no_grad()
+def fuse_norm(module: nn.Module, own: Tensor) -> Kernel | None:
+    """None unless the module is a plain RMSNorm whose factor its dtype holds exactly."""
+    if own.ndim != 1:
+        return None
+    norm = measure_norm(module, len(own))
+    weight = norm.weight.to(own)
+    if norm.kind != "rms" or norm.bias is not None or not torch.equal(weight, own):
+        return None
+    fused = partial(functional.rms_norm, normalized_shape=own.shape, weight=own, eps=norm.eps)
+    ramp = torch.linspace(0.1, 4, len(own)).to(own)[None, None]  # Exposes norms over groups.
+    return fused if torch.allclose(fused(ramp), module(ramp), rtol=0.03) else None

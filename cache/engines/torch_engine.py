@@ -1,0 +1,157 @@
+"""Runs the verifier in transformers."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ...core.console import note, warn
+from ...core.devices import compute_dtype, pick_device
+from ...core.errors import DraftcacheError
+from ..verifier import VerifierInfo, VerifierWeights
+from .batching import Forward, Walk, input_device
+from .checks import CHECKED_TOKENS, check_head, relative_error, tolerance
+from .forest import Forest
+from .interface import EngineSettings, Failure, Result, Segment
+from .loading import capture, load_verifier
+from .probing import choose_method, one_at_a_time
+from .transfer import Download
+from .weights import weights_of_model
+
+# A CPU is fastest while a batch's activations fit in its cache; a GPU, with large products.
+_CPU_BATCH_TOKENS = 1024
+_GPU_BATCH_TOKENS = 16384
+_FEWEST_TOKENS = 16
+
+
+class TorchEngine:
+    def __init__(self, info: VerifierInfo, layers: Sequence[int], settings: EngineSettings) -> None:
+        device = pick_device(settings.device)
+        dtype = compute_dtype(
+            device, info.dtype, stored=settings.stored_dtype, asked=settings.compute_dtype
+        )
+        self._info, self._layers = info, layers
+        self._model = load_verifier(
+            info, device, dtype, settings.trust_remote_code, **settings.engine_args
+        )
+        self._weights = weights_of_model(self._model, info)
+        self._stock = Forward(self._model, layers)
+        self.method, objection = choose_method(self._stock, info.vocab_size)
+        if objection:
+            note(f"{info.model} runs {self.method.name}. It can't be packed: {objection}.")
+        default = _CPU_BATCH_TOKENS if device.type == "cpu" else _GPU_BATCH_TOKENS
+        self._budget = settings.batch_tokens or default
+        self._longest_batched = info.rope_limit
+        if limit := _row_limit(self._model.config):
+            self._budget = min(self._budget, limit)
+            self._longest_batched = min(limit, info.rope_limit or limit)
+
+    def weights(self) -> VerifierWeights:
+        return self._weights
+
+    def check(self, tokens: NDArray[Any]) -> None:
+        tokens = tokens[:CHECKED_TOKENS].astype(np.int64)
+        ids = torch.from_numpy(tokens)[None].to(input_device(self._model))
+        with torch.no_grad(), capture(self._model, self._layers) as seen:
+            logits = self._model(input_ids=ids, use_cache=False).logits[0].cpu()
+        self._reset_rope(len(tokens))
+        expected = seen.states[0].cpu()
+        check_head(self._info.model, self._weights, expected[:, -1], logits)
+        [(_, found)] = self.states([Segment(tokens, None)])
+        if isinstance(found, Failure) or not relative_error(found, expected) <= tolerance(
+            found.dtype
+        ):
+            raise DraftcacheError(
+                f"The states of {self._info.model} differ from those of its own forward pass.",
+                "Try --compute-dtype float32, or --engine vllm.",
+            )
+
+    def states(self, segments: Sequence[Segment]) -> Iterator[Result]:
+        forest = Forest(segments)
+        pending: dict[int, list[Tensor]] = {index: [] for index in range(len(segments))}
+        for index, part in self._parts(forest):
+            if index not in pending:  # Unpacked samples each compute the prefix that they share.
+                continue
+            if isinstance(part, Failure):
+                del pending[index]
+                yield index, part
+                continue
+            pending[index].append(part)
+            if sum(map(len, pending[index])) == forest.length(index):
+                parts = pending.pop(index)
+                yield index, parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def close(self) -> None:
+        del self._model, self._stock, self.method
+        _release_memory()
+
+    def _parts(self, forest: Forest) -> Iterator[Result]:
+        limit = self._longest_batched
+        long = [leaf for leaf in forest.leaves if limit and forest.end(leaf) > limit]
+        if short := sorted(set(forest.leaves) - set(long)):
+            yield from self._walk(self.method.walk(forest, short))
+        for leaf in long:
+            try:
+                yield from self._walk(one_at_a_time(self._stock).walk(forest, [leaf]))
+            finally:
+                self._reset_rope(forest.end(leaf))
+
+    def _walk(self, walk: Walk) -> Iterator[Result]:
+        """Stays one batch ahead, so that a GPU computes while the caller takes the last one."""
+        previous: Iterator[Result] = iter(())
+        while not walk.finished:
+            latest = self._step(walk)
+            yield from previous
+            previous = latest
+        yield from previous
+
+    def _step(self, walk: Walk) -> Iterator[Result]:
+        while True:
+            try:
+                states, pieces = walk.step(self._budget)
+            except (RuntimeError, MemoryError) as error:
+                if not _is_out_of_memory(error):
+                    raise
+            else:
+                return _when_ready(Download(states), pieces)
+            _release_memory()  # Out here, where no traceback holds the batch's tensors.
+            size = walk.next_size(self._budget)
+            smaller = size // 2
+            if smaller < _FEWEST_TOKENS or walk.next_size(smaller) == size:
+                return iter([(index, Failure("out of memory")) for index in walk.skip()])
+            self._budget = smaller
+            warn(f"Out of memory. Going on with batches of {smaller:,} tokens.")
+
+    def _reset_rope(self, length: int) -> None:
+        """Dynamic RoPE keeps the frequencies of its longest input until it meets a short one."""
+        if self._info.rope_limit and length > self._info.rope_limit:
+            self._stock(np.zeros((1, 1), dtype=np.int64))
+
+
+def _when_ready(download: Download, pieces: list[tuple[int, slice]]) -> Iterator[Result]:
+    states = download.result()
+    for index, rows in pieces:
+        yield index, states[rows]
+
+
+def _row_limit(config: Any) -> int | None:
+    """Llama 4 scales queries by their row in the batch, from a row too late for a probe to see."""
+    text = config.get_text_config(decoder=True)
+    return text.floor_scale - 1 if getattr(text, "attn_temperature_tuning", False) else None
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        phrase in str(error) for phrase in phrases
+    )
+
+
+def _release_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

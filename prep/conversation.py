@@ -21,6 +21,8 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True):
     """0 makes an answer context only."""
     finish_reason: Literal["length"] | None = None
     """Set on an answer that a token limit cut off, so that no stop token follows it."""
+    follow_up: bool = False
+    """Set on a question to be asked once the question right before it has been answered."""
 
 
 class Conversation(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -1,0 +1,152 @@
+"""Reads one message, in any of the spellings that data sets use."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...core.errors import UsageError
+from ..conversation import Message
+from .tools import read_calls
+from .values import (
+    Fields,
+    Unusable,
+    as_json,
+    brief,
+    fields_of,
+    first,
+    fold,
+    is_blank,
+    label,
+    unwrapped,
+)
+
+_ROLE_NAMES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human", "prompter"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "ai", "bot"),
+    "function_call": ("function_call", "tool_call"),
+    "tool": ("tool", "observation", "function", "function_response", "tool_response", "ipython"),
+}
+_TEXTS = ("content", "value", "text")
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_WEIGHTS = ("weight", "loss_weight", "loss")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA = ("image", "audio", "video")
+_MEDIA_FIELDS = frozenset(kind + ending for kind in _MEDIA for ending in ("", "s", "_url"))
+
+
+def role_table(extra: Mapping[str, str]) -> dict[str, str]:
+    """Each name that a role goes by, with the user's own."""
+    known = {name: role for role, names in _ROLE_NAMES.items() for name in names}
+    for name, role in extra.items():
+        if fold(role) not in known:
+            raise UsageError(
+                f"--role {name}={role} names no known role.",
+                "ROLE is system, user, assistant or tool, as in --role my_model=assistant.",
+            )
+    return known | {fold(name): known[fold(role)] for name, role in extra.items()}
+
+
+def refuse_media(fields: Fields) -> None:
+    for name in sorted(_MEDIA_FIELDS.intersection(fields)):
+        if unwrapped(fields[name]):
+            raise _media(name)
+
+
+def read_message(value: Any, roles: Mapping[str, str]) -> Message | None:
+    """None where there is no usable message, which ends the conversation."""
+    value = unwrapped(value)
+    if not isinstance(value, dict) or not (fields := fields_of(value)):
+        return None
+    role = _role(fields, roles)
+    refuse_media(fields)
+    content = first(fields, _TEXTS)
+    name = label(fields.get("name"))
+    if role == "tool":
+        call_id = label(fields.get("tool_call_id"))
+        return Message("tool", _tool_result(content), tool_call_id=call_id, name=name)
+    if role == "function_call":
+        return _answer(fields | {"tool_calls": fields.get("tool_calls") or content}, "", "")
+    if (texts := _text_and_reasoning(content)) is None:
+        return None
+    text, reasoning = texts
+    if role == "assistant":
+        return _answer(fields, text, reasoning)
+    if role == "system":
+        return Message("system", text, name=name)
+    follow_up = fields.get("follow_up") is True
+    return None if is_blank(text) else Message("user", text, name=name, follow_up=follow_up)
+
+
+def _role(fields: Fields, roles: Mapping[str, str]) -> str:
+    name = label(first(fields, ("role", "from", "speaker")))
+    if name is None:
+        raise Unusable("unknown role", f"A message has no role, but {brief(list(fields))}.")
+    if role := roles.get(fold(name)):
+        return role
+    raise Unusable(
+        "unknown role",
+        f"The role {brief(name)} is not known. Say what it is with --role NAME=ROLE, "
+        "where ROLE is system, user, assistant or tool.",
+    )
+
+
+def _answer(fields: Fields, text: str, reasoning: str) -> Message | None:
+    if isinstance(given := first(fields, _REASONING), str) and not is_blank(given):
+        reasoning = given
+    calls = read_calls(first(fields, ("tool_calls", "function_call")))
+    was_cut = fields.get("finish_reason") == "length"
+    if is_blank(text) and not calls and not (was_cut and not is_blank(reasoning)):
+        return None
+    return Message(
+        "assistant",
+        text,
+        reasoning_content=None if is_blank(reasoning) else reasoning,
+        tool_calls=calls,
+        name=label(fields.get("name")),
+        weight=0 if any(_is_off(fields[name]) for name in _WEIGHTS if name in fields) else 1,
+        finish_reason="length" if was_cut else None,
+    )
+
+
+def _is_off(weight: Any) -> bool:
+    return fold(weight) in ("0", "0.0", "false") if isinstance(weight, str) else weight == 0
+
+
+def _text_and_reasoning(content: Any) -> tuple[str, str] | None:
+    if content is None or isinstance(content, str):
+        return content or "", ""
+    if not isinstance(content, list | dict):
+        return None
+    texts, thoughts = [], []
+    for part in content if isinstance(content, list) else [content]:
+        fields = fields_of(part) if isinstance(part, dict) else {"text": part}
+        kind = fold(label(fields.get("type")) or "text")
+        refuse_media(fields)
+        if any(word in kind for word in _MEDIA):
+            raise _media(kind)
+        if kind not in (*_TEXT_PARTS, *_REASONING):
+            raise Unusable("unknown part", f"A message has a part of the type {brief(kind)}.")
+        text = first(fields, (*_TEXTS, kind))
+        if not isinstance(text, str):
+            return None
+        (texts if kind in _TEXT_PARTS else thoughts).append(text)
+    return "".join(texts), "".join(thoughts)
+
+
+def _tool_result(content: Any) -> str:
+    """Text, parts, or any JSON value that the tool returned."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    in_parts = isinstance(content, list) and content and all(map(_is_part, content))
+    texts = _text_and_reasoning(content) if in_parts else None
+    return texts[0] if texts else as_json(content)
+
+
+def _is_part(value: Any) -> bool:
+    return isinstance(value, dict) and str(value.get("type")) in {*_TEXT_PARTS, *_MEDIA_FIELDS}
+
+
+def _media(kind: str) -> Unusable:
+    return Unusable(
+        "images, audio or video", f"The row holds {brief(kind)}, and only text can be used."
+    )

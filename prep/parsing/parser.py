@@ -1,0 +1,112 @@
+"""Turns a raw row into a conversation or a rejection. It keeps no state, so workers can run it."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from ..accounting import Rejection
+from ..conversation import Conversation, Message
+from ..rows import Fault, Place, RawRow
+from .layouts import MESSAGE_LISTS, find_messages, find_system_prompt
+from .messages import refuse_media, role_table
+from .tools import read_tools
+from .turns import arrange
+from .values import Fields, Unusable, brief, decode, fields_of, first, label, unwrapped
+
+_IDS = ("id", "conversation_id", "uuid", "question_id", "prompt_id")
+_canonical_json = msgspec.json.Encoder(order="deterministic").encode
+
+
+class Tokens(msgspec.Struct, frozen=True):
+    """A row that was tokenised elsewhere."""
+
+    input_ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
+    loss_mask: list[Literal[0, 1]]
+
+
+class Parsed(msgspec.Struct, frozen=True, kw_only=True):
+    """A usable row. It has either a conversation or tokens."""
+
+    id: str
+    place: Place
+    digest: str
+    conversation: Conversation | None = None
+    tokens: Tokens | None = None
+    repairs: tuple[str, ...] = ()
+    category: str | None = None
+
+    def with_id(self, new_id: str) -> "Parsed":
+        if new_id == self.id:
+            return self
+        conversation = self.conversation and msgspec.structs.replace(self.conversation, id=new_id)
+        return msgspec.structs.replace(self, id=new_id, conversation=conversation)
+
+
+def digest_of(conversation: Conversation) -> str:
+    """A hash of the messages and the tools, and not of the id."""
+    return _digest([conversation.messages, conversation.tools])
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(_canonical_json(value)).hexdigest()[:32]
+
+
+class Parser:
+    def __init__(
+        self, messages_field: str | None = None, roles: Mapping[str, str] | None = None
+    ) -> None:
+        self._field = messages_field
+        self._roles = role_table(roles or {})
+
+    def __call__(self, raw: RawRow) -> Parsed | Rejection:
+        if isinstance(raw.data, Fault):
+            return Rejection(raw.place, raw.data.reason, raw.data.detail)
+        try:
+            return self._parse(raw, unwrapped(decode(raw.data)))
+        except Unusable as error:
+            return Rejection(raw.place, error.fault.reason, error.fault.detail)
+
+    def _parse(self, raw: RawRow, value: Any) -> Parsed:
+        if not isinstance(value, dict | list):
+            raise Unusable("no messages", f"The row is not an object or a list: {brief(value)}.")
+        row = fields_of(value) if isinstance(value, dict) else {"messages": value}
+        field = self._field if isinstance(value, dict) else None
+        row_id = next(filter(None, map(label, map(row.get, _IDS))), f"row-{raw.number}")
+        if "input_ids" in row and not field and not _has_messages(row):
+            tokens = _tokens(row)
+            return Parsed(id=row_id, place=raw.place, digest=_digest(tokens), tokens=tokens)
+        refuse_media(row)
+        messages, repairs = arrange(find_messages(row, field), self._roles)
+        if messages[0].role != "system" and (system_prompt := find_system_prompt(row)):
+            messages.insert(0, Message("system", system_prompt))
+        conversation = Conversation(row_id, messages, read_tools(row))
+        return Parsed(
+            id=row_id,
+            place=raw.place,
+            digest=digest_of(conversation),
+            conversation=conversation,
+            repairs=tuple(sorted(repairs)),
+            category=label(row.get("category")),
+        )
+
+
+def _has_messages(row: Fields) -> bool:
+    # Prepared data has a hash under `conversation`.
+    messages = unwrapped(first(row, MESSAGE_LISTS))
+    return isinstance(messages, list) and bool(messages)
+
+
+def _tokens(row: Fields) -> Tokens:
+    fields = {name: unwrapped(row[name]) for name in Tokens.__struct_fields__ if name in row}
+    if isinstance(mask := fields.get("loss_mask"), list):
+        fields["loss_mask"] = [int(flag) if flag in (0, 1) else flag for flag in mask]
+    try:
+        tokens = msgspec.convert(fields, Tokens)
+    except msgspec.ValidationError as error:
+        raise Unusable("bad tokens", f"{error}.") from None
+    ids, flags = len(tokens.input_ids), len(tokens.loss_mask)
+    if not ids or ids != flags:
+        raise Unusable("bad tokens", f"The row has {ids} input_ids and a loss_mask of {flags}.")
+    return tokens

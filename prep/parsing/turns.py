@@ -1,0 +1,70 @@
+"""Puts a row's messages into an order that chat templates accept, and names each repair."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from ..conversation import Message
+from .messages import read_message
+from .values import Unusable, brief, is_blank
+
+
+def arrange(values: list[Any], roles: Mapping[str, str]) -> tuple[list[Message], set[str]]:
+    runs: list[list[Message]] = []  # Each becomes one message.
+    repairs = set()
+    has_question = False
+    for position, value in enumerate(values, 1):
+        message = read_message(value, roles)
+        if message is None:
+            _keep_complete_exchanges(runs, position, value)
+            repairs.add("shortened")
+            break
+        has_question = has_question or message.role == "user"
+        if message.role == "system" and is_blank(message.content):
+            repairs.add("empty system message removed")
+        elif message.role != "system" and not has_question:
+            repairs.add("opening answer removed")
+        elif runs and _continues(runs[-1][-1], message):
+            runs[-1].append(message)
+            repairs.add("messages joined")
+        elif message.follow_up and not (runs and runs[-1][-1].role == "user"):
+            runs.append([replace(message, follow_up=False)])
+        else:
+            runs.append([message])
+    if not has_question:
+        raise Unusable("no question", "The row holds no message from the user.")
+    return [run[0] if len(run) == 1 else _joined(run) for run in runs], repairs
+
+
+def _keep_complete_exchanges(runs: list[list[Message]], position: int, value: Any) -> None:
+    while runs and runs[-1][-1].role != "assistant":
+        runs.pop()
+    if not runs:
+        raise Unusable(
+            "empty message",
+            f"Message {position} is empty or not text, and no complete exchange comes before it: "
+            f"{brief(value)}.",
+        )
+
+
+def _continues(before: Message, message: Message) -> bool:
+    """Text and the calls after it are one turn. Text after a call is another."""
+    if message.role != before.role or message.role == "tool" or message.follow_up:
+        return False
+    return not before.tool_calls or is_blank(message.content)
+
+
+def _joined(run: list[Message]) -> Message:
+    return replace(
+        run[0],
+        content=_paragraphs([message.content for message in run]),
+        reasoning_content=_paragraphs([message.reasoning_content for message in run]) or None,
+        tool_calls=[call for message in run for call in message.tool_calls or ()] or None,
+        weight=1 if all(message.weight for message in run) else 0,
+        finish_reason="length" if run[-1].finish_reason else None,
+    )
+
+
+def _paragraphs(texts: list[str | None]) -> str:
+    return "\n\n".join(text for text in texts if text and not is_blank(text))

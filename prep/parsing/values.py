@@ -1,0 +1,112 @@
+"""JSON values as exports really hold them."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from ..rows import MAX_NESTING, TOO_DEEP, Fault
+
+Fields = dict[str, Any]
+
+
+class Unusable(Exception):
+    """Ends the parsing of one row."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        self.fault = Fault(reason, detail)
+
+
+def decode(data: bytes | str) -> Any:
+    try:
+        try:
+            value = msgspec.json.decode(data)
+        except ValueError:
+            value = _decode_as_python_does(data)
+    except RecursionError:
+        raise Unusable(TOO_DEEP.reason, TOO_DEEP.detail) from None
+    check_nesting(value)
+    return value
+
+
+def _decode_as_python_does(data: bytes | str) -> Any:
+    """Python writes NaN for a missing value, which strict JSON forbids."""
+    try:
+        text = data if isinstance(data, str) else data.decode()
+        value = json.loads(text, parse_constant=lambda _: None)
+        return msgspec.json.decode(msgspec.json.encode(value))
+    except UnicodeDecodeError as error:
+        raise Unusable("bad text", f"Byte {error.start + 1} is not valid UTF-8.") from None
+    except UnicodeEncodeError:
+        raise Unusable("bad text", "The row holds a lone surrogate: half a character.") from None
+    except json.JSONDecodeError as error:
+        raise Unusable("broken JSON", f"{error.msg}: character {error.pos + 1}.") from None
+    except ValueError:
+        raise Unusable("broken JSON", "A number is too long.") from None
+
+
+def check_nesting(value: Any) -> None:
+    level = [value] if type(value) in (dict, list) else []
+    for _ in range(MAX_NESTING):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) is dict or type(child) is list
+        ]
+        if not level:
+            return
+    raise Unusable(TOO_DEEP.reason, TOO_DEEP.detail)
+
+
+def unwrapped(value: Any) -> Any:
+    """The list or object that a string spells in JSON. Any other value comes back as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        try:
+            return decode(value)
+        except Unusable as error:
+            if error.fault.reason != "broken JSON":
+                raise
+    return value
+
+
+def fold(name: str) -> str:
+    return name.strip().lower()
+
+
+def fields_of(value: Fields) -> Fields:
+    """An object's fields under lower-case names, without those that are null."""
+    return {name.strip().lower(): item for name, item in value.items() if item is not None}
+
+
+def first(fields: Fields, names: tuple[str, ...]) -> Any:
+    """The first of these fields that holds something, or else the first that is there."""
+    found = None
+    for name in names:
+        value = fields.get(name)
+        if value:
+            return value
+        if found is None:
+            found = value
+    return found
+
+
+def label(value: Any) -> str | None:
+    """An id or a name as text. Data frames turn whole numbers into floats."""
+    if type(value) is float and value.is_integer():
+        value = int(value)
+    return str(value) or None if type(value) in (str, int, float) else None
+
+
+def is_blank(text: str) -> bool:
+    return not text or text.isspace()
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def brief(value: Any) -> str:
+    """A value quoted in a message."""
+    text = as_json(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."

@@ -1,0 +1,134 @@
+"""Numbers the rows of all shards, and reads them in turn or in any given order."""
+
+import hashlib
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, TypeVar
+
+import msgspec
+import numpy as np
+
+from ...core.console import Progress
+from ...core.errors import DraftcacheError
+from ..rows import RawRow
+from .files import read_rows, row_count
+from .source import Shard
+from .tables import Indices
+
+Result = TypeVar("Result")
+_AT_ONCE = 8
+
+
+def shuffled(count: int, seed: int) -> Indices:
+    """0 to `count`, sorted by a hash of the seed and the number, which no library can change."""
+    start = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8], "little")
+    keys = np.arange(1, count + 1, dtype=np.uint64)
+    keys *= np.uint64(0x9E3779B97F4A7C15)  # From here on, SplitMix64.
+    keys += np.uint64(start)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        keys ^= keys >> np.uint64(shift)
+        keys *= np.uint64(factor)
+    return keys.argsort().astype(np.int64, copy=False)
+
+
+class Shards:
+    """All the sources' files, one after another."""
+
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self._shards = shards
+        self._starts = [0]  # Of the shards counted so far, and of the one after them.
+
+    def count(self, enough: int | None = None) -> int:
+        """The number of rows. Counting stops with the shard that brings it to `enough`."""
+        if enough is None:
+            stated = _in_parallel(lambda shard: shard.stated_rows(), self._shards)
+            _fetch([each for each, rows in zip(self._shards, stated, strict=True) if rows is None])
+        for shard in self._shards[len(self._starts) - 1 :]:
+            if enough is not None and self._starts[-1] >= enough:
+                break
+            self._starts.append(self._starts[-1] + _count(shard))
+        return self._starts[-1]
+
+    def stated_count(self, limit: int | None) -> int | None:
+        """The number of rows that `in_turn` gives, where footers tell."""
+        shards, rows = self._stated_prefix(limit)
+        if limit is not None and rows >= limit:
+            return limit
+        return rows if len(shards) == len(self._shards) else None
+
+    def in_turn(self, limit: int | None) -> Iterator[RawRow]:
+        _fetch(self._shards if limit is None else self._stated_prefix(limit)[0])
+        number = 0
+        for shard in self._shards:
+            for place, data in read_rows(shard.path(), shard.name):
+                yield RawRow(number, place, data)
+                number += 1
+                if number == limit:
+                    return
+
+    def in_order(self, numbers: Indices) -> Iterator[RawRow]:
+        """Each shard is read once, front to back. The rows wait in a temporary file."""
+        distinct, slots = np.unique(numbers, return_inverse=True)
+        offsets = np.zeros(len(distinct) + 1, np.int64)
+        decode = msgspec.msgpack.Decoder(RawRow).decode
+        with tempfile.TemporaryFile(buffering=0) as spill:
+            with Progress("Gathering", len(distinct), "rows") as progress:
+                for slot, row in enumerate(progress.track(self._ascending(distinct)), 1):
+                    offsets[slot] = offsets[slot - 1] + _spill(spill, row)
+            for slot in slots:
+                spill.seek(offsets[slot])
+                yield decode(spill.read(offsets[slot + 1] - offsets[slot]))
+
+    def _ascending(self, numbers: Indices) -> Iterator[RawRow]:
+        groups = np.split(numbers, numbers.searchsorted(self._starts[1:]))
+        needed = [
+            each for each in zip(self._shards, self._starts, groups, strict=False) if len(each[2])
+        ]
+        _fetch([shard for shard, _, _ in needed])
+        for shard, start, group in needed:
+            found = 0
+            for place, data in read_rows(shard.path(), shard.name, group - start):
+                yield RawRow(start + place.row - 1, place, data)
+                found += 1
+            if found != len(group):
+                raise DraftcacheError(
+                    f"{shard.name} changed while it was being read.", "Run the command again."
+                )
+
+    def _stated_prefix(self, limit: int | None) -> tuple[list[Shard], int]:
+        """The first shards whose footers give a count, up to `limit`, and the rows in them."""
+        shards, total = [], 0
+        for shard in self._shards:
+            if (limit is not None and total >= limit) or (rows := shard.stated_rows()) is None:
+                break
+            shards.append(shard)
+            total += rows
+        return shards, total
+
+
+def _count(shard: Shard) -> int:
+    stated = shard.stated_rows()
+    return row_count(shard.path(), shard.name) if stated is None else stated
+
+
+def _fetch(shards: Sequence[Shard]) -> None:
+    _in_parallel(lambda shard: shard.path(), shards)
+
+
+def _in_parallel(task: Callable[[Shard], Result], shards: Sequence[Shard]) -> list[Result]:
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        return list(pool.map(task, shards))
+
+
+def _spill(file: IO[bytes], row: RawRow) -> int:
+    data = rest = msgspec.msgpack.encode(row)
+    try:
+        while rest:
+            rest = rest[file.write(rest) :]
+    except OSError as error:
+        raise DraftcacheError(
+            f"Could not write a temporary file in {tempfile.gettempdir()}: {error.strerror}.",
+            "Set TMPDIR to a folder with room for the selected rows.",
+        ) from error
+    return len(data)

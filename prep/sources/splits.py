@@ -1,0 +1,62 @@
+"""Which of a data set's files hold rows, and to which split they belong."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+
+from ...core.errors import DraftcacheError
+
+_DATA_SUFFIX = re.compile(r"\.(parquet|arrow|jsonl?|ndjson)(\.(gz|zstd?|bz2|xz))?$", re.IGNORECASE)
+_BOOKKEEPING = re.compile(
+    r"(^|/)(\.|__)|(^|[./])(manifest\.json|rejects\.jsonl)$"
+    r"|(^|/)(dataset_infos?|dataset_dict|state|config)\.json$"
+)
+_NUMBERED = re.compile(r"(.+?)-\d{5}-of-\d{5}")
+_USUAL = re.compile(r"(?:^|[-._/ \d])(train|test|validation|valid|val|dev|eval)(?=[-._/ \d])")
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Hidden files, and those that datasets and draftcache keep beside the rows."""
+    return bool(_BOOKKEEPING.search(name))
+
+
+def has_data_suffix(name: str) -> bool:
+    return bool(_DATA_SUFFIX.search(name))
+
+
+def splits_by_name(names: Iterable[str]) -> dict[str, list[str]]:
+    """Group files by the hub's naming customs. Those that follow none are left out."""
+    splits: dict[str, list[str]] = {}
+    for name in names:
+        if split := _split_of(name):
+            splits.setdefault(split, []).append(name)
+    return splits
+
+
+def _split_of(name: str) -> str | None:
+    *folders, base = name.split("/")
+    if numbered := _NUMBERED.match(base):
+        return folders[-1] if numbered[1] in ("data", "part") and folders else numbered[1]
+    usual = _USUAL.search(name)
+    return usual[1] if usual else None
+
+
+def named_after(split: str, names: Iterable[str]) -> list[str]:
+    """The files that are called `split`, with or without a number, or lie in such a folder."""
+    pattern = re.compile(rf"(^|/){re.escape(split)}(/|\.|-\d)")
+    return [name for name in names if pattern.search(name)]
+
+
+def default_split(source: str, splits: Collection[str]) -> str:
+    if len(splits) == 1:
+        return next(iter(splits))
+    if "train" in splits:
+        return "train"
+    raise DraftcacheError(f"{source} has several splits.", _choose_from(sorted(splits)))
+
+
+def no_such_split(source: str, split: str, splits: Iterable[str]) -> DraftcacheError:
+    return DraftcacheError(f"{source} has no split {split!r}.", _choose_from(sorted(splits)))
+
+
+def _choose_from(splits: Sequence[str]) -> str:
+    return f"Choose one with --split: {', '.join(splits)}."

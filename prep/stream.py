@@ -1,0 +1,92 @@
+"""The stream of rows that `select`, `prepare`, `regenerate` and `eval` all start from."""
+
+import os
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from ..core.errors import UsageError
+from ..core.store import Location
+from .accounting import Rejection, Tally
+from .distinct import Distinct
+from .mapping import Numbers, read_mapping
+from .options import SelectOptions
+from .parsing import Parsed, Parser
+from .rows import RawRow
+from .sources.opening import open_source
+from .sources.order import Shards, shuffled
+from .sources.source import Source
+
+Sources = Location | Sequence[Location]
+
+
+class Selection:
+    def __init__(self, sources: Sequence[Source], options: SelectOptions) -> None:
+        self.sources, self.options = sources, options
+        self.parser = Parser(options.messages_field, options.roles)
+        self.mapping = read_mapping(options.mapping) if options.mapping else None
+        self._shards = Shards([shard for source in sources for shard in source.shards])
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """All that decides the rows, for a manifest. It holds no paths, so inputs may move."""
+        settings = {name: getattr(self.options, name) for name in SelectOptions.__struct_fields__}
+        del settings["split"], settings["revision"]  # The sources' identities cover these.
+        settings["mapping"] = self.mapping and self.mapping.sha256
+        sources = {f"source_{n}": source.identity() for n, source in enumerate(self.sources, 1)}
+        identity: dict[str, Any] = msgspec.to_builtins(sources | settings)
+        return identity
+
+    @cached_property
+    def total(self) -> int | None:
+        """The number of rows to be read, if it is known before reading them."""
+        if self._order is None:
+            return self._shards.stated_count(self.options.limit)
+        return len(self._order)
+
+    def rows(self) -> Iterator[RawRow]:
+        if self._order is None:
+            return self._shards.in_turn(self.options.limit)
+        return self._shards.in_order(self._order)
+
+    def conversations(self, tally: Tally) -> Iterator[Parsed]:
+        """The rows that hold a conversation, counted, with distinct ids and --dedupe applied."""
+        distinct = Distinct(dedupe=self.options.dedupe)
+        for raw in self.rows():
+            if parsed := self.admit(raw, distinct, tally):
+                yield parsed
+
+    def admit(self, raw: RawRow, distinct: Distinct, tally: Tally) -> Parsed | None:
+        parsed = self.parser(raw)
+        if isinstance(parsed, Rejection):
+            tally.reject(parsed)
+        elif parsed.conversation is None:
+            detail = "The row holds token ids and no messages. Only `prepare` takes such rows."
+            tally.reject(Rejection(raw.place, "already tokenised", detail))
+        elif repeat := distinct.repeat(raw.place, parsed.digest):
+            tally.reject(repeat)
+        else:
+            tally.keep(parsed.repairs)
+            return parsed.with_id(distinct.id_for(parsed.id))
+        return None
+
+    @cached_property
+    def _order(self) -> Numbers | None:
+        """The rows' numbers; None if they come in the sources' own order."""
+        seed, limit = self.options.seed, self.options.limit
+        if self.mapping is None:
+            return None if seed is None else shuffled(self._shards.count(), seed)[:limit].copy()
+        numbers = self.mapping.numbers
+        self.mapping.check_range(self._shards.count(enough=int(numbers.max()) + 1))
+        return (numbers if seed is None else numbers[shuffled(len(numbers), seed)])[:limit]
+
+
+def open_selection(sources: Sources, options: SelectOptions | None = None) -> Selection:
+    options = options or SelectOptions()
+    names = [sources] if isinstance(sources, str | os.PathLike) else sources
+    if not names:
+        raise UsageError("No source was given.", "Name a file, a folder or a hub data set.")
+    opened = [open_source(os.fspath(name), options.split, options.revision) for name in names]
+    return Selection(opened, options)

@@ -1,6 +1,6 @@
 """The format of prepared data, and its reader. docs/masks.md describes the files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self
 
 import msgspec
@@ -11,6 +11,7 @@ import xxhash
 from ..core.errors import DamageError, DraftcacheError
 from ..core.manifest import Manifest, fingerprint
 from ..core.store import Location, Store
+from . import accounting
 from .templates.spec import TemplateSpec
 
 SCHEMA = pa.schema(
@@ -21,10 +22,13 @@ SCHEMA = pa.schema(
         ("loss_mask", pa.list_(pa.int8())),
     ]
 )
+# Named as a split, so that `datasets.load_dataset(folder)` finds these files and no others.
+PARTS = "train-[0-9][0-9][0-9][0-9][0-9].parquet"
+COMMITS = "commits/[0-9][0-9][0-9][0-9][0-9].json"
 REJECTS = "rejects.jsonl"
 TOKENIZER_FOLDER = "tokenizer/"
 _SAMPLES_A_BATCH = 256
-_RERUN = "Run the same `draftcache prepare` command again: it rebuilds what is missing."
+_RERUN = "Run the same `draftcache prepare` command again: it completes or mends the output."
 
 
 class StoredFile(msgspec.Struct, frozen=True):
@@ -33,9 +37,14 @@ class StoredFile(msgspec.Struct, frozen=True):
     xxh3: str
 
     @classmethod
-    def write(cls, store: Store, name: str, data: bytes) -> Self:
-        store.write(name, data)
-        return cls(name, len(data), xxhash.xxh3_64_hexdigest(data))
+    def write(cls, store: Store, name: str, chunks: Iterable[bytes]) -> Self:
+        size, checksum = 0, xxhash.xxh3_64()
+        with store.writing(name) as file:
+            for chunk in chunks:
+                file.write(chunk)
+                checksum.update(chunk)
+                size += len(chunk)
+        return cls(name, size, checksum.hexdigest())
 
     def read(self, store: Store) -> bytes:
         where = store.describe(self.name)
@@ -64,14 +73,9 @@ class Part(msgspec.Struct, frozen=True):
     samples: int
 
 
-class Counts(msgspec.Struct, frozen=True, kw_only=True):
-    """The first five count source rows, and the rest count what was stored."""
+class Counts(accounting.Counts, frozen=True, kw_only=True):
+    """Numbers of source rows, and of what was stored."""
 
-    read: int
-    kept: int
-    rejected: int
-    reasons: dict[str, int]
-    repairs: dict[str, int]
     samples: int
     tokens: int
     supervised_tokens: int
@@ -79,6 +83,18 @@ class Counts(msgspec.Struct, frozen=True, kw_only=True):
     """Samples that --max-length shortened, or left with nothing to supervise."""
     cut_tokens: int
     """Supervised tokens that went with them."""
+
+    def sample_lines(self, max_length: int) -> Iterator[str]:
+        share = self.supervised_tokens / self.tokens
+        yield (
+            f"Samples: {self.samples:,}. Tokens: {self.tokens:,}, "
+            f"of which {self.supervised_tokens:,} are supervised ({share:.0%})."
+        )
+        if self.cut_samples:
+            yield (
+                f"Cut at --max-length {max_length}: {self.cut_samples:,} of the samples, "
+                f"which lost {self.cut_tokens:,} supervised tokens."
+            )
 
 
 class Contents(msgspec.Struct, frozen=True, kw_only=True):
@@ -102,9 +118,12 @@ class ModelShape(msgspec.Struct, frozen=True):
 class PreparedManifest(Manifest, frozen=True, kw_only=True):
     KIND: ClassVar[str] = "prepared"
     FILES: ClassVar[tuple[str, ...]] = (
-        "train-[0-9][0-9][0-9][0-9][0-9].parquet",
-        "commits/[0-9][0-9][0-9][0-9][0-9].json",
+        PARTS,
+        COMMITS,
         REJECTS,
+        f"{TOKENIZER_FOLDER}tokenizer.json",
+        f"{TOKENIZER_FOLDER}tokenizer_config.json",
+        f"{TOKENIZER_FOLDER}chat_template.jinja",
     )
     INFORMATIVE: ClassVar[tuple[str, ...]] = ("contents", "shape")
 
@@ -159,6 +178,11 @@ def open_prepared(location: Location) -> Prepared:
     manifest = PreparedManifest.read(store)
     if manifest.contents is None:
         raise DraftcacheError(f"{store} is unfinished: `prepare` did not run to its end.", _RERUN)
+    if not manifest.contents.parts:
+        raise DraftcacheError(
+            f"{store} holds no samples: `prepare` failed before it stored one.",
+            "Run `draftcache prepare` again to see why.",
+        )
     return Prepared(store, manifest, manifest.contents)
 
 

@@ -1,0 +1,207 @@
+"""`prepare`: conversations in; token ids and loss masks out."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
+from functools import partial
+from itertools import islice
+from typing import Any, BinaryIO
+
+import msgspec
+
+from ..core.console import Progress, note, warn
+from ..core.errors import DraftcacheError
+from ..core.manifest import claim, differences
+from ..core.store import Location, Store
+from .accounting import Tally
+from .hub_models import model_json, resolve_model
+from .masking import RowMasker
+from .options import SelectOptions
+from .prepare_options import DEFAULT_MAX_LENGTH, PrepareOptions
+from .prepared import (
+    PARTS,
+    REJECTS,
+    TOKENIZER_FOLDER,
+    Contents,
+    Counts,
+    ModelShape,
+    PreparedManifest,
+    StoredFile,
+)
+from .prepared_writer import PreparedWriter, delete_commits
+from .rows import RawRow
+from .stream import Selection, Sources, open_selection
+from .templates.spec import template_spec
+from .tokenizer import Tokenizer, load_tokenizer, tokenizer_fingerprint, tokenizer_to_files
+from .workers import available_cores, map_in_order
+
+_BYTES_A_TASK = 100_000
+_ROWS_A_TASK = 256
+
+
+class PrepareSummary(Counts, frozen=True, kw_only=True):
+    out: str
+    max_length: int
+    rejects: str | None
+    """The file that names each rejected row, if there are any."""
+
+
+def prepare(
+    sources: Sources,
+    out: Location,
+    options: PrepareOptions,
+    selection: SelectOptions | None = None,
+    *,
+    overwrite: bool = False,
+) -> PrepareSummary:
+    """Write the token ids and loss masks of the conversations in `sources` to the folder `out`."""
+    # Workers bring the parallelism. The tokenizer's own threads would not survive a fork.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    rows, store = open_selection(sources, selection), Store(out)
+    model, revision = resolve_model(options.model)
+    tokenizer = load_tokenizer(model, revision, trust_remote_code=options.trust_remote_code)
+    config = model_json(model, revision, "config.json")
+    config |= config.get("text_config") or {}
+    wanted = PreparedManifest(
+        model=model,
+        revision=revision,
+        shape=_shape(config),
+        tokenizer=tokenizer_fingerprint(tokenizer),
+        template=template_spec(
+            tokenizer,
+            model,
+            revision,
+            chat_template=options.chat_template,
+            arguments=options.template_args,
+        ),
+        max_length=_max_length(options.max_length, config),
+        selection={name: value for name, value in rows.identity.items() if name != "strict"},
+    )
+    vocabulary = config.get("vocab_size") or len(tokenizer)
+    masker = RowMasker(rows.parser, tokenizer, wanted.template, wanted.max_length, vocabulary)
+    for warning in masker.template.warnings() if masker.template else ():
+        warn(warning)
+
+    contents = claim(store, wanted, overwrite=overwrite or _holds_a_failure(store)).contents
+    if contents and _is_done(store, contents, rows):
+        note(f"{store} is up to date.")
+    else:
+        workers = options.workers or available_cores()
+        contents = _build(store, wanted, rows, masker, tokenizer, workers)
+    delete_commits(store)
+    return PrepareSummary(
+        **msgspec.structs.asdict(contents.counts),
+        out=str(store),
+        max_length=wanted.max_length,
+        rejects=contents.rejects and store.describe(REJECTS),
+    )
+
+
+def _shape(config: Mapping[str, Any]) -> ModelShape | None:
+    layers = config.get("num_hidden_layers") or config.get("n_layer")
+    width = config.get("hidden_size") or config.get("n_embd")
+    return ModelShape(layers, width) if layers and width else None
+
+
+def _max_length(asked: int | None, config: Mapping[str, Any]) -> int:
+    context = config.get("max_position_embeddings") or config.get("n_positions")
+    if asked and context and asked > context:
+        warn(f"--max-length {asked:,} is more than the model's context of {context:,} tokens.")
+    return asked or min(DEFAULT_MAX_LENGTH, context or DEFAULT_MAX_LENGTH)
+
+
+def _holds_a_failure(store: Store) -> bool:
+    """A run that stored no sample leaves nothing to protect, so the next may change its options."""
+    try:
+        contents = PreparedManifest.read(store).contents
+    except DraftcacheError:
+        return False
+    return contents is not None and not contents.parts
+
+
+def _is_done(store: Store, contents: Contents, rows: Selection) -> bool:
+    if not contents.parts or (rows.options.strict and contents.counts.rejected):
+        return False  # Going through the rows again names the one at fault.
+    damage = next(filter(None, (file.damage(store) for file in contents.files())), None)
+    if damage:
+        warn(f"{damage} Preparing the data again.")
+    return not damage
+
+
+def _build(
+    store: Store,
+    manifest: PreparedManifest,
+    rows: Selection,
+    masker: RowMasker,
+    tokenizer: Tokenizer,
+    workers: int,
+) -> Contents:
+    with tempfile.TemporaryFile() as rejects:
+        tally = Tally(strict=rows.options.strict, rejects=rejects)
+        writer = PreparedWriter(store, tally, dedupe=rows.options.dedupe)
+        try:
+            _mask_rows(rows, masker, writer, workers)
+            tally.require_kept()
+        except BaseException:
+            with suppress(DraftcacheError):
+                if not store.glob(PARTS):
+                    _conclude(store, manifest, writer, rejects, {})
+            raise
+        files = tokenizer_to_files(tokenizer, manifest.template.text)
+        return _conclude(store, manifest, writer, rejects, files)
+
+
+def _mask_rows(rows: Selection, masker: RowMasker, writer: PreparedWriter, workers: int) -> None:
+    if done := writer.resume():
+        note(f"Resuming after {done:,} rows.")
+    tasks = _tasks(islice(rows.rows(), done, None))
+    with (
+        closing(map_in_order(masker, tasks, workers)) as results,
+        Progress("Preparing", rows.total, "rows", done=done) as progress,
+    ):
+        for result in results:
+            for row in result:
+                writer.add(row)
+            progress.advance(len(result))
+    writer.commit()
+
+
+def _tasks(rows: Iterator[RawRow]) -> Iterator[list[RawRow]]:
+    task: list[RawRow] = []
+    size = 0
+    for row in rows:
+        task.append(row)
+        size += len(row.data) if isinstance(row.data, bytes) else 0
+        if size >= _BYTES_A_TASK or len(task) >= _ROWS_A_TASK:
+            yield task
+            task, size = [], 0
+    if task:
+        yield task
+
+
+def _conclude(
+    store: Store,
+    manifest: PreparedManifest,
+    writer: PreparedWriter,
+    rejects: BinaryIO,
+    tokenizer_files: Mapping[str, bytes],
+) -> Contents:
+    if differences(PreparedManifest.read(store), manifest):
+        raise DraftcacheError(
+            f"Another run took over {store} with other inputs.", "Give each run its own --out."
+        )
+    counts = writer.counts()
+    rejects.seek(0)
+    lines = iter(partial(rejects.read, 2**20), b"")
+    contents = Contents(
+        counts=counts,
+        parts=writer.parts,
+        tokenizer_files=[
+            StoredFile.write(store, TOKENIZER_FOLDER + name, [data])
+            for name, data in tokenizer_files.items()
+        ],
+        rejects=StoredFile.write(store, REJECTS, lines) if counts.rejected else None,
+    )
+    msgspec.structs.replace(manifest, contents=contents).write(store)
+    return contents

@@ -1,0 +1,42 @@
+"""How conversations become ids and loss masks."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from ..core.options import Options, option
+
+DEFAULT_MAX_LENGTH = 4096
+
+
+class PrepareOptions(Options, frozen=True, kw_only=True):
+    model: Annotated[
+        str,
+        option("The verifier: a hub id, ID@REVISION or a folder. Only its tokenizer is loaded."),
+    ]
+    max_length: Annotated[
+        Annotated[int, msgspec.Meta(ge=2)] | None,
+        option(
+            "Cut samples to this many tokens. "
+            f"By default {DEFAULT_MAX_LENGTH}, or the model's context if that is shorter."
+        ),
+    ] = None
+    chat_template: Annotated[
+        Path | None, option("A Jinja template to use instead of the model's.", metavar="FILE")
+    ] = None
+    template_args: Annotated[
+        dict[str, Any],
+        option(
+            "A variable for the chat template, such as enable_thinking=false. Can be repeated.",
+            flag="--template-arg",
+            metavar="NAME=VALUE",
+        ),
+    ] = msgspec.field(default_factory=dict)
+    workers: Annotated[
+        Annotated[int, msgspec.Meta(ge=1)] | None,
+        option("Processes to use; one a core by default. The output is the same for any number."),
+    ] = None
+    trust_remote_code: Annotated[bool, option("Run tokenizer code that comes with the model.")] = (
+        False
+    )

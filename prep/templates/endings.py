@@ -1,0 +1,100 @@
+"""How an answer ends: what the template writes after it, and how much of that the model does."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...core.errors import DraftcacheError
+from ..conversation import Message
+from . import probes
+from .dialect import Dialect
+from .rendering import ANOTHER_TEMPLATE, Refusal, Renderer
+
+
+class Ending(NamedTuple):
+    written: str
+    """What closes a transcript, such as `<|im_end|>` and a newline."""
+    generated: str
+    """What the model emits in its place, up to and including the stop token."""
+
+
+@dataclass(frozen=True)
+class Endings:
+    text: Ending
+    call: Ending
+
+    def of(self, answer: Message, transcript: str) -> Ending:
+        # An answer with both calls and text ends as whichever the template puts last.
+        for ending in (self.call, self.text) if answer.tool_calls else (self.text,):
+            if transcript.endswith(ending.written):
+                return ending
+        raise Refusal(
+            "the answer's end can't be found",
+            "The chat template ends this answer unlike the others, so its mask is not known.",
+        )
+
+
+def learn_endings(render: Renderer, dialect: Dialect, stops: list[str], tags: list[str]) -> Endings:
+    """`stops` are the tokens that a server stops on, EOS first. `tags` are all added tokens."""
+    ask, answer, ask_again = map(dialect.write, (probes.ASKS, probes.ANSWERS, probes.ASKS_AGAIN))
+    last = render.transcript([ask, answer]).rpartition(probes.ANSWER)[2]
+    followed = ""
+    with suppress(Refusal):  # A template may take a single exchange and no more.
+        followed = _between(
+            render.prompt([ask, answer, ask_again]), probes.ANSWER, probes.FOLLOW_UP
+        )
+    terminator = _terminator(last, followed, stops, tags)
+    text = Ending(last, terminator or _missing_stop(followed, stops))
+    if dialect.most_calls == 0:
+        return Endings(text, text)
+
+    call, result = map(dialect.write, (probes.CALLS, probes.RETURNS))
+    last = render.transcript([ask, call], probes.TOOLS).rpartition(probes.ARGUMENT)[2]
+    if terminator and last.endswith(text.written):
+        return Endings(text, text)
+    if stop := _first(last, stops):
+        return Endings(text, Ending(last[last.index(stop) :], stop))
+    spaces = last[len(last.rstrip()) :]
+    if terminator:  # Calls have a terminator of their own, then, which stays as it is written.
+        return Endings(text, Ending(spaces, ""))
+    with suppress(Refusal):
+        prompt = render.prompt([ask, call, result], probes.TOOLS)
+        followed = _between(prompt, probes.ARGUMENT, probes.RESULT).removeprefix(last.rstrip())
+    return Endings(text, Ending(spaces, _missing_stop(followed, stops)))
+
+
+def _terminator(last: str, followed: str, stops: list[str], tags: list[str]) -> str:
+    """The model's share of `last`, given what follows an answer when the conversation goes on."""
+    if stop := _first(os.path.commonprefix([last, followed]), stops):
+        return _through(last, stop)
+    if not followed.startswith(last.rstrip()) and (tag := _first(last, tags)):
+        return _through(last, tag)  # What comes after it closes the transcript, not the answer.
+    return last.rstrip()
+
+
+def _missing_stop(followed: str, stops: list[str]) -> str:
+    """With no terminator, the model opens the next turn if a server stops on that, or emits EOS."""
+    if not stops:
+        raise DraftcacheError(
+            "The chat template ends an answer with nothing, and the tokenizer has no EOS token.",
+            ANOTHER_TEMPLATE,
+        )
+    opener = _first(followed, stops)
+    if opener and followed.lstrip().startswith(opener):
+        return _through(followed, opener)
+    return stops[0]
+
+
+def _first(text: str, tokens: Iterable[str]) -> str | None:
+    found = [token for token in tokens if token in text]
+    return min(found, key=lambda token: (text.index(token), -len(token)), default=None)
+
+
+def _through(text: str, token: str) -> str:
+    return text[: text.index(token) + len(token)]
+
+
+def _between(text: str, start: str, stop: str) -> str:
+    return text.rpartition(start)[2].partition(stop)[0]

@@ -1,0 +1,129 @@
+"""Lays a conversation's answers out in as few texts as give each its serving context."""
+
+from dataclasses import dataclass, field
+from functools import cache
+
+from ..conversation import Message
+from . import probes
+from .rendering import Refusal, Tools, Written
+from .turns import Turn, Turns
+
+
+@dataclass
+class Thread:
+    """A text in which all that comes before each answer is that answer's prompt."""
+
+    text: str = ""
+    answers: list[tuple[int, int]] = field(default_factory=list)
+    """Where each starts and stops, in characters."""
+    repairs: set[str] = field(default_factory=set)
+
+    def add(self, turn: Turn) -> None:
+        self.text = turn.prompt + turn.answer
+        self.answers.append((len(turn.prompt), len(self.text)))
+        self.repairs |= turn.repairs
+
+
+def is_supervised(message: Message) -> bool:
+    return message.role == "assistant" and message.weight == 1
+
+
+class Threader:
+    """Renders turn by turn, which takes quadratic time, unless it can prove a shortcut right."""
+
+    def __init__(self, turns: Turns) -> None:
+        self._turns, self._render, self._write = turns, turns.render, turns.dialect.write
+        self._watched = self._render.watched_phrases()
+        self._opening = [self._write(probes.ASKS)]
+        self._model = turns.turn(self._opening, probes.ANSWERS, None)
+        self._headers = self._learn_headers()
+        self._only_appends = cache(self._probe_appending)
+
+    def threads(self, messages: list[Message], tools: Tools) -> list[Thread]:
+        written = [self._write(message) for message in messages]
+        places = [place for place, message in enumerate(messages) if is_supervised(message)]
+        if len(places) > 1 and self._may_append(messages, tools):
+            try:
+                if thread := self._at_once(messages, written, places, tools):
+                    return [thread]
+            except Refusal:
+                pass  # The stand-ins may be at fault. If the row is, it is refused below.
+        return self._turn_by_turn(messages, written, places, tools)
+
+    def _turn_by_turn(
+        self, messages: list[Message], written: list[Written], places: list[int], tools: Tools
+    ) -> list[Thread]:
+        threads: list[Thread] = []
+        for place in places:
+            turn = self._turns.turn(written[:place], messages[place], tools)
+            thread = next((each for each in threads if turn.prompt.startswith(each.text)), None)
+            if thread is None:
+                threads.append(thread := Thread())
+            thread.add(turn)
+        return threads
+
+    def _at_once(
+        self, messages: list[Message], written: list[Written], places: list[int], tools: Tools
+    ) -> Thread | None:
+        """Render with a stand-in for each earlier answer, then put the real ones in their place.
+
+        The result counts only if it spells the real prompt of the last answer.
+        """
+        *earlier, last = places
+        outline, stand_in = written[:last], self._write(probes.ANSWERS)
+        for place in earlier:
+            outline[place] = stand_in
+        *gaps, last_gap = self._turns.turn(outline, probes.ANSWERS, tools).prompt.split(
+            self._model.answer
+        )
+        if len(gaps) != len(earlier) or not all(gap.endswith(self._headers) for gap in gaps):
+            return None
+        thread, pieces, length = Thread(), [], 0
+        for gap, place in zip(gaps, earlier, strict=True):
+            _, answer, repairs = self._alone(messages[place], tools)
+            pieces += [gap, answer]
+            thread.answers.append((length + len(gap), length := length + len(gap) + len(answer)))
+            thread.repairs |= repairs
+        turn = self._turns.turn(written[:last], messages[last], tools)
+        thread.add(turn)
+        return thread if turn.prompt == "".join([*pieces, last_gap]) else None
+
+    def _alone(self, answer: Message, tools: Tools) -> Turn:
+        """The answer as the model would write it at the start of a conversation."""
+        text = answer.content
+        if (
+            answer.reasoning_content
+            or answer.tool_calls
+            or answer.finish_reason
+            or text != text.strip()
+        ):
+            return self._turns.turn(self._opening, answer, tools)
+        return self._model._replace(answer=self._model.answer.replace(probes.ANSWER, text))
+
+    def _may_append(self, messages: list[Message], tools: Tools) -> bool:
+        if any(phrase in each.content for phrase in self._watched for each in messages):
+            return False
+        roles = {message.role for message in messages}
+        return self._only_appends("system" in roles, bool(tools), "tool" in roles)
+
+    def _probe_appending(self, system: bool, has_tools: bool, results: bool) -> bool:
+        """Whether both methods agree on a made-up conversation of this kind."""
+        exchange = [probes.ASKS, *[probes.CALLS, probes.RETURNS] * results, probes.ANSWERS]
+        messages = [probes.INSTRUCTS] * system + exchange * 3
+        written = [self._write(message) for message in messages]
+        places = [place for place, message in enumerate(messages) if is_supervised(message)]
+        probe = (messages, written, places, probes.TOOLS if has_tools else None)
+        try:
+            return [self._at_once(*probe)] == self._turn_by_turn(*probe)
+        except Refusal:
+            return False
+
+    def _learn_headers(self) -> tuple[str, ...]:
+        """How a prompt ends, after a question and after a tool's result."""
+        after_question = self._model.prompt.rpartition(probes.QUESTION)[2]
+        history = [*self._opening, self._write(probes.CALLS), self._write(probes.RETURNS)]
+        try:
+            prompt = self._turns.turn(history, probes.ANSWERS, probes.TOOLS).prompt
+        except Refusal:
+            return (after_question,)
+        return after_question, prompt.rpartition(probes.RESULT)[2]

@@ -1,5 +1,6 @@
 """A stage's settings: each one's type, default and help stand together, once."""
 
+import operator
 import os
 from functools import cache
 from pathlib import Path
@@ -9,12 +10,20 @@ import msgspec
 
 from .errors import UsageError
 
+_LIMITS = {
+    "ge": (operator.ge, "at least"),
+    "gt": (operator.gt, "above"),
+    "le": (operator.le, "at most"),
+    "lt": (operator.lt, "below"),
+}
+
 
 def option(
-    description: str, *, flag: str | None = None, metavar: str | None = None, **limits: Any
+    description: str, *, flag: str | None = None, metavar: str | None = None, **limits: float
 ) -> msgspec.Meta:
-    """Annotate a field of `Options`. The limits are msgspec's: `ge`, `gt`, `le`, `lt`."""
-    return msgspec.Meta(description=description, extra={"flag": flag, "metavar": metavar}, **limits)
+    """Annotate a field of `Options`. The limits are `ge`, `gt`, `le` and `lt`."""
+    extra = {"flag": flag, "metavar": metavar, "limits": limits}
+    return msgspec.Meta(description=description, extra=extra)
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
@@ -22,16 +31,23 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         for field in _fields(type(self)):
-            given = getattr(self, field.name)
-            plain = os.fspath(given) if isinstance(given, os.PathLike) else given
-            try:
-                value = msgspec.convert(plain, field.type, dec_hook=lambda _, text: Path(text))
-            except msgspec.ValidationError as error:
-                raise UsageError(
-                    f"{flag_of(field)} can't be {given!r}: {error}.",
-                    meta_of(field).description or "",
-                ) from error
-            msgspec.structs.force_setattr(self, field.name, value)
+            msgspec.structs.force_setattr(
+                self, field.name, _checked(field, getattr(self, field.name))
+            )
+
+
+def _checked(field: msgspec.structs.FieldInfo, given: object) -> Any:
+    cause = f"{flag_of(field)} can't be {given!r}."
+    plain = os.fspath(given) if isinstance(given, os.PathLike) else given
+    try:
+        value = msgspec.convert(plain, field.type, dec_hook=lambda _, text: Path(text))
+    except msgspec.ValidationError as error:
+        raise UsageError(cause, f"{error}.") from error
+    for name, limit in (meta_of(field).extra or {})["limits"].items():
+        holds, words = _LIMITS[name]
+        if value is not None and not holds(value, limit):
+            raise UsageError(cause, f"It must be {words} {limit:,}.")
+    return value
 
 
 @cache

@@ -1,0 +1,44 @@
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import click
+
+from ..train.options import TrainOptions
+from .flags import flags_of, json_flag, overwrite_flag
+from .report import finish
+
+if TYPE_CHECKING:
+    from ..train import TrainSummary
+
+
+@click.command("train")
+@click.argument("caches", metavar="CACHE...", nargs=-1, required=True)
+@click.option("--out", metavar="RUN", required=True, help="The folder for checkpoints and metrics.")
+@flags_of(TrainOptions)
+@overwrite_flag
+@json_flag
+def command(
+    caches: tuple[str, ...], out: str, options: TrainOptions, overwrite: bool, as_json: bool
+) -> None:
+    """Train a drafter from one or more caches."""
+    from ..train import train
+
+    summary = train(caches, out, options, overwrite=overwrite)
+    if os.environ.get("RANK", "0") == "0":
+        prompts = [] if summary.held_out_samples else ["--prompts", "FILE"]
+        finish(summary, _lines(summary, out), as_json=as_json, then=["eval", out, *prompts])
+
+
+def _lines(summary: "TrainSummary", out: str) -> Iterator[str]:
+    if summary.tokens_per_second is None:
+        yield f"{out} was finished already."
+    else:
+        yield (
+            f"Trained {summary.drafter} for {summary.steps:,} steps on {summary.train_samples:,} "
+            f"samples, at {summary.tokens_per_second:,.0f} tokens/s. Plot: {out}/metrics.png"
+        )
+    if summary.skipped_steps:
+        yield f"{summary.skipped_steps:,} steps made no update, because they were not finite."
+    if summary.held_out:
+        yield f"On {summary.held_out_samples:,} held-out samples: {summary.held_out}"

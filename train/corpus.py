@@ -1,0 +1,91 @@
+"""One or more caches as one data set, and its held-out split."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import reduce
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..cache import Cache, Sample, open_cache
+from ..core.errors import DraftcacheError
+from ..core.store import Location, Store
+from .batches import Batch, Layout
+from .schedule import Planned
+
+_MOST_HELD_OUT = 500
+_BATCHES_AHEAD = 4
+
+
+class Corpus:
+    """Samples are numbered through the caches in the order given."""
+
+    def __init__(self, locations: Sequence[Location], taps: Sequence[int] | None) -> None:
+        self.names = [str(Store(location)) for location in locations]
+        self.caches = [open_cache(location) for location in locations]
+        self.verifier = self.caches[0].manifest.verifier
+        self.taps = tuple(sorted(set(taps or self.caches[0].manifest.layers)))
+        for name, cache in zip(self.names, self.caches, strict=True):
+            self._check_fits(name, cache)
+        dtype = reduce(torch.promote_types, (cache.dtype for cache in self.caches))
+        self.layout = Layout(len(self.taps), self.verifier.hidden_size, dtype)
+        self.lengths = np.concatenate([cache.lengths for cache in self.caches])
+        self._starts = np.cumsum([0, *map(len, self.caches)])
+
+    def split(self, share: float) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Training and held-out samples. It goes by conversation, and no seed changes it."""
+        keys = np.concatenate([cache.conversation_keys for cache in self.caches])
+        conversations = np.unique(keys)  # They are hashes, so the lowest are a fair draw.
+        count = max(round(share * len(conversations)), 1 if share else 0)
+        count = min(count, _MOST_HELD_OUT, len(conversations) - 1)
+        held_out = np.isin(keys, conversations[:count])
+        unseen = np.flatnonzero(held_out)  # In hash order, any first few are a fair draw too.
+        return np.flatnonzero(~held_out), unseen[np.argsort(keys[unseen], kind="stable")]
+
+    def tokens(self, number: int) -> tuple[Tensor, Tensor]:
+        cache, index = self._locate(number)
+        return cache.tokens(index)
+
+    def sample(self, number: int) -> Sample:
+        cache, index = self._locate(number)
+        sample, stored = cache[index], cache.manifest.layers
+        if stored == self.taps:
+            return sample
+        return sample._replace(taps=sample.taps[:, [stored.index(tap) for tap in self.taps]])
+
+    def batch(self, planned: Planned) -> Batch:
+        samples = [self.sample(number) for number in planned.samples]
+        return Batch.of(samples, self.layout, planned.seed)
+
+    def batches(self, plan: Iterable[Planned]) -> Iterator[Batch]:
+        """In order, read a little ahead of their use."""
+        with ThreadPoolExecutor(_BATCHES_AHEAD) as readers:
+            ahead: deque[Future[Batch]] = deque()
+            for planned in plan:
+                ahead.append(readers.submit(self.batch, planned))
+                if len(ahead) > _BATCHES_AHEAD:
+                    yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
+
+    def _locate(self, number: int) -> tuple[Cache, int]:
+        which = int(np.searchsorted(self._starts, number, side="right")) - 1
+        return self.caches[which], int(number - self._starts[which])
+
+    def _check_fits(self, name: str, cache: Cache) -> None:
+        if cache.manifest.verifier.weights != self.verifier.weights:
+            raise DraftcacheError(
+                f"{name} and {self.names[0]} come from different verifiers: "
+                f"{cache.manifest.verifier.model} and {self.verifier.model}.",
+                "Train on caches of one model, at one revision.",
+            )
+        if not set(self.taps) <= set(cache.manifest.layers):
+            wanted = ",".join(map(str, self.taps))
+            raise DraftcacheError(
+                f"{name} holds the taps {','.join(map(str, cache.manifest.layers))}, "
+                f"and the drafter needs {wanted}.",
+                f"Use taps that it holds, or extract again with --layers {wanted}.",
+            )

@@ -1,0 +1,1 @@
+"""Speculative decoding with KV caches, and the check that it changes nothing."""

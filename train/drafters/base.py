@@ -1,0 +1,166 @@
+"""What the training loop and the decoder need of a drafter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ...cache.verifier import VerifierWeights
+from ...core.errors import DraftcacheError
+from ..batches import Batch
+from ..losses import Score, Teacher
+from .attention import KeysValues
+from .config import DrafterConfig
+from .layers import RMSNorm, linear
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Config = TypeVar("Config", bound=DrafterConfig)
+
+Context = list[KeysValues]
+"""A drafter's cache: for each of its layers, the keys and values of the verified rows."""
+
+Choose = Callable[[Tensor], Tensor]
+"""Picks one token for each row of logits over the verifier's vocabulary."""
+
+
+class Drafter(nn.Module, ABC, Generic[Config]):
+    """Guesses the tokens that follow an anchor. Its state dict has the servers' tensor names."""
+
+    config_class: ClassVar[type[DrafterConfig]]
+    narrows_vocabulary: ClassVar[bool]
+    """Whether it drafts from the frequent tokens alone, unless told otherwise."""
+
+    d2t: Tensor
+    """Offsets: draft token i is the verifier's token i + d2t[i]."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        with torch.device("meta"):  # Both are large, and are always replaced.
+            self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+            self.lm_head = linear(config.hidden_size, config.draft_vocab_size)
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.register_buffer("d2t", torch.zeros(config.draft_vocab_size, dtype=torch.int64))
+
+    @property
+    @abstractmethod
+    def depth(self) -> int:
+        """How many tokens it is trained to draft from one anchor."""
+
+    @abstractmethod
+    def remember(self, taps: Tensor, following: Tensor, positions: Tensor) -> Context:
+        """The context for rows with these taps [T, K, H], and the tokens that follow them."""
+
+    @abstractmethod
+    def loss(self, batch: Batch, teacher: Teacher) -> Score:
+        """Draft from a batch's anchors, and have the teacher score the result."""
+
+    @abstractmethod
+    def propose(
+        self, context: Context, taps: Tensor, anchor: Tensor, count: int, choose: Choose
+    ) -> Tensor:
+        """Draft `count` tokens after `anchor` [1]. `taps` [1, K, H] is the context's last row."""
+
+    @classmethod
+    def own_defaults(
+        cls, tokenizer: Callable[[], "PreTrainedTokenizerBase"], vocab_size: int
+    ) -> dict[str, Any]:
+        """Config values that depend on the verifier, beyond the shape of its blocks."""
+        return {}
+
+    @classmethod
+    def fresh(cls, config: Config, verifier: VerifierWeights, vocabulary: Tensor) -> Self:
+        """An untrained drafter that reads out through the verifier's own norm and head."""
+        drafter = cls(config)
+        offsets = vocabulary - torch.arange(len(vocabulary))
+        drafter._adopt(
+            {
+                "d2t": offsets,
+                "norm.weight": verifier.norm_weight.float() * verifier.logit_scale,
+                **_shared_with(verifier, offsets),
+            }
+        )
+        return drafter
+
+    @classmethod
+    def restored(
+        cls, config: Config, tensors: Mapping[str, Tensor], verifier: VerifierWeights | None = None
+    ) -> Self:
+        """A trained drafter. A missing embedding or head is the verifier's; nothing else may be."""
+        drafter = cls(config)
+        if config.draft_vocab_size == config.vocab_size:
+            tensors = {"d2t": drafter.d2t, **tensors}
+        if verifier is not None and "d2t" in tensors:
+            tensors = {**_shared_with(verifier, tensors["d2t"]), **tensors}
+        needed = {name: list(tensor.shape) for name, tensor in drafter.state_dict().items()}
+        found = {name: list(tensor.shape) for name, tensor in tensors.items()}
+        faults = [
+            f"{name} should be {needed.get(name, 'absent')} but is {found.get(name, 'absent')}"
+            for name in sorted(needed | found)
+            if needed.get(name) != found.get(name)
+        ]
+        if faults:
+            raise DraftcacheError(
+                f"The drafter's tensors don't fit its config: {'; '.join(faults[:5])}.",
+                "Check that the config and the weights belong together, and to this verifier.",
+            )
+        drafter._adopt(tensors)
+        return drafter
+
+    @property
+    def vocabulary(self) -> Tensor:
+        """The verifier's id for each draft token."""
+        return self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
+
+    def trained_weights(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+
+    def forward(self, batch: Batch, teacher: Teacher) -> Score:
+        if len(batch.anchors):
+            return self.loss(batch, teacher)
+        # Other ranks wait for this one's gradients, so every weight must still get one.
+        trained = self.trained_weights().values()
+        zero = torch.stack([weight.flatten()[:0].sum() for weight in trained]).sum()
+        return Score.nothing(self.depth, zero.device)._replace(loss=zero)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        embedded: Tensor = self.embed_tokens(tokens)
+        return embedded.to(self.norm.weight.dtype)
+
+    def logits(self, normed: Tensor) -> Tensor:
+        """Over the verifier's vocabulary, with no chance for tokens outside the draft's."""
+        logits = F.linear(normed, self.lm_head.weight.to(normed.dtype)).float()
+        spread = logits.new_full((*logits.shape[:-1], self.config.vocab_size), -torch.inf)
+        return spread.index_copy(-1, self.vocabulary, logits)
+
+    def check_taps(self, taps: Tensor) -> None:
+        self._check_count("taps", taps.shape[-2], len(self.config.taps))
+
+    def check_context(self, context: Context) -> None:
+        self._check_count("layer caches", len(context), self.config.num_hidden_layers)
+
+    def _check_count(self, what: str, given: int, needed: int) -> None:
+        if given != needed:
+            raise DraftcacheError(
+                f"The drafter was given {given} {what}, and its config has {needed}.",
+                "Use the cache or verifier layers that this drafter was made for.",
+            )
+
+    def _adopt(self, tensors: Mapping[str, Tensor]) -> None:
+        """Weights that train are float32. The embedding and head are frozen, and stay as given."""
+        frozen = ("embed_tokens.weight", "lm_head.weight", "d2t")
+        cast = {name: t if name in frozen else t.float() for name, t in tensors.items()}
+        self.load_state_dict(cast, strict=False, assign=True)
+        self.embed_tokens.requires_grad_(False)
+        self.lm_head.requires_grad_(False)
+
+
+def _shared_with(verifier: VerifierWeights, offsets: Tensor) -> dict[str, Tensor]:
+    is_whole = len(offsets) == len(verifier.head) and not offsets.any()
+    head = verifier.head if is_whole else verifier.head[offsets + torch.arange(len(offsets))]
+    return {"embed_tokens.weight": verifier.embedding, "lm_head.weight": head}

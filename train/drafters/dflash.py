@@ -1,0 +1,120 @@
+"""DFlash: fills a block of mask tokens in one pass, with the verifier's taps as context."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import torch
+from torch import Tensor, nn
+
+from ...core.errors import UsageError
+from ..batches import Batch
+from ..losses import Score, Teacher
+from .attention import Anchors, Attention, KeysValues
+from .base import Choose, Context, Drafter
+from .config import DrafterConfig, Positive
+from .layers import MLP, RMSNorm, linear
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class DFlashConfig(DrafterConfig, frozen=True, kw_only=True):
+    num_hidden_layers: Positive = 5
+    block_size: Annotated[int, msgspec.Meta(ge=2)] = 16
+    mask_token_id: Annotated[int, msgspec.Meta(ge=0)]
+    is_causal: bool | None = None
+    """Within the block. None means causal in sliding layers, and not in full ones."""
+    max_anchors: Positive = 512
+    """Blocks trained in one batch."""
+    decay_gamma: Annotated[float, msgspec.Meta(gt=0)] = 7.0
+    """The loss of the j-th drafted token, from 0, has the weight exp(-j / decay_gamma)."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.mask_token_id >= self.vocab_size:
+            raise ValueError(f"mask_token_id must be below the vocabulary's {self.vocab_size}")
+
+
+class Block(nn.Module):
+    def __init__(self, config: DFlashConfig, layer: int) -> None:
+        super().__init__()
+        width, window = config.hidden_size, config.window(layer)
+        causal = window is not None if config.is_causal is None else config.is_causal
+        self.input_layernorm = RMSNorm(width, config.rms_norm_eps)
+        self.self_attn = Attention(config, width, window=window, causal=causal, head_norms=True)
+        self.post_attention_layernorm = RMSNorm(width, config.rms_norm_eps)
+        self.mlp = MLP(config)
+
+    def forward(
+        self, x: Tensor, positions: Tensor, anchors: Anchors, context: KeysValues
+    ) -> Tensor:
+        normed = self.input_layernorm(x)
+        own = self.self_attn.keys_values(normed, positions)
+        x = x + self.self_attn(normed, positions, anchors, context, own)
+        out: Tensor = x + self.mlp(self.post_attention_layernorm(x))
+        return out
+
+
+class DFlash(Drafter[DFlashConfig]):
+    config_class = DFlashConfig
+    narrows_vocabulary = False  # SGLang serves DFlash through the verifier's whole head.
+
+    def __init__(self, config: DFlashConfig) -> None:
+        super().__init__(config)
+        self.fc = linear(len(config.taps) * config.hidden_size, config.hidden_size)
+        self.hidden_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.blocks = [Block(config, layer) for layer in range(config.num_hidden_layers)]
+        self.layers = nn.ModuleList(self.blocks)
+
+    @classmethod
+    def own_defaults(
+        cls, tokenizer: Callable[[], "PreTrainedTokenizerBase"], vocab_size: int
+    ) -> dict[str, Any]:
+        words = tokenizer()
+        spare_row = len(words) if len(words) < vocab_size else None
+        choices = (words.mask_token_id, spare_row, words.pad_token_id, words.eos_token_id, 0)
+        return {"mask_token_id": next(token for token in choices if token is not None)}
+
+    @property
+    def depth(self) -> int:
+        return self.config.block_size - 1
+
+    def remember(self, taps: Tensor, following: Tensor, positions: Tensor) -> Context:
+        self.check_taps(taps)
+        fused = self.hidden_norm(self.fc(taps.flatten(-2).to(self.fc.weight.dtype)))
+        return [block.self_attn.keys_values(fused, positions) for block in self.blocks]
+
+    def unroll(self, batch: Batch, rows: Tensor) -> Tensor:
+        """[A, depth, H]. Entry j predicts the token at anchor + j + 1."""
+        context = self.remember(batch.taps, batch.input_ids.roll(-1), batch.positions)
+        return self._fill(batch.input_ids[rows], Anchors(rows, batch.positions[rows]), context)
+
+    def loss(self, batch: Batch, teacher: Teacher) -> Score:
+        rows = batch.some_anchors(self.config.max_anchors)
+        drafted = self.unroll(batch, rows)
+        weights = torch.exp(-torch.arange(self.depth, device=rows.device) / self.config.decay_gamma)
+        return teacher.score(drafted, self.lm_head.weight, batch, rows, weights)
+
+    def propose(
+        self, context: Context, taps: Tensor, anchor: Tensor, count: int, choose: Choose
+    ) -> Tensor:
+        if count > self.depth:
+            raise UsageError(
+                f"A block of {self.config.block_size} can't hold {count} drafted tokens.",
+                f"Ask for at most {self.depth}.",
+            )
+        self.check_context(context)
+        drafted = self._fill(anchor, Anchors.after(context[0]), context)
+        return choose(self.logits(drafted[0, :count]))
+
+    def _fill(self, anchor_tokens: Tensor, anchors: Anchors, context: Context) -> Tensor:
+        size = self.config.block_size
+        tokens = anchor_tokens.new_full((len(anchors), size), self.config.mask_token_id)
+        tokens[:, 0] = anchor_tokens
+        positions = anchors.positions[:, None] + torch.arange(size, device=tokens.device)
+        x = self.embed(tokens)
+        for block, layer_context in zip(self.blocks, context, strict=True):
+            x = block(x, positions, anchors, layer_context)
+        drafted: Tensor = self.norm(x[:, 1:])
+        return drafted

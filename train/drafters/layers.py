@@ -1,0 +1,83 @@
+"""The pieces of a transformer block, named as the servers name them."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ...core.errors import UsageError
+from .config import DrafterConfig
+
+# Scalings that change with the sequence's length would differ between training and serving.
+_ROPE_SCALINGS = ("linear", "llama3", "yarn")
+
+
+class RMSNorm(nn.Module):
+    """Computes in float32 whatever it is given: taps can be too large to square in float16."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps)
+        return normed.to(self.weight.dtype)
+
+
+class MLP(nn.Module):
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        self.gate_proj = linear(config.hidden_size, config.intermediate_size)
+        self.up_proj = linear(config.hidden_size, config.intermediate_size)
+        self.down_proj = linear(config.intermediate_size, config.hidden_size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        return out
+
+
+def linear(inputs: int, outputs: int) -> nn.Linear:
+    return nn.Linear(inputs, outputs, bias=False)
+
+
+class Rotary:
+    """RoPE. Not a module, so that casting a drafter leaves its frequencies in float32."""
+
+    def __init__(self, config: DrafterConfig) -> None:
+        self._frequencies, self._scale = _frequencies(config)
+
+    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
+        """x: [..., heads, head_dim]. positions: [...]."""
+        self._frequencies = self._frequencies.to(x.device)
+        angles = positions[..., None, None] * self._frequencies
+        cos, sin = ((wave(angles) * self._scale).to(x.dtype) for wave in (torch.cos, torch.sin))
+        half = len(self._frequencies)
+        first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+
+def _frequencies(config: DrafterConfig) -> tuple[Tensor, float]:
+    rope = config.rope_parameters
+    kind = rope.get("rope_type", "default")
+    remedy = f"Give rope_parameters a rope_theta, and a rope_type of default or {_ROPE_SCALINGS}."
+    if kind not in ("default", *_ROPE_SCALINGS) or "rope_theta" not in rope:
+        raise UsageError(f"A drafter can't use the RoPE settings {rope}.", remedy)
+    if kind == "default":
+        width = int(config.head_dim * rope.get("partial_rotary_factor", 1.0))
+        return 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, device="cpu") / width), 1.0
+
+    from transformers import ROPE_INIT_FUNCTIONS, LlamaConfig
+
+    try:
+        llama = LlamaConfig(
+            head_dim=config.head_dim,
+            max_position_embeddings=config.max_position_embeddings,
+            rope_parameters=dict(rope),
+        )
+        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](llama)
+    except Exception as error:  # transformers raises several kinds for a missing or wrong key.
+        raise UsageError(
+            f"The RoPE settings {rope} are not valid: {error}.",
+            f"Give rope_parameters the keys that transformers documents for {kind}.",
+        ) from error
+    return frequencies, scale

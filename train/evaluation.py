@@ -1,0 +1,164 @@
+"""`eval`: measures a drafter by speculating with it."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+import torch
+
+from ..core.console import Progress, warn
+from ..core.devices import name_of
+from ..core.errors import DraftcacheError, UsageError
+from ..core.store import Location
+from ..prep.options import SelectOptions
+from ..prep.stream import Sources, open_selection
+from ..prep.templates.chat import ChatTemplate
+from ..prep.templates.rendering import Refusal
+from .decoding.acceptance import Greedy, Rule, Sampling
+from .decoding.plain import retrace
+from .decoding.speculation import Speculator
+from .options import EvalOptions
+from .pairing import Pairing
+from .prompts import Dialogue, held_out_dialogues, source_dialogues
+
+_HELD_OUT_SAMPLES = 50
+
+
+class EvalSummary(msgspec.Struct, frozen=True, kw_only=True):
+    acceptance_length: float
+    """Tokens gained by one pass of the verifier: 1 + accepted drafts / rounds, as vLLM counts."""
+    acceptance_by_position: tuple[float, ...]
+    """The share of rounds that were accepted up to each drafted token."""
+    acceptance_by_category: dict[str, float]
+    matches_verifier: bool | None
+    """Whether greedy output is the verifier's own, near-ties apart. None above temperature 0."""
+    near_ties: int
+    """Tokens where 16-bit rounding chose between two all but equal logits."""
+    faults: tuple[str, ...]
+    prompts: int
+    rounds: int
+    generated_tokens: int
+    tokens_per_second: float
+    tokens_per_second_without_drafter: float
+    precision: str
+
+
+def evaluate(
+    drafter: Location,
+    prompts: Sources | None = None,
+    options: EvalOptions | None = None,
+    *,
+    selection: SelectOptions | None = None,
+) -> EvalSummary:
+    """Decode with a run or a checkpoint, on these prompts or on the run's held-out ones."""
+    options = options or EvalOptions()
+    pairing = Pairing(drafter, options)
+    dialogues = _dialogues(pairing, prompts, selection or SelectOptions())
+    verifier, module = pairing.load()
+    rule: Rule = Greedy()
+    if options.temperature:
+        generator = torch.Generator(verifier.device).manual_seed(options.sampling_seed)
+        rule = Sampling(options.temperature, generator)
+    count, stops = options.draft_tokens or module.depth, pairing.template.stop_token_ids
+    trial = _Trial(Speculator(verifier, module, rule, count, stops), options.max_new_tokens)
+    with Progress("Decoding", len(dialogues), "conversations") as progress:
+        for dialogue in dialogues:
+            trial.hold(dialogue)
+            progress.advance(detail=f"acceptance length {_length(trial.accepted):.2f}")
+    return trial.summary()
+
+
+def _dialogues(
+    pairing: Pairing, prompts: Sources | None, selection: SelectOptions
+) -> list[Dialogue]:
+    if prompts:
+        template = ChatTemplate(pairing.tokenizer, pairing.template)
+        return source_dialogues(open_selection(prompts, selection), template, pairing.tokenizer)
+    remedy = "Give a file or a data set with --prompts."
+    if selection != SelectOptions(limit=selection.limit):
+        raise UsageError(
+            "Of the options that select rows, held-out prompts take only --limit.", remedy
+        )
+    samples = pairing.run.held_out() if pairing.run else []
+    if not samples:
+        raise UsageError("This drafter comes with no held-out prompts.", remedy)
+    return held_out_dialogues(samples[: selection.limit or _HELD_OUT_SAMPLES])
+
+
+@dataclass
+class _Trial:
+    """Answers each prompt twice, with the drafter and without, and keeps count."""
+
+    speculator: Speculator
+    max_new_tokens: int
+    accepted: list[int] = field(default_factory=list)
+    by_category: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    faults: list[str] = field(default_factory=list)
+    near_ties: int = 0
+    prompts: int = 0
+    tokens: int = 0
+    seconds_with: float = 0.0
+    seconds_without: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.speculator.answer([0], 2)  # A first pass is slow, and would count against the drafter.
+
+    def hold(self, dialogue: Dialogue) -> None:
+        try:
+            dialogue.hold(lambda prompt: self._ask(dialogue, prompt))
+        except Refusal as refusal:
+            warn(f"The rest of {dialogue.name!r} is left out. {refusal.cause}")
+
+    def _ask(self, dialogue: Dialogue, prompt: list[int]) -> list[int]:
+        started = time.perf_counter()
+        answer = self.speculator.answer(prompt, self.max_new_tokens)
+        speculated = time.perf_counter()
+        disagreements = retrace(self.speculator.verifier, prompt, answer.tokens)
+        self.seconds_with += speculated - started
+        self.seconds_without += time.perf_counter() - speculated
+        self.prompts += 1
+        self.tokens += len(answer.tokens)
+        self.accepted += answer.accepted
+        if dialogue.category is not None and answer.accepted:
+            self.by_category[dialogue.category] += answer.accepted
+        if isinstance(self.speculator.rule, Greedy):
+            self.near_ties += sum(each.is_near_tie for each in disagreements)
+            self.faults += (
+                f"{dialogue.name!r}, token {each.position}: {each.gap:.3g} below the top logit"
+                for each in disagreements
+                if not each.is_near_tie
+            )
+        return answer.tokens
+
+    def summary(self) -> EvalSummary:
+        rounds = len(self.accepted)
+        if not rounds:
+            raise DraftcacheError(
+                f"Nothing was drafted: none of {self.prompts:,} answers went past its first token.",
+                "Use prompts that the verifier answers at some length.",
+            )
+        return EvalSummary(
+            acceptance_length=_length(self.accepted),
+            acceptance_by_position=tuple(
+                sum(count > position for count in self.accepted) / rounds
+                for position in range(self.speculator.draft_tokens)
+            ),
+            acceptance_by_category={
+                category: _length(counts) for category, counts in sorted(self.by_category.items())
+            },
+            matches_verifier=not self.faults if isinstance(self.speculator.rule, Greedy) else None,
+            near_ties=self.near_ties,
+            faults=tuple(self.faults),
+            prompts=self.prompts,
+            rounds=rounds,
+            generated_tokens=self.tokens,
+            tokens_per_second=self.tokens / self.seconds_with,
+            tokens_per_second_without_drafter=self.tokens / self.seconds_without,
+            precision=name_of(self.speculator.verifier.dtype),
+        )
+
+
+def _length(accepted: Sequence[int]) -> float:
+    return 1 + sum(accepted) / max(len(accepted), 1)

@@ -1,0 +1,83 @@
+"""One update of a drafter's weights, and its score on data that it doesn't learn from."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ..cache.verifier import VerifierWeights
+from .batches import Batch
+from .checkpoints import Checkpoint
+from .drafters.base import Drafter
+from .losses import Score, Teacher
+from .optimizer import Optimizer
+from .ranks import Ranks
+from .run import Recipe
+
+_LARGEST_GRADIENT_NORM = 1.0
+
+
+class Learner:
+    def __init__(
+        self,
+        drafter: Drafter[Any],
+        verifier: VerifierWeights,
+        recipe: Recipe,
+        ranks: Ranks,
+        dtype: torch.dtype,
+    ) -> None:
+        self._drafter, self._ranks, self._dtype = drafter.to(ranks.device), ranks, dtype
+        self._teacher = Teacher(verifier, drafter.vocabulary, recipe.loss, dtype)
+        self._weights = drafter.trained_weights()
+        self._optimizer = Optimizer(self._weights, recipe, dtype)
+        self._replica = ranks.replicate(drafter)
+
+    def learn(self, batches: Sequence[Batch], rate: float) -> tuple[Score, float]:
+        """All ranks' score and the gradient's norm. If that is not finite, nothing was updated."""
+        self._drafter.zero_grad()
+        score = Score.nothing(self._drafter.depth, self._ranks.device)
+        for batch in batches:
+            replica = self._replica
+            waits = isinstance(replica, DistributedDataParallel) and batch is not batches[-1]
+            with replica.no_sync() if waits else nullcontext():
+                scored = self._score(replica, batch)
+                scored.loss.backward()
+            score = score.plus(scored)
+        score = Score(*self._ranks.sum(*score))
+        if not score.weight:
+            return score, 0.0
+
+        # DDP took the mean over ranks. This makes it the mean over all of their drafted tokens.
+        scale = self._ranks.count / float(score.weight)
+        gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
+        norm = float(torch.nn.utils.get_total_norm(gradients)) * scale
+        if not (score.loss + norm).isfinite():
+            return score, torch.nan
+        for gradient in gradients:
+            gradient.mul_(scale * _LARGEST_GRADIENT_NORM / max(norm, _LARGEST_GRADIENT_NORM))
+        self._optimizer.step(rate)
+        return score, norm
+
+    @torch.no_grad()
+    def assess(self, batches: Iterable[Batch]) -> Score:
+        score = Score.nothing(self._drafter.depth, self._ranks.device)
+        for batch in batches:
+            score = score.plus(self._score(self._drafter, batch))
+        return Score(*self._ranks.sum(*score))
+
+    def checkpoint(self, step: int) -> Checkpoint:
+        return Checkpoint(step, dict(self._weights), self._optimizer.state())
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        with torch.no_grad():
+            for name, weight in self._weights.items():
+                weight.copy_(checkpoint.weights[name])
+        self._optimizer.load_state(checkpoint.optimizer)
+
+    def _score(self, module: torch.nn.Module, batch: Batch) -> Score:
+        device = self._ranks.device
+        with torch.autocast(device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
+            score: Score = module(batch.to(device), self._teacher)
+        return score

@@ -1,0 +1,165 @@
+"""Scores drafts against the verifier's distribution, a chunk of logits at a time."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..cache.verifier import VerifierWeights
+from .batches import Batch
+
+_LOGITS_A_CHUNK = {"cpu": 1 << 22, "accelerator": 1 << 26}
+_LK_SHARPNESS = 3.0
+
+
+class Target(NamedTuple):
+    """The verifier's distribution p at some rows, over the draft vocabulary."""
+
+    probabilities: Tensor  # [N, Vd]
+    entropy: Tensor  # [N]
+    best: Tensor  # [N]: its top token among the draft's, or -1 where that lies outside them
+
+
+Divergence = Callable[[Tensor, Target], tuple[Tensor, Tensor]]
+"""From the draft's logits: each row's loss, and its gradient with respect to them.
+
+The gradients are written out because autograd would keep several more copies of the logits.
+"""
+
+
+def forward_kl(logits: Tensor, target: Target) -> tuple[Tensor, Tensor]:
+    log_q = logits.log_softmax(-1, dtype=torch.float32)
+    loss = -torch.linalg.vecdot(target.probabilities, log_q) - target.entropy
+    return loss, log_q.exp_().sub_(target.probabilities)
+
+
+def total_variation(logits: Tensor, target: Target) -> tuple[Tensor, Tensor]:
+    """One minus the chance that rejection sampling accepts the draft."""
+    q = logits.softmax(-1, dtype=torch.float32)
+    excess = q - target.probabilities
+    loss = excess.clamp(min=0).sum(-1)
+    too_likely = q * (excess > 0)
+    return loss, too_likely.addcmul_(q, too_likely.sum(-1, keepdim=True), value=-1)
+
+
+def lk_hybrid(logits: Tensor, target: Target) -> tuple[Tensor, Tensor]:
+    """KL while a row's acceptance is low, where TV's gradient vanishes; TV once it is high."""
+    kl, kl_gradient = forward_kl(logits, target)
+    tv, tv_gradient = total_variation(logits, target)
+    share_of_kl = torch.exp(-_LK_SHARPNESS * (1 - tv))
+    return tv.lerp(kl, share_of_kl), tv_gradient.lerp_(kl_gradient, share_of_kl[:, None])
+
+
+DIVERGENCES: dict[str, Divergence] = {"kl": forward_kl, "tv": total_variation, "lk": lk_hybrid}
+
+
+class Score(NamedTuple):
+    """Sums, so that batches and ranks add up before anything is divided."""
+
+    loss: Tensor
+    weight: Tensor
+    tried: Tensor  # [depth]: drafts that were right up to this position
+    right: Tensor  # [depth]: those that were right here too
+
+    @classmethod
+    def nothing(cls, depth: int, device: torch.device) -> Self:
+        return cls(*(torch.zeros(shape, device=device) for shape in ((), (), depth, depth)))
+
+    def plus(self, other: "Score") -> "Score":
+        return Score(*(a + b.detach() for a, b in zip(self, other, strict=True)))
+
+
+class Teacher:
+    """The verifier's next-token distributions, rebuilt from its cached final states."""
+
+    def __init__(
+        self, verifier: VerifierWeights, vocabulary: Tensor, divergence: str, dtype: torch.dtype
+    ) -> None:
+        head = verifier.head.to(vocabulary.device, dtype)
+        bias = None if verifier.head_bias is None else verifier.head_bias.to(head)
+        self._whole = self._narrow = replace(verifier, head=head, head_bias=bias)
+        if len(vocabulary) < len(head):
+            bias = None if bias is None else bias[vocabulary]
+            self._narrow = replace(verifier, head=head[vocabulary], head_bias=bias)
+        self._vocabulary = vocabulary
+        self._draft_id = torch.full((len(verifier.head),), -1, device=vocabulary.device)
+        self._draft_id[vocabulary] = torch.arange(len(vocabulary), device=vocabulary.device)
+        self._divergence, self._dtype = DIVERGENCES[divergence], dtype
+
+    def score(
+        self, drafted: Tensor, head: Tensor, batch: Batch, anchors: Tensor, weights: Tensor
+    ) -> Score:
+        """drafted: [A, depth, H], what `head` reads to predict the tokens after each anchor."""
+        depth = drafted.shape[1]
+        counted = batch.drafted_in_answer(anchors, depth)
+        draft, position = counted.nonzero().unbind(1)
+        # Sorted by target, the drafts of one token share a chunk and one row of verifier logits.
+        rows, order = (anchors[draft] + position).sort(stable=True)
+        draft, position = draft[order], position[order]
+        with torch.autocast(drafted.device.type, enabled=False):
+            loss, hits = self._chunked(
+                drafted[draft, position], head, batch, rows, weights[position]
+            )
+
+        right = torch.zeros_like(counted).index_put_((draft, position), hits).cumprod(dim=1)
+        tried = F.pad(right[:, :-1], (1, 0), value=1) * counted
+        return Score(loss, weights[position].sum(), tried.sum(0).float(), right.sum(0).float())
+
+    def _chunked(
+        self, hidden: Tensor, head: Tensor, batch: Batch, rows: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Each chunk's gradients are taken at once, so that its logits need not be kept."""
+        learning = torch.is_grad_enabled()
+        width = len(head if learning else self._whole.head)
+        size = max(_LOGITS_A_CHUNK["cpu" if head.is_cpu else "accelerator"] // width, 256)
+        inputs, matrix = hidden.detach().to(self._dtype), head.detach().to(self._dtype)
+        total, hits = weights.new_zeros(()), torch.empty_like(rows, dtype=torch.bool)
+        hidden_gradient = torch.empty_like(hidden)
+        head_gradient = torch.zeros_like(head) if learning and head.requires_grad else None
+        for start in range(0, len(rows), size):
+            chunk = slice(start, start + size)
+            target = self._target(batch, rows[chunk], exact=not learning)
+            logits = inputs[chunk] @ matrix.T
+            hits[chunk] = logits.argmax(-1) == target.best
+            losses, gradient = self._divergence(logits, target)
+            total += losses @ weights[chunk]
+            if learning:
+                gradient, weight = gradient.to(self._dtype), weights[chunk, None]
+                hidden_gradient[chunk] = (gradient @ matrix) * weight
+                if head_gradient is not None:
+                    head_gradient += gradient.T @ (inputs[chunk] * weight).to(self._dtype)
+        return _WithGradients.apply(total, hidden, head, hidden_gradient, head_gradient), hits
+
+    def _target(self, batch: Batch, rows: Tensor, *, exact: bool) -> Target:
+        distinct, repeats = rows.unique_consecutive(return_inverse=True)
+        final = batch.final[distinct].to(self._dtype)
+        if exact:
+            whole = self._whole.logits(final)
+            logits, best = whole[:, self._vocabulary], self._draft_id[whole.argmax(-1)]
+        else:
+            # The whole vocabulary would cost more than the drafter. Where the data's own token is
+            # outside the draft's, the verifier's top token is taken to be outside too.
+            logits = self._narrow.logits(final)
+            best = logits.argmax(-1).where(self._draft_id[batch.input_ids[distinct + 1]] >= 0, -1)
+        log_p = logits.log_softmax(-1, dtype=torch.float32)
+        p = log_p.exp()
+        return Target(p[repeats], -torch.linalg.vecdot(p, log_p)[repeats], best[repeats])
+
+
+class _WithGradients(torch.autograd.Function):
+    """Hands autograd a loss whose gradients are already known."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, loss: Tensor, hidden: Tensor, head: Tensor, *gradients: Tensor | None
+    ) -> Tensor:
+        ctx.save_for_backward(*gradients)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        scaled = (None if each is None else each * upstream for each in ctx.saved_tensors)
+        return None, *scaled, None, None

@@ -1,0 +1,108 @@
+"""The settings of `train` and `evaluate`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from ..core.errors import UsageError
+from ..core.options import Options, option
+from .drafters import DEFAULT_DRAFTER, DRAFTERS
+
+DEFAULT_EPOCHS = 4
+
+Device = Annotated[str | None, option("cpu, cuda or cuda:N. Default: CUDA if there is a GPU.")]
+TrustRemoteCode = Annotated[bool, option("Run the code that comes with the verifier.")]
+
+
+class TrainOptions(Options, frozen=True, kw_only=True):
+    drafter: Annotated[
+        str | None,
+        option(f"Default: {DEFAULT_DRAFTER}, or that of --init.", metavar="|".join(DRAFTERS)),
+    ] = None
+    init: Annotated[
+        str | None,
+        option("Start from this run, checkpoint folder or hub id.", metavar="DRAFTER"),
+    ] = None
+    layers: Annotated[
+        tuple[int, ...] | None,
+        option("The cache's taps to use. Default: all of them.", metavar="2,15,27"),
+    ] = None
+    draft_vocab: Annotated[
+        int | None,
+        option(
+            "Draft from this many frequent tokens. Default: for eagle3 32,000, or 8,192 where "
+            "that covers the data; for dflash all.",
+            ge=2,
+        ),
+    ] = None
+    config: Annotated[
+        Path | None, option("A JSON or TOML file that overrides the drafter's config.")
+    ] = None
+    settings: Annotated[
+        dict[str, Any] | None,
+        option("Override one value of the drafter's config.", flag="--set", metavar="KEY=VALUE"),
+    ] = None
+    train_head: Annotated[bool, option("Train the output head, as well as the drafter.")] = False
+    loss: Annotated[
+        Literal["kl", "tv", "lk"],
+        option("Forward KL; total variation, which is 1 - acceptance; or LK, which blends them."),
+    ] = "kl"
+    epochs: Annotated[
+        int | None,
+        option(
+            f"Passes over the data. Default: {DEFAULT_EPOCHS}, or what --max-steps takes.", ge=1
+        ),
+    ] = None
+    max_steps: Annotated[int | None, option("Stop after this many updates.", ge=1)] = None
+    batch_tokens: Annotated[
+        int | None,
+        option("Tokens packed into a batch. Default: 4 times the hidden size, from 1,024.", ge=1),
+    ] = None
+    accumulate: Annotated[int, option("Batches that each rank adds into one update.", ge=1)] = 1
+    optimizer: Annotated[
+        Literal["muon", "adamw"], option("For the matrices. Norms and the head always use AdamW.")
+    ] = "muon"
+    learning_rate: Annotated[
+        float | None, option("The peak rate. Default: set by the hidden size.", gt=0, le=1)
+    ] = None
+    held_out: Annotated[
+        float, option("The share of conversations to keep for evaluation, up to 500.", ge=0, lt=1)
+    ] = 0.05
+    seed: Annotated[int, option("Sets the first weights and the order.", ge=0, lt=2**32)] = 0
+    precision: Annotated[
+        Literal["bfloat16", "float32"] | None,
+        option("Arithmetic over the float32 weights. Default: bfloat16 where it is native."),
+    ] = None
+    device: Device = None
+    save_every: Annotated[
+        int | None, option("Steps between checkpoints. Default: one every ten minutes.", ge=1)
+    ] = None
+    tensorboard: Annotated[bool, option("Write TensorBoard logs as well.")] = False
+    trust_remote_code: TrustRemoteCode = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.drafter not in (None, *DRAFTERS):
+            raise UsageError(
+                f"There is no drafter {self.drafter!r}.", f"Choose one of {', '.join(DRAFTERS)}."
+            )
+
+
+class EvalOptions(Options, frozen=True, kw_only=True):
+    model: Annotated[
+        str | None, option("The verifier, if it has moved or the checkpoint doesn't name it.")
+    ] = None
+    max_new_tokens: Annotated[int, option("The longest answer to generate.", ge=2)] = 128
+    temperature: Annotated[
+        float,
+        option("0 is greedy. Above it, drafts pass through rejection sampling.", ge=0, le=100),
+    ] = 0.0
+    draft_tokens: Annotated[
+        int | None, option("Tokens to draft in a round. Default: as many as in training.", ge=1)
+    ] = None
+    sampling_seed: Annotated[int, option("Sets the draws above temperature 0.", ge=0, lt=2**32)] = 0
+    precision: Annotated[
+        Literal["bfloat16", "float16", "float32"] | None,
+        option("Default: the verifier's own on a GPU, and float32, which is exact, on a CPU."),
+    ] = None
+    device: Device = None
+    trust_remote_code: TrustRemoteCode = False

@@ -1,0 +1,64 @@
+"""The prompts that `eval` asks: held-out samples, or the conversations of any source."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from ..core.console import note
+from ..prep.accounting import Tally
+from ..prep.conversation import Conversation, Message
+from ..prep.stream import Selection
+from ..prep.templates.chat import ChatTemplate
+from ..prep.tokenizer import Tokenizer
+from .saved import HeldOut
+
+Ask = Callable[[list[int]], list[int]]
+"""Gives the verifier's answer to a prompt."""
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    name: str
+    category: str | None
+    hold: Callable[[Ask], None]
+    """Asks each of its prompts in turn."""
+
+
+def held_out_dialogues(samples: Sequence[HeldOut]) -> list[Dialogue]:
+    def dialogue(sample: HeldOut) -> Dialogue:
+        def hold(ask: Ask) -> None:
+            for start in sample.answer_starts:
+                ask(sample.input_ids[:start])
+
+        return Dialogue(sample.id, None, hold)
+
+    return [dialogue(sample) for sample in samples]
+
+
+def source_dialogues(
+    selection: Selection, template: ChatTemplate, tokenizer: Tokenizer
+) -> list[Dialogue]:
+    """A prompt wherever an answer is due. The data's answer, or else the verifier's, is history."""
+
+    def dialogue(conversation: Conversation, category: str | None) -> Dialogue:
+        def hold(ask: Ask) -> None:
+            history: list[Message] = []
+            for message, following in zip_longest(conversation.messages, conversation.messages[1:]):
+                history.append(message)
+                next_role = following.role if following else "user"
+                if message.role in ("user", "tool") and next_role in ("user", "assistant"):
+                    answer = ask(template.prompt_ids(history, conversation.tools))
+                    if next_role == "user":
+                        text = str(tokenizer.decode(answer, skip_special_tokens=True))
+                        history.append(Message("assistant", text))
+
+        return Dialogue(conversation.id, category, hold)
+
+    tally, dialogues = Tally(strict=selection.options.strict), []
+    for parsed in selection.conversations(tally):
+        assert parsed.conversation is not None
+        dialogues.append(dialogue(parsed.conversation, parsed.category))
+    tally.require_kept()
+    if tally.rejected:
+        note("\n".join(tally.counts().lines()))
+    return dialogues

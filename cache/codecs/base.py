@@ -1,0 +1,39 @@
+"""What every codec offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ..files import Bytes
+
+
+class Codec(ABC):
+    """One shard's codec. It holds no state that changes, so threads may share it."""
+
+    LOSSY: ClassVar[bool] = False
+
+    def __init__(
+        self, shape: tuple[int, int], dtype: torch.dtype, calibration: bytes, device: torch.device
+    ) -> None:
+        self.shape, self.dtype, self.device = shape, dtype, device
+
+    @classmethod
+    def calibrate(cls, states: Tensor) -> bytes:
+        """What a lossy codec learns from some of a shard's tokens. The shard stores it."""
+        return b""
+
+    @abstractmethod
+    def encode(self, segments: Sequence[Tensor]) -> list[Bytes]:
+        """Each segment's bytes, which can be decoded without the others."""
+
+    @abstractmethod
+    def decode(self, data: Bytes, sizes: Sequence[int]) -> Tensor:
+        """The states of segments of these sizes that lie end to end. It may share `data`."""
+
+
+def bytes_of(tensor: Tensor) -> Bytes:
+    """Its memory, without a copy where that can be had."""
+    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy()

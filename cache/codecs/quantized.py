@@ -1,0 +1,156 @@
+"""The lossy codecs. A token's states become one row of bytes, the same size for every token."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import cache, reduce
+from statistics import NormalDist
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..files import Bytes
+from ..sizes import Q8_GROUP, row_sections
+from . import whitening
+from .base import Codec, bytes_of
+
+_TINY = torch.finfo(torch.float32).tiny
+# The best 16 levels for a Gaussian (Max, 1960): these and their negatives.
+_LLOYD_MAX = (0.1284, 0.3881, 0.6568, 0.9424, 1.2562, 1.6181, 2.0690, 2.7326)
+
+
+class Quantized(Codec):
+    """A row is a bfloat16 scale for each vector, then the codes."""
+
+    LOSSY: ClassVar[bool] = True
+    NAME: ClassVar[str]
+
+    def __init__(
+        self, shape: tuple[int, int], dtype: torch.dtype, calibration: bytes, device: torch.device
+    ) -> None:
+        super().__init__(shape, dtype, calibration, device)
+        self._whitening = whitening.Whitening(calibration, shape, device)
+        self._sections = row_sections(self.NAME, *shape)
+        # A CPU is fastest on what fits its cache, and a GPU on few and large launches.
+        values_at_once = 1 << (18 if device.type == "cpu" else 24)
+        self._tokens_at_once = max(1, values_at_once // (shape[0] * shape[1]))
+
+    @classmethod
+    def calibrate(cls, states: Tensor) -> bytes:
+        return whitening.calibrate(states)
+
+    def encode(self, segments: Sequence[Tensor]) -> list[Bytes]:
+        states = torch.cat([segment.to(self.device) for segment in segments])
+        rows = torch.cat([self._encode(some) for some in states.split(self._tokens_at_once)])
+        return [bytes_of(each) for each in rows.cpu().split([len(each) for each in segments])]
+
+    def decode(self, data: Bytes, sizes: Sequence[int]) -> Tensor:
+        rows = torch.from_numpy(data).to(self.device).view(-1, sum(self._sections))
+        states = torch.empty(len(rows), *self.shape, dtype=self.dtype, device=self.device)
+        largest = torch.finfo(self.dtype).max  # An error must not carry a value to infinity.
+        for start in range(0, len(rows), self._tokens_at_once):
+            some = slice(start, start + self._tokens_at_once)
+            states[some] = self._decode(rows[some]).clamp_(-largest, largest)
+        return states
+
+    def _encode(self, states: Tensor) -> Tensor:
+        scale, first, second = self._quantize(self._whitening.apply(states))
+        scales = scale.flatten().view(torch.uint8).view(len(states), -1)
+        return torch.cat([scales, first, second], 1)
+
+    def _decode(self, rows: Tensor) -> Tensor:
+        scales, first, second = rows.split(self._sections, 1)
+        scale = scales.flatten().clone().view(torch.bfloat16).view(len(rows), -1, 1)
+        return self._whitening.undo(self._dequantize(first, second).mul_(scale.float()))
+
+    @abstractmethod
+    def _quantize(self, white: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each vector's scale, bfloat16 [tokens, slots, 1], and the row's other two sections."""
+
+    @abstractmethod
+    def _dequantize(self, first: Tensor, second: Tensor) -> Tensor:
+        """Float32 [tokens, slots, hidden], before the scale."""
+
+
+class Q8(Quantized):
+    """Even steps. Each group of values has a byte that sets its step, and each value a byte."""
+
+    NAME: ClassVar[str] = "q8"
+
+    def _quantize(self, white: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        groups = self._grouped(white)
+        wanted = groups.abs().amax(-1) / 127
+        # 254 leaves room for the scale to round down.
+        scale = (wanted.amax(-1, keepdim=True) / 254).clamp_(min=_TINY).bfloat16()
+        steps = (wanted / scale).ceil_().clamp_(1, 255)
+        codes = (groups / (steps * scale)[..., None]).round_().to(torch.int8)
+        codes = codes.flatten(2)[..., : self.shape[1]].flatten(1)
+        return scale, steps.flatten(1).to(torch.uint8), codes.view(torch.uint8)
+
+    def _dequantize(self, first: Tensor, second: Tensor) -> Tensor:
+        groups = self._grouped(second.view(torch.int8).float().unflatten(1, self.shape))
+        groups *= first.float().view(*groups.shape[:-1], 1)
+        return groups.flatten(2)[..., : self.shape[1]]
+
+    @staticmethod
+    def _grouped(vectors: Tensor) -> Tensor:
+        if missing := -vectors.shape[-1] % Q8_GROUP:
+            vectors = F.pad(vectors, (0, missing))
+        return vectors.unflatten(-1, (-1, Q8_GROUP))
+
+
+class Q4(Quantized):
+    """The nearest of 16 levels for a tap's values, and of 64 for those of `final`.
+
+    `final` becomes the training target, so it gets two more bits.
+    """
+
+    NAME: ClassVar[str] = "q4"
+
+    def _quantize(self, white: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        tap_scales, taps = _nearest_levels(white[:, :-1], _levels(16, self.device))
+        final_scale, final = _nearest_levels(white[:, -1:], _levels(64, self.device))
+        nibbles = torch.cat([taps, final >> 2], 1).flatten(1)
+        scale = torch.cat([tap_scales, final_scale], 1).bfloat16()
+        return scale, _pack(nibbles, 4), _pack(final.flatten(1) & 3, 2)
+
+    def _dequantize(self, first: Tensor, second: Tensor) -> Tensor:
+        slots, hidden = self.shape
+        codes = _unpack(first, 4, slots * hidden).unflatten(1, self.shape)
+        # One table serves both: the 16 levels, then the 64.
+        codes[:, -1] = 16 + (codes[:, -1] << 2 | _unpack(second, 2, hidden))
+        levels = torch.cat([_levels(16, self.device), _levels(64, self.device)])
+        return levels.index_select(0, codes.int().flatten()).view(codes.shape)
+
+
+@cache
+def _levels(count: int, device: torch.device) -> Tensor:
+    """Where to put that many levels, to round a Gaussian with little error."""
+    if count == 16:
+        levels = [*(-level for level in reversed(_LLOYD_MAX)), *_LLOYD_MAX]
+    else:
+        levels = [NormalDist(0, 3**0.5).inv_cdf((code + 0.5) / count) for code in range(count)]
+    return torch.tensor(levels, dtype=torch.float32, device=device)
+
+
+def _nearest_levels(white: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each vector's scale, and its values' codes."""
+    peak = white.abs().amax(-1, keepdim=True).clamp_(min=_TINY)
+    unit = white / peak  # So that no square overflows.
+    spread = unit.square().mean(-1, keepdim=True).sqrt_().clamp_(min=_TINY)
+    codes = torch.bucketize(unit / spread, (levels[1:] + levels[:-1]) / 2, out_int32=True)
+    rounded = levels.index_select(0, codes.flatten()).view(codes.shape)
+    best_fit = (unit * rounded).sum(-1, keepdim=True) / rounded.square().sum(-1, keepdim=True)
+    return best_fit * peak, codes.to(torch.uint8)
+
+
+def _pack(codes: Tensor, bits: int) -> Tensor:
+    """The lowest bits of all the bytes hold the first codes, the next bits the next, and so on."""
+    planes = F.pad(codes, (0, -codes.shape[1] % (8 // bits))).chunk(8 // bits, 1)
+    return reduce(torch.bitwise_or, (plane << bits * place for place, plane in enumerate(planes)))
+
+
+def _unpack(packed: Tensor, bits: int, count: int) -> Tensor:
+    planes = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    return torch.cat(planes, 1)[:, :count]

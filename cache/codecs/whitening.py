@@ -1,0 +1,66 @@
+"""Makes states look like Gaussian noise, which is the easiest thing to quantise.
+
+A few channels are large in every token, and a sequence's first token is huge. So each channel is
+centred and damped, and each vector is rotated, which spreads what is left over all its channels.
+"""
+
+import math
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .base import bytes_of
+
+_OUTLIER_NORM = 4.0  # Times the median. Such tokens would swamp the statistics of all the others.
+_DEVIATION_LIMITS = (2.0**-4, 2.0**12)  # Times the median channel's.
+
+
+def calibrate(states: Tensor) -> bytes:
+    """Each channel's mean, then its weight: bfloat16 [2, slots, hidden]."""
+    statistics = torch.stack([_mean_and_weight(slot.double()) for slot in states.unbind(1)], 1)
+    # Random signs keep any regular pattern in the states from lining up with the rotation.
+    signs = np.random.RandomState(0).choice([-1.0, 1.0], states.shape[1:])
+    statistics[1] *= torch.from_numpy(signs).to(states.device)
+    return bytes_of(statistics.bfloat16()).tobytes()
+
+
+def _mean_and_weight(vectors: Tensor) -> Tensor:
+    norms = vectors.norm(dim=-1)
+    usual = vectors[norms <= _OUTLIER_NORM * norms.median()]
+    mean = usual.mean(0)
+    deviation = (usual - mean).square().mean(0).sqrt()
+    relative = (deviation / deviation.median()).nan_to_num(1.0).clamp(*_DEVIATION_LIMITS)
+    # The root gives the least total error. The deviation itself would favour small channels.
+    return torch.stack([mean, relative.sqrt()])
+
+
+class Whitening:
+    def __init__(self, calibration: bytes, shape: tuple[int, int], device: torch.device) -> None:
+        statistics = torch.frombuffer(bytearray(calibration), dtype=torch.bfloat16)
+        self._mean, self._weight = statistics.view(2, *shape).to(device, torch.float32)
+        hidden = shape[1]
+        rows = max(size for size in range(1, math.isqrt(hidden) + 1) if hidden % size == 0)
+        self._left, self._right = _cosines(rows, device), _cosines(hidden // rows, device)
+
+    def apply(self, states: Tensor) -> Tensor:
+        return self._rotate((states - self._mean).div_(self._weight))
+
+    def undo(self, white: Tensor) -> Tensor:
+        return self._rotate(white).mul_(self._weight).add_(self._mean)
+
+    def _rotate(self, vectors: Tensor) -> Tensor:
+        """Each vector is folded into a matrix and turned from both sides. Its own inverse."""
+        matrices = vectors.reshape(-1, len(self._left), len(self._right))
+        with torch.autocast(vectors.device.type, enabled=False):  # A caller's would cost bits.
+            turned = torch.bmm(self._left.expand(len(matrices), -1, -1), matrices @ self._right)
+        return turned.view(vectors.shape)
+
+
+@cache
+def _cosines(size: int, device: torch.device) -> Tensor:
+    """The DCT-IV: symmetric and orthonormal like Hadamard's matrix, but of any size."""
+    centres = np.arange(size) + 0.5
+    matrix = np.sqrt(2 / size) * np.cos(np.pi / size * np.outer(centres, centres))
+    return torch.from_numpy(matrix).to(device, torch.float32)

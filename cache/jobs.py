@@ -1,0 +1,122 @@
+"""The unit of work: one shard's samples through an engine, with nothing suspect let by."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.errors import DraftcacheError
+from ..core.store import Store
+from .codecs.base import bytes_of
+from .engines import Engine, Failure
+from .forest import grow_forest
+from .manifest import CacheManifest
+from .plan import PlannedSample
+from .records import SampleRecord, SetAside, Shard
+from .spool import Spool
+from .writer import Member, ShardDraft, write_shard
+
+_RETRIES = 2
+
+
+class TooManyFailures(DraftcacheError):
+    """The fault lies with the engine, not with a few samples."""
+
+
+@dataclass(frozen=True)
+class ShardJob:
+    """Picklable and complete: whoever runs it needs only an engine, and to reach `store`."""
+
+    store: Store
+    manifest: CacheManifest
+    number: int
+    samples: list[PlannedSample]
+    tolerance: int
+    """How many samples may be set aside."""
+
+    def run(self, engine: Engine, device: torch.device) -> Shard:
+        return write_shard(self.store, self.manifest, self.compute(engine), device)
+
+    def compute(
+        self, engine: Engine, advance: Callable[[int], object] = lambda tokens: None
+    ) -> ShardDraft:
+        return _Computation(self, engine, advance).draft()
+
+
+class _Computation:
+    def __init__(self, job: ShardJob, engine: Engine, advance: Callable[[int], object]) -> None:
+        self._job, self._engine, self._advance = job, engine, advance
+        self._forest = grow_forest(job.samples)
+        self._states = Spool(job.store.folder)
+        self._reasons: dict[int, str] = {}
+
+    def draft(self) -> ShardDraft:
+        self._attempt(self._forest.paths)
+        members, set_aside = [], []
+        for sample, path in zip(self._job.samples, self._forest.paths, strict=True):
+            for _ in range(_RETRIES):
+                if self._failure(path):
+                    self._attempt([path])  # Alone, in case a neighbour in its batch was at fault.
+            if reason := self._failure(path):
+                set_aside.append(SetAside(sample.row, sample.id, reason))
+                self._stop_if_many(set_aside)
+            else:
+                members.append(Member(sample.row, _bare_record(sample), path))
+        numbers, segments = self._forest.part(member.path for member in members)
+        tokens = {number: len(each.tokens) for number, each in zip(numbers, segments, strict=True)}
+        return ShardDraft(self._job.number, members, tokens, self._states, tuple(set_aside))
+
+    def _attempt(self, paths: Iterable[list[int]]) -> None:
+        numbers, segments = self._forest.part(paths)
+        for place, states in self._engine.states(segments):
+            number, tokens = numbers[place], len(segments[place].tokens)
+            if number in self._states:
+                continue
+            checked = states if isinstance(states, Failure) else self._checked(states, tokens)
+            if isinstance(checked, Failure):
+                self._reasons[number] = checked.reason
+            else:
+                self._states.put(number, bytes_of(checked))
+                self._advance(tokens)
+
+    def _checked(self, states: Tensor, tokens: int) -> Tensor | Failure:
+        """The states in the stored dtype, unless something is wrong with them."""
+        manifest = self._job.manifest
+        shape = (tokens, *manifest.state_shape)
+        if states.shape != shape or not states.is_floating_point():
+            return Failure(f"the engine gave {states.dtype} {list(states.shape)} for {list(shape)}")
+        peaks = torch.maximum(states.amax(-1), -states.amin(-1))
+        if not peaks.isfinite().all():
+            return Failure("the engine gave NaN or infinity")
+        # Tap 0 is the embedding, and a padding token's can really be zero.
+        if not peaks[:, 1 if manifest.layers[0] == 0 else 0 :].all():
+            return Failure("the engine gave zeros")
+        dtype = getattr(torch, manifest.dtype)
+        if not peaks.max().to(dtype).isfinite():
+            wider = "bfloat16" if dtype == torch.float16 else "float32"
+            raise DraftcacheError(
+                f"The verifier's states reach {peaks.max():,.0f}, too large for {manifest.dtype}.",
+                f"Use --dtype {wider}, with --overwrite.",
+            )
+        return states.to(dtype)
+
+    def _failure(self, path: list[int]) -> str | None:
+        missing = (number for number in path if number not in self._states)
+        return next((self._reasons.get(each, "the engine gave nothing") for each in missing), None)
+
+    def _stop_if_many(self, set_aside: list[SetAside]) -> None:
+        if len(set_aside) > self._job.tolerance:
+            raise TooManyFailures(
+                f"Too many samples have failed. The last was {set_aside[-1].id!r}: "
+                f"{set_aside[-1].reason}.",
+                "Check the engine and the device, then run the same command again. "
+                "If float16 overflows, use --compute-dtype bfloat16 or float32.",
+            )
+
+
+def _bare_record(sample: PlannedSample) -> SampleRecord:
+    edges = np.flatnonzero(np.diff(sample.loss_mask, prepend=False, append=False)).tolist()
+    runs = list(zip(edges[::2], edges[1::2], strict=True))
+    return SampleRecord(sample.id, sample.conversation, sample.input_ids.tolist(), runs, [])

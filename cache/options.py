@@ -1,0 +1,82 @@
+"""The settings of `extract` and `recode`."""
+
+import re
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from ..core.errors import UsageError
+from ..core.options import Options, option
+
+CodecName = Literal["raw", "lossless", "q8", "q4"]
+DtypeName = Literal["bfloat16", "float16", "float32"]
+DrafterName = Literal["eagle3", "dflash"]
+
+_CODECS = "How states are stored. lossless is 1.4 times smaller than raw, q8 1.9 and q4 3.5."
+
+
+class ExtractOptions(Options, frozen=True, kw_only=True):
+    """How `extract` runs the verifier, and what it keeps."""
+
+    drafter: Annotated[DrafterName, option("Keep the taps that this drafter reads.")] = "eagle3"
+    layers: Annotated[
+        tuple[int, ...] | None,
+        option("Keep these taps instead. Tap s is the stream after s blocks.", metavar="2,15,27"),
+    ] = None
+    codec: Annotated[CodecName, option(_CODECS)] = "raw"
+    dtype: Annotated[DtypeName, option("The stored dtype.")] = "bfloat16"
+    shard_tokens: Annotated[
+        int, option("The most tokens in a shard, unless one sample has more.", ge=1)
+    ] = 65_536
+    dry_run: Annotated[
+        bool, option("Give tokens, bytes under each codec and free space, and write nothing.")
+    ] = False
+    engine: Annotated[Literal["torch", "vllm"], option("What runs the verifier.")] = "torch"
+    engine_args: Annotated[
+        dict[str, Any],
+        option("An argument for the engine. Repeatable.", flag="--engine-arg", metavar="K=V"),
+    ] = msgspec.field(default_factory=dict)
+    device: Annotated[
+        str | None, option("cpu, cuda, cuda:1 and so on. The default is CUDA if there is a GPU.")
+    ] = None
+    compute_dtype: Annotated[
+        DtypeName | None,
+        option("The verifier's arithmetic. The default suits the checkpoint and the device."),
+    ] = None
+    batch_tokens: Annotated[
+        int | None, option("Tokens in a forward pass. The default suits the device.", ge=1)
+    ] = None
+    model: Annotated[
+        str | None,
+        option("Where the verifier is, if not where `prepare` found it: a hub id or a folder."),
+    ] = None
+    trust_remote_code: Annotated[bool, option("Run code that comes with the model.")] = False
+    part: Annotated[
+        str | None,
+        option("Write only share I of N, counted from 0, as one of N jobs.", metavar="I/N"),
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.share()
+
+    def share(self) -> slice:
+        """The shards that this run is to write."""
+        if self.part is None:
+            return slice(None)
+        numbers = re.fullmatch(r"([0-9]+)/([0-9]+)", self.part)
+        if not numbers or int(numbers[1]) >= int(numbers[2]):
+            raise UsageError(
+                f"--part can't be {self.part!r}.",
+                "Give I/N with I from 0 to N-1: four jobs take 0/4, 1/4, 2/4 and 3/4.",
+            )
+        return slice(int(numbers[1]), None, int(numbers[2]))
+
+
+class RecodeOptions(Options, frozen=True, kw_only=True):
+    """How `recode` stores a cache's states anew."""
+
+    codec: Annotated[CodecName, option(_CODECS)]
+    device: Annotated[
+        str | None, option("Where q8 and q4 are computed. The default is CUDA if there is a GPU.")
+    ] = None

@@ -1,0 +1,190 @@
+"""A cache while it is being written: what it still needs, and its finishing."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+import torch
+
+from ..core.console import Progress, warn
+from ..core.errors import DamageError, DraftcacheError
+from ..core.manifest import fingerprint
+from ..core.store import Store
+from .destination import claim_cache
+from .files import write_checked
+from .index import encode_index
+from .manifest import (
+    DAMAGE_MARKS,
+    INDEX,
+    SEAL,
+    SHARD_FILES,
+    SHARD_RECORDS,
+    VERIFIER_FOLDER,
+    VERIFIER_RECORD,
+    WEIGHTS,
+    CacheManifest,
+    damage_mark,
+    shard_number,
+    shard_record,
+)
+from .records import IndexRow, Seal, Shard, ShardRecord, VerifierRecord
+from .writer import ShardDraft, write_shard
+
+Result = TypeVar("Result")
+
+REREAD_LIMIT = 8 << 30
+"""A rerun checks every byte of a cache up to this size. In a larger one it checks the files'
+sizes, and leaves it to `verify` to mark the shards whose bytes have changed."""
+
+
+class Output:
+    """Any number of processes may hold one for the same cache."""
+
+    def __init__(self, store: Store, wanted: CacheManifest, *, overwrite: bool) -> None:
+        self.store = store
+        self.manifest = claim_cache(store, wanted, overwrite=overwrite)
+        self.shards: dict[int, Shard] = {}
+        """Those that this run has found sound, or written."""
+        self.written: list[int] = []
+
+    def pending(self, expected_bytes: int, share: slice = slice(None)) -> list[int]:
+        """The shards still to write. Damaged ones are withdrawn, and so among them."""
+        numbers = range(self.manifest.shards)[share]
+        marked = set(self._numbers(DAMAGE_MARKS))
+        for number in marked.intersection(numbers):
+            warn(f"`verify` found shard {number} damaged. It will be rebuilt.")
+            self.withdraw(number)
+            self.store.delete(damage_mark(number))
+        committed = [number for number in self._numbers(SHARD_RECORDS) if number in numbers]
+        small = expected_bytes <= REREAD_LIMIT
+        with Progress("Checking", len(committed), "shards") as progress:
+            for _ in in_threads(lambda number: self._adopt(number, small), committed):
+                progress.advance()
+        pending = [number for number in numbers if number not in self.shards]
+        if pending:
+            self.store.delete(SEAL)
+        return pending
+
+    def is_committed(self, number: int) -> bool:
+        return self.store.exists(shard_record(number))
+
+    def write_shards(self, drafts: Iterable[ShardDraft], device: torch.device) -> None:
+        """Each is written while the next is made, so that two at most are held."""
+        writing: Future[None] | None = None
+        with ThreadPoolExecutor(1, "draftcache-writer") as writer:
+            for draft in drafts:
+                if writing:
+                    writing.result()
+                writing = writer.submit(self._write, draft, device)
+        if writing:
+            writing.result()
+
+    def withdraw(self, number: int) -> None:
+        self.store.delete(SEAL)
+        self.store.delete(shard_record(number))
+        self.shards.pop(number, None)
+
+    def keep_verifier(self, files: dict[str, bytes], weights: Callable[[], bytes]) -> None:
+        """Write whichever of the verifier's files are not there whole."""
+        found = None
+        with suppress(DamageError):
+            found = VerifierRecord.read(self.store, VERIFIER_RECORD, self.manifest.origin)
+        sound = {}
+        for file in [found.weights, *found.files] if found else []:
+            try:
+                file.check(self.store)
+                sound[file.name] = file
+            except DamageError as error:
+                warn(f"{error.cause} It will be rebuilt.")
+        if found and len(sound) == 1 + len(found.files):
+            return
+        named = {VERIFIER_FOLDER + name: data for name, data in sorted(files.items())}
+        record = VerifierRecord(
+            origin=self.manifest.origin,
+            weights=sound.get(WEIGHTS) or write_checked(self.store, WEIGHTS, weights()),
+            files=[
+                sound.get(name) or write_checked(self.store, name, data)
+                for name, data in named.items()
+            ],
+        )
+        if record != found:
+            self.store.write(VERIFIER_RECORD, record.to_bytes())
+
+    def finish(self) -> Seal | None:
+        """Write the index, if every shard is there. Whoever commits the last one does."""
+        if len(self._numbers(SHARD_RECORDS)) < self.manifest.shards:
+            return None
+        seal = self._sound_seal() or self._seal()
+        listed = {shard.file.name for shard in seal.shards}
+        for name in self.store.glob(
+            SHARD_FILES
+        ):  # Left by writers who were killed, or lost a race.
+            if name not in listed and self._record(shard_number(name)).shard.file.name != name:
+                self.store.delete(name)
+        return seal
+
+    def _write(self, draft: ShardDraft, device: torch.device) -> None:
+        self.shards[draft.number] = write_shard(self.store, self.manifest, draft, device)
+        self.written.append(draft.number)
+
+    def _adopt(self, number: int, every_byte: bool) -> None:
+        try:
+            shard = self._record(number).shard
+            (shard.file.check if every_byte else shard.file.check_size)(self.store)
+            self.shards[number] = shard
+        except DamageError as error:
+            warn(f"{error.cause} Its shard will be rebuilt.")
+            self.withdraw(number)
+
+    def _sound_seal(self) -> Seal | None:
+        with suppress(DamageError):
+            seal = Seal.read(self.store, SEAL, self.manifest.origin)
+            seal.index.check(self.store)
+            if all(seal.shards[number] == shard for number, shard in self.shards.items()):
+                return seal
+        return None
+
+    def _seal(self) -> Seal:
+        shards: list[Shard] = []
+
+        def rows(progress: Progress) -> Iterator[list[IndexRow]]:
+            for record in progress.track(in_threads(self._record, range(self.manifest.shards))):
+                shards.append(record.shard)
+                yield record.rows
+
+        with Progress("Indexing", self.manifest.shards, "shards") as progress:
+            index = encode_index(rows(progress))
+        self._refuse_if_empty(shards)
+        seal = Seal(
+            origin=self.manifest.origin,
+            fingerprint=fingerprint([self.manifest.origin, [each.file.xxh3 for each in shards]]),
+            index=write_checked(self.store, INDEX, index),
+            shards=shards,
+        )
+        self.store.write(SEAL, seal.to_bytes())
+        return seal
+
+    def _refuse_if_empty(self, shards: list[Shard]) -> None:
+        if any(shard.samples for shard in shards):
+            return
+        for number in range(len(shards)):
+            self.withdraw(number)
+        raise DraftcacheError(
+            f"Every sample failed: {shards[0].set_aside[0].reason}.",
+            "Check the engine and the device, then run the same command again.",
+        )
+
+    def _record(self, number: int) -> ShardRecord:
+        return ShardRecord.read(self.store, shard_record(number), self.manifest.origin)
+
+    def _numbers(self, pattern: str) -> list[int]:
+        numbers = map(shard_number, self.store.glob(pattern))
+        return [number for number in numbers if number < self.manifest.shards]
+
+
+def in_threads(work: Callable[[int], Result], numbers: Sequence[int]) -> Iterator[Result]:
+    """In order, and several at a time, since an object store is slow to answer."""
+    with ThreadPoolExecutor(8) as pool:
+        for start in range(0, len(numbers), 32):
+            yield from pool.map(work, numbers[start : start + 32])

@@ -1,0 +1,128 @@
+"""Reads a finished cache."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..core.store import Location, Store
+from .codecs import open_codec
+from .files import read_spans
+from .index import decode_index
+from .manifest import VERIFIER_RECORD, CacheManifest
+from .records import SampleRecord, SegmentSpan, Shard, VerifierRecord, read_seal
+from .verifier import VerifierWeights
+
+CPU = torch.device("cpu")
+_SAMPLE_RECORD = msgspec.json.Decoder(SampleRecord)
+
+
+class Sample(NamedTuple):
+    """One sample of T tokens, unshifted: row t of every tensor belongs to token t."""
+
+    id: str
+    conversation: str
+    """Shared by repeats, and by the parts of a split conversation. Split held-out data by it."""
+    input_ids: Tensor
+    """int64 [T]"""
+    loss_mask: Tensor
+    """bool [T]"""
+    taps: Tensor
+    """[T, K, H], in the order of the manifest's `layers`."""
+    final: Tensor
+    """[T, H]: what the LM head reads."""
+
+
+class Cache:
+    """The samples, in prepared order. Every byte is checked as it is read.
+
+    It keeps no file open, so threads and DataLoader workers can share it.
+    """
+
+    def __init__(self, location: Location) -> None:
+        self._store = Store(location)
+        self.manifest = CacheManifest.read(self._store)
+        seal = read_seal(self._store, self.manifest)
+        self._shards = seal.shards
+        self._index = decode_index(seal.index.read(self._store))
+        self.fingerprint: str = seal.fingerprint
+        self.dtype: torch.dtype = getattr(torch, self.manifest.dtype)
+        self.lengths: NDArray[np.int32] = self._index.tokens
+        self.supervised: NDArray[np.int32] = self._index.supervised_tokens
+        self.conversation_keys: NDArray[np.uint64] = self._index.conversation_key
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (self[number] for number in range(len(self)))
+
+    def __getitem__(self, number: int) -> Sample:
+        return self.read(number)
+
+    def read(self, number: int, device: torch.device | str = CPU) -> Sample:
+        """A sample on `device`. q8 and q4 travel there encoded, and are decoded there."""
+        shard, record = self._record(number)
+        device = torch.device(device)
+        states = read_states(self._store, self.manifest, shard, record.segments, device)
+        input_ids, loss_mask = (tensor.to(device) for tensor in _tokens(record))
+        taps, final = states[:, :-1], states[:, -1]
+        return Sample(record.id, record.conversation, input_ids, loss_mask, taps, final)
+
+    def tokens(self, number: int) -> tuple[Tensor, Tensor]:
+        """A sample's `input_ids` and `loss_mask`, without reading its states."""
+        return _tokens(self._record(number)[1])
+
+    def verifier_weights(self) -> VerifierWeights:
+        """The verifier's embedding, head and final norm."""
+        return VerifierWeights.from_bytes(self._verifier().weights.read(self._store))
+
+    def verifier_files(self) -> dict[str, bytes]:
+        """The verifier's config and tokenizer, by the names that transformers gives them."""
+        return self._verifier().read_files(self._store)
+
+    def _verifier(self) -> VerifierRecord:
+        return VerifierRecord.read(self._store, VERIFIER_RECORD, self.manifest.origin)
+
+    def _record(self, number: int) -> tuple[Shard, SampleRecord]:
+        number = operator.index(number)
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"{self._store} has {len(self):,} samples, and no sample {number}.")
+        shard = self._shards[self._index.shard[number]]
+        line = read_spans(self._store, shard.file.name, [self._index.record(number)])
+        return shard, _SAMPLE_RECORD.decode(line.data)
+
+
+def open_cache(location: Location) -> Cache:
+    """Open what `extract` wrote, in a folder or at an fsspec location such as s3://bucket/name."""
+    return Cache(location)
+
+
+def read_states(
+    store: Store,
+    manifest: CacheManifest,
+    shard: Shard,
+    segments: Sequence[SegmentSpan],
+    device: torch.device = CPU,
+) -> Tensor:
+    """The segments' states, end to end: [tokens, taps + 1, hidden]."""
+    calibration = _calibration(store, shard) if shard.calibration.size else b""
+    codec = open_codec(manifest, calibration, device)
+    data = read_spans(store, shard.file.name, segments)
+    return codec.decode(data, [segment.size for segment in segments])
+
+
+@lru_cache(maxsize=256)
+def _calibration(store: Store, shard: Shard) -> bytes:
+    return read_spans(store, shard.file.name, [shard.calibration]).tobytes()
+
+
+def _tokens(record: SampleRecord) -> tuple[Tensor, Tensor]:
+    input_ids = np.fromiter(record.input_ids, np.int64, len(record.input_ids))
+    return torch.from_numpy(input_ids), torch.from_numpy(record.loss_mask())

@@ -1,0 +1,93 @@
+"""All that an extraction will be, worked out without loading the verifier's weights."""
+
+import json
+
+from ..core.errors import DraftcacheError
+from ..core.store import Store
+from ..prep.hub_models import model_json, resolve_model
+from ..prep.prepared import Prepared
+from .engines import EngineSettings
+from .manifest import CacheManifest
+from .options import ExtractOptions
+from .plan import Plan
+from .sizes import ITEM_BYTES, bytes_by_codec
+from .summary import CacheSummary
+from .taps import checked_taps, default_taps
+from .verifier import describe_verifier
+
+# Only these go into the manifest. The others tune speed and memory, or are secrets.
+_ENGINE_ARGS_THAT_CHANGE_STATES = ("dtype", "kv_cache_dtype", "quantization")
+
+
+class Request:
+    def __init__(self, prepared: Prepared, options: ExtractOptions) -> None:
+        model, revision = _find_model(prepared, options.model)
+        verifier, configs = describe_verifier(model, revision, options.trust_remote_code)
+        if options.layers is None:
+            layers = default_taps(options.drafter, verifier.num_layers)
+        else:
+            layers = checked_taps(options.layers, verifier.num_layers)
+        self.verifier_files = prepared.tokenizer_files() | configs
+        self.plan = Plan(prepared, options.shard_tokens, verifier.rope_limit)
+        if self.plan.highest_token >= verifier.vocab_size:
+            raise DraftcacheError(
+                f"{prepared.store} holds token {self.plan.highest_token:,}, "
+                f"and {model} has only {verifier.vocab_size:,} tokens.",
+                "Prepare the data with this model's own tokenizer.",
+            )
+        arithmetic = {key: options.engine_args.get(key) for key in _ENGINE_ARGS_THAT_CHANGE_STATES}
+        arithmetic["compute_dtype"] = options.compute_dtype
+        self.manifest = CacheManifest(
+            verifier=verifier,
+            prepared=prepared.fingerprint,
+            template=prepared.manifest.template,
+            layers=layers,
+            dtype=options.dtype,
+            codec=options.codec,
+            engine=options.engine,
+            arithmetic={key: value for key, value in arithmetic.items() if value is not None},
+            shard_tokens=options.shard_tokens,
+            shards=self.plan.shards,
+            plan=self.plan.fingerprint,
+        ).signed()
+        self.engine_settings = EngineSettings(
+            device=options.device,
+            stored_dtype=options.dtype,
+            compute_dtype=options.compute_dtype,
+            batch_tokens=options.batch_tokens,
+            engine_args=options.engine_args,
+            trust_remote_code=options.trust_remote_code,
+        )
+
+    def sizes(self, shards: list[int]) -> dict[str, int]:
+        """The bytes that these shards will take, under each codec."""
+        manifest = self.manifest
+        return bytes_by_codec(self.plan.volume(shards), manifest.state_shape, manifest.dtype)
+
+    def summary(self, store: Store) -> CacheSummary:
+        return CacheSummary.planned(
+            store, self.manifest, self.plan.volume(), self._verifier_bytes()
+        )
+
+    def _verifier_bytes(self) -> int:
+        verifier, config = self.manifest.verifier, json.loads(self.verifier_files["config.json"])
+        places = (config, config.get("text_config") or {})
+        tables = 1 if any(each.get("tie_word_embeddings") for each in places) else 2
+        weights = tables * verifier.vocab_size * verifier.hidden_size * ITEM_BYTES[verifier.dtype]
+        return weights + sum(map(len, self.verifier_files.values()))
+
+
+def _find_model(prepared: Prepared, override: str | None) -> tuple[str, str | None]:
+    if override is None:
+        return prepared.manifest.model, prepared.manifest.revision
+    model, revision = resolve_model(override)
+    ours = json.loads(prepared.tokenizer_files().get("tokenizer.json", b"{}"))
+    theirs = model_json(model, revision, "tokenizer.json")
+    vocabularies = [tokenizer.get("model", {}).get("vocab") for tokenizer in (ours, theirs)]
+    if all(vocabularies) and vocabularies[0] != vocabularies[1]:
+        raise DraftcacheError(
+            f"{model} has another tokenizer than {prepared.manifest.model}, "
+            f"which {prepared.store} was made for.",
+            "Leave --model out, or prepare the data for this model.",
+        )
+    return model, revision

@@ -1,0 +1,77 @@
+"""`draftcache extract`"""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import click
+
+from ..cache.options import ExtractOptions
+from ..core.console import format_bytes
+from .flags import flags_of, json_flag, overwrite_flag
+from .report import finish
+
+if TYPE_CHECKING:
+    from ..cache.summary import CacheSummary
+
+_NAMES_SHOWN = 10
+
+
+@click.command("extract")
+@click.argument("prepared")
+@click.option("--out", required=True, metavar="CACHE", help="A folder, or an s3:// address.")
+@flags_of(ExtractOptions)
+@overwrite_flag
+@json_flag
+def command(
+    prepared: str, out: str, options: ExtractOptions, overwrite: bool, as_json: bool
+) -> None:
+    """Run the verifier over prepared data, and cache its hidden states.
+
+    Run again, it goes on where it stopped, and rebuilds what is damaged.
+    """
+    from ..cache.extraction import extract
+
+    summary = extract(prepared, out, options, overwrite=overwrite)
+    if options.dry_run:
+        finish(summary, [_contents(summary), *_estimates(summary)], as_json=as_json)
+    else:
+        report_cache(summary, as_json)
+
+
+def report_cache(summary: "CacheSummary", as_json: bool) -> None:
+    then = ("train", summary.out, "--out", "run") if summary.finished else ()
+    finish(summary, _results(summary), as_json=as_json, then=then)
+
+
+def _contents(summary: "CacheSummary") -> str:
+    return (
+        f"{summary.samples:,} samples and {summary.tokens:,} tokens, of which "
+        f"{summary.stored_tokens:,} are stored, in {summary.shards:,} shards. "
+        f"Taps {', '.join(map(str, summary.layers))} and the final state, in {summary.dtype}."
+    )
+
+
+def _estimates(summary: "CacheSummary") -> Iterator[str]:
+    free = summary.free_bytes
+    for codec, needed in summary.space_needed().items():
+        size = format_bytes(summary.estimated_bytes[codec])
+        yield f"  {codec:<9}{size:>10}" + (
+            "  won't fit" if free is not None and needed > free else ""
+        )
+    yield f"The verifier's own files add {format_bytes(summary.verifier_bytes)}."
+    if free is not None:
+        yield f"{summary.out} has {format_bytes(free)} free."
+
+
+def _results(summary: "CacheSummary") -> Iterator[str]:
+    written = f"Wrote {summary.shards_written:,} of {summary.shards:,} shards"
+    if summary.bytes is None:
+        yield f"{written}. {summary.out} is unfinished until the other parts have run."
+    else:
+        yield _contents(summary)
+        start = written if summary.shards_written else "Every shard was already there"
+        yield f"{start}: {summary.out} takes {format_bytes(summary.bytes)} as {summary.codec}."
+    if summary.set_aside:
+        names = ", ".join(repr(sample.id) for sample in summary.set_aside[:_NAMES_SHOWN])
+        more = " and more: `inspect` lists them" if len(summary.set_aside) > _NAMES_SHOWN else ""
+        yield f"{len(summary.set_aside):,} samples are set aside: {names}{more}."

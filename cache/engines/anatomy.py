@@ -45,9 +45,10 @@ def anatomy_of(model: Model) -> Anatomy:
     raise unsupported(model, f"it has no list of {depth} blocks")
 
 
-def unsupported(model: nn.Module, reason: str) -> DraftcacheError:
+def unsupported(model: nn.Module | str, reason: str) -> DraftcacheError:
+    name = model if isinstance(model, str) else type(model).__name__
     return DraftcacheError(
-        f"{type(model).__name__} can't be a verifier: {reason}.",
+        f"{name} can't be a verifier: {reason}.",
         "Use a decoder-only model with one residual stream, a final norm and a linear head.",
     )
 

@@ -1,4 +1,4 @@
-"""Whether states are the verifier's own, allowing for the rounding of the dtype they were made in."""
+"""Whether states are the verifier's own, allowing for the rounding of their dtype."""
 
 import torch
 from torch import Tensor
@@ -10,16 +10,17 @@ CHECKED_TOKENS = 64
 """How much of a sample the head check takes. A fault in the norm or the head shows on any token."""
 
 
-def tolerance(dtype: torch.dtype) -> float:
-    """The relative error that two correct passes over the same tokens may show."""
-    return 1e-3 if dtype == torch.float32 else 0.1
-
-
-def relative_error(found: Tensor, expected: Tensor) -> float:
-    """For the median token, because rounding may send a few to other experts, at the worst tap."""
+def are_same_states(found: Tensor, expected: Tensor) -> bool:
+    """Judged at each tap by the median token, because rounding may send a few to other experts."""
     errors = (found.float() - expected.float()).norm(dim=-1)
     sizes = expected.float().norm(dim=-1).clamp_min(1e-12)
-    return float((errors / sizes).median(dim=0).values.max())
+    tolerance = 1e-3 if expected.dtype == torch.float32 else 0.1
+    return bool(((errors / sizes).median(dim=0).values <= tolerance).all())
+
+
+def check_same_states(model: str, found: Tensor, expected: Tensor, remedy: str) -> None:
+    if not are_same_states(found, expected):
+        raise DraftcacheError(f"Two passes of {model} over one sample disagree.", remedy)
 
 
 def check_head(model: str, weights: VerifierWeights, final: Tensor, logits: Tensor) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from ...core.devices import name_of
 from ...core.errors import DraftcacheError
 from ...core.manifest import fingerprint
-from ...core.devices import name_of
 from ..verifier import VerifierInfo
 from .anatomy import anatomy_of, measure_logit_transform
 from .checkpoint import find_file, fingerprint_folder, weight_files

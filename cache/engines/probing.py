@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .anatomy import anatomy_of
 from .batching import Forward, PackedWalk, PaddedWalk, Walk, input_device
-from .checks import relative_error, tolerance
+from .checks import are_same_states
 from .forest import Forest
 from .interface import Segment
 from .speedups import find_speedups
@@ -65,10 +65,8 @@ def _objection(
         found = _run(method, forest, budget)
     except Exception as error:  # The model's own code, meeting inputs that it was not made for.
         return str(error).partition("\n")[0] or type(error).__name__
-    for index, states in expected.items():
-        if not relative_error(found[index], states) <= tolerance(states.dtype):
-            return "packing changes its states"
-    return None
+    same = all(are_same_states(found[index], states) for index, states in expected.items())
+    return None if same else "packing changes its states"
 
 
 def _leak(method: Method, forest: Forest, forward: Forward) -> str | None:

@@ -14,7 +14,7 @@ from ...core.devices import compute_dtype, pick_device
 from ...core.errors import DraftcacheError
 from ..verifier import VerifierInfo, VerifierWeights
 from .batching import Forward, Walk, input_device
-from .checks import CHECKED_TOKENS, check_head, relative_error, tolerance
+from .checks import CHECKED_TOKENS, check_head, check_same_states
 from .forest import Forest
 from .interface import EngineSettings, Failure, Result, Segment
 from .loading import capture, load_verifier
@@ -38,7 +38,7 @@ class TorchEngine:
         self._model = load_verifier(
             info, device, dtype, settings.trust_remote_code, **settings.engine_args
         )
-        self._weights = weights_of_model(self._model, info)
+        self._weights = weights_of_model(self._model, info, settings.trust_remote_code)
         self._stock = Forward(self._model, layers)
         self.method, objection = choose_method(self._stock, info.vocab_size)
         if objection:
@@ -62,13 +62,10 @@ class TorchEngine:
         expected = seen.states[0].cpu()
         check_head(self._info.model, self._weights, expected[:, -1], logits)
         [(_, found)] = self.states([Segment(tokens, None)])
-        if isinstance(found, Failure) or not relative_error(found, expected) <= tolerance(
-            found.dtype
-        ):
-            raise DraftcacheError(
-                f"The states of {self._info.model} differ from those of its own forward pass.",
-                "Try --compute-dtype float32, or --engine vllm.",
-            )
+        if isinstance(found, Failure):
+            raise DraftcacheError(f"The first sample failed: {found.reason}.", "Free some memory.")
+        remedy = "Try --compute-dtype float32, or --engine vllm."
+        check_same_states(self._info.model, found, expected, remedy)
 
     def states(self, segments: Sequence[Segment]) -> Iterator[Result]:
         forest = Forest(segments)

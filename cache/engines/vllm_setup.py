@@ -1,0 +1,94 @@
+"""From draftcache's settings to vLLM's arguments and environment."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any, Self
+
+import torch
+
+from ...core.devices import compute_dtype, name_of, pick_device
+from ...core.errors import DraftcacheError, UsageError
+from ..verifier import VerifierInfo
+from .interface import EngineSettings
+from .vllm_process import VllmProcess
+
+_TIMEOUTS = {"timeout": 600.0, "start_timeout": 3600.0}
+_RESERVED = ("model", "revision", "speculative_config", "kv_transfer_config", "trust_remote_code")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VllmSetup:
+    message: dict[str, Any]
+    environment: dict[str, str]
+    timeout: float
+    """Seconds for one round of samples."""
+    start_timeout: float
+
+    @classmethod
+    def of(cls, info: VerifierInfo, layers: Sequence[int], settings: EngineSettings) -> Self:
+        given = {name.replace("-", "_"): value for name, value in settings.engine_args.items()}
+        timeouts = {name: given.pop(name, default) for name, default in _TIMEOUTS.items()}
+        _check(given, timeouts)
+        device = pick_device(settings.device)
+        message = {
+            "device": device.type,
+            # vLLM's last stream is the last block's output, before the final norm.
+            "streams": [*layers, info.num_layers],
+            "patience": timeouts["timeout"] / 4,
+            "arguments": _arguments(info, settings, device) | given,
+        }
+        return cls(message=message, environment=_environment(device, given), **timeouts)
+
+    def start(self) -> VllmProcess:
+        return VllmProcess(self.message, self.environment, self.start_timeout)
+
+
+def _check(arguments: Mapping[str, Any], timeouts: Mapping[str, Any]) -> None:
+    for name in _RESERVED:
+        if name in arguments:
+            raise UsageError(f"--engine-arg can't set {name}.", "draftcache sets it: leave it out.")
+    for name, seconds in timeouts.items():
+        if not (isinstance(seconds, int | float) and 0 < seconds < 1e9):
+            raise UsageError(f"--engine-arg {name} can't be {seconds!r}.", "Give it in seconds.")
+    if not find_spec("vllm"):
+        raise DraftcacheError(
+            "--engine vllm needs the package vllm, which is not installed.",
+            "Install draftcache's vllm extra: pip install '.[vllm]' in its checkout.",
+        )
+
+
+def _arguments(
+    info: VerifierInfo, settings: EngineSettings, device: torch.device
+) -> dict[str, Any]:
+    dtype = compute_dtype(
+        device, info.dtype, stored=settings.stored_dtype, asked=settings.compute_dtype
+    )
+    arguments = {
+        "model": info.model,
+        "revision": info.revision,
+        "tokenizer_revision": info.revision,
+        "trust_remote_code": settings.trust_remote_code,
+        "dtype": name_of(dtype),
+        "max_model_len": -1,  # The model's own, or as much of it as fits.
+        "max_logprobs": -1,  # The head check compares whole distributions.
+        "language_model_only": True,
+        "generation_config": "vllm",
+    }
+    if settings.batch_tokens:
+        arguments["max_num_batched_tokens"] = settings.batch_tokens
+    return arguments
+
+
+def _environment(device: torch.device, arguments: Mapping[str, Any]) -> dict[str, str]:
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING"}
+    if arguments.get("distributed_executor_backend") != "ray" and "nnodes" not in arguments:
+        defaults["VLLM_HOST_IP"] = "127.0.0.1"
+    # With the scheduler in the worker's own process, batches don't depend on timing.
+    environment = defaults | dict(os.environ) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    if device.index is not None:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        chosen = visible.split(",")[device.index] if visible else str(device.index)
+        environment["CUDA_VISIBLE_DEVICES"] = chosen
+    return environment

@@ -75,10 +75,11 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev,datasets,ray,s3,tensorboard]'
 	@touch $@
 
+# The packages removed here are built for CUDA, and fail to import beside a CPU torch.
 .venv-vllm/.installed: pyproject.toml requirements/vllm.txt
 	$(new_environment)
 	$(@D)/bin/pip install -q -r requirements/vllm.txt -e .
-	$(@D)/bin/pip uninstall -q -y torchvision
+	$(@D)/bin/pip uninstall -q -y torchvision torchaudio torchcodec
 	@touch $@
 
 .venv-peers/.installed: requirements/peers.txt requirements/peers-bare.txt

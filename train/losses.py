@@ -11,7 +11,6 @@ from torch.nn import functional as F
 from ..cache.verifier import VerifierWeights
 from .batches import Batch
 
-_LOGITS_A_CHUNK = {"cpu": 1 << 22, "accelerator": 1 << 26}
 _LK_SHARPNESS = 3.0
 
 
@@ -113,8 +112,7 @@ class Teacher:
     ) -> tuple[Tensor, Tensor]:
         """Each chunk's gradients are taken at once, so that its logits need not be kept."""
         learning = torch.is_grad_enabled()
-        width = len(head if learning else self._whole.head)
-        size = max(_LOGITS_A_CHUNK["cpu" if head.is_cpu else "accelerator"] // width, 256)
+        size = _rows_a_chunk(head if learning else self._whole.head)
         inputs, matrix = hidden.detach().to(self._dtype), head.detach().to(self._dtype)
         total, hits = weights.new_zeros(()), torch.empty_like(rows, dtype=torch.bool)
         hidden_gradient = torch.empty_like(hidden)
@@ -147,6 +145,11 @@ class Teacher:
         log_p = logits.log_softmax(-1, dtype=torch.float32)
         p = log_p.exp()
         return Target(p[repeats], -torch.linalg.vecdot(p, log_p)[repeats], best[repeats])
+
+
+def _rows_a_chunk(head: Tensor) -> int:
+    """Few enough that the logits stay in a CPU's cache, or take little of a GPU's memory."""
+    return max(2 ** (21 if head.is_cpu else 26) // len(head), 128)
 
 
 class _WithGradients(torch.autograd.Function):

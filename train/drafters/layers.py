@@ -59,11 +59,17 @@ class Rotary:
 def _frequencies(config: DrafterConfig) -> tuple[Tensor, float]:
     rope = config.rope_parameters
     kind = rope.get("rope_type", "default")
-    remedy = f"Give rope_parameters a rope_theta, and a rope_type of default or {_ROPE_SCALINGS}."
-    if kind not in ("default", *_ROPE_SCALINGS) or "rope_theta" not in rope:
-        raise UsageError(f"A drafter can't use the RoPE settings {rope}.", remedy)
+    theta, share = rope.get("rope_theta"), rope.get("partial_rotary_factor", 1.0)
+    unused = rope.keys() - {"rope_type", "rope_theta", "partial_rotary_factor"}
+    in_range = all(isinstance(x, int | float) and x > 0 for x in (theta, share)) and share <= 1
+    if not in_range or (unused if kind == "default" else kind not in _ROPE_SCALINGS):
+        raise UsageError(
+            f"A drafter can't use the RoPE settings {rope}.",
+            "They need a rope_theta above 0, any partial_rotary_factor from 0 to 1, and for other "
+            f"keys a rope_type among {', '.join(_ROPE_SCALINGS)}.",
+        )
     if kind == "default":
-        width = int(config.head_dim * rope.get("partial_rotary_factor", 1.0))
+        width = int(config.head_dim * share)
         return 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, device="cpu") / width), 1.0
 
     from transformers import ROPE_INIT_FUNCTIONS, LlamaConfig

@@ -1,0 +1,80 @@
+"""Small random drafters and samples, made without a cache."""
+
+import torch
+
+from draftcache.cache import Sample
+from draftcache.cache.verifier import VerifierWeights
+from draftcache.train.batches import Batch, Layout
+from draftcache.train.drafters import drafter_class
+from draftcache.train.losses import Teacher
+
+WIDTH, VOCABULARY, TAPS = 32, 96, (1, 2, 3)
+LAYOUT = Layout(len(TAPS), WIDTH, torch.float32)
+SHAPE = {
+    "taps": TAPS,
+    "verifier_layers": 4,
+    "hidden_size": WIDTH,
+    "vocab_size": VOCABULARY,
+    "draft_vocab_size": VOCABULARY,
+    "intermediate_size": 48,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 256,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+}
+OWN = {"eagle3": {}, "dflash": {"num_hidden_layers": 2, "block_size": 4, "mask_token_id": 7}}
+
+
+def verifier_weights(vocabulary=VOCABULARY, width=WIDTH, **changes):
+    noise = torch.Generator().manual_seed(1)
+    return VerifierWeights(
+        embedding=torch.randn(vocabulary, width, generator=noise),
+        head=0.3 * torch.randn(vocabulary, width, generator=noise),
+        norm_weight=torch.ones(width),
+        norm_eps=1e-6,
+        **changes,
+    )
+
+
+def random_drafter(name, **changes):
+    """Every weight is random, the norms' too, so that a swapped pair shows."""
+    kind = drafter_class(name)
+    config = kind.config_class.checked(SHAPE | OWN[name] | changes)
+    torch.manual_seed(0)
+    vocabulary = torch.randperm(config.vocab_size)[: config.draft_vocab_size].sort().values
+    drafter = kind.fresh(
+        config, verifier_weights(config.vocab_size, config.hidden_size), vocabulary
+    )
+    for weight in drafter.trained_weights().values():
+        weight.data += 0.15 * torch.randn_like(weight)
+    return drafter
+
+
+def teacher_for(drafter, loss="kl", **changes):
+    weights = verifier_weights(drafter.config.vocab_size, **changes)
+    return Teacher(weights, drafter.vocabulary, loss, torch.float32)
+
+
+def sample(mask, seed=0):
+    """`mask` is a string of 0 and 1, one a token."""
+    noise = torch.Generator().manual_seed(seed)
+    return Sample(
+        id=f"sample-{seed}",
+        conversation=str(seed),
+        input_ids=torch.randint(VOCABULARY, (len(mask),), generator=noise),
+        loss_mask=torch.tensor([flag == "1" for flag in mask]),
+        taps=torch.randn(len(mask), len(TAPS), WIDTH, generator=noise),
+        final=torch.randn(len(mask), WIDTH, generator=noise),
+    )
+
+
+def batch_of(*samples):
+    return Batch.of(samples, LAYOUT)
+
+
+def gradients(drafter, batch, teacher):
+    drafter.zero_grad()
+    score = drafter(batch, teacher)
+    score.loss.backward()
+    return score, {name: weight.grad.clone() for name, weight in drafter.trained_weights().items()}

@@ -6,3 +6,6 @@ from .reader import Sample as Sample
 from .reader import open_cache as open_cache
 from .recoding import recode as recode
 from .summary import CacheSummary as CacheSummary
+from .exports.exporting import CacheExport as CacheExport
+from .exports.exporting import export_cache as export_cache
+from .exports.options import CacheExportOptions as CacheExportOptions

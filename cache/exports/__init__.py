@@ -1,0 +1,1 @@
+"""A cache, written out in the layouts that other people's trainers read."""

@@ -1,0 +1,58 @@
+"""`draftcache export`"""
+
+from typing import cast, get_args
+
+import click
+
+from ..cache.exports.options import CacheExportOptions, CacheFormat
+from ..core.console import warn
+from ..core.errors import DraftcacheError
+from ..core.manifest import kind_of
+from ..core.store import Store
+from . import report
+from .flags import flags_of, json_flag, overwrite_flag
+
+
+@click.command("export")
+@click.argument("path", metavar="RUN|CACHE")
+@click.option(
+    "--format",
+    required=True,
+    type=click.Choice(["hf", *get_args(CacheFormat)]),
+    help="For a run: hf or speculators. For a cache: speculators, specforge or modelopt.",
+)
+@click.option("--out", required=True, metavar="DIR", help="The folder to write.")
+@flags_of(CacheExportOptions)
+@overwrite_flag
+@json_flag
+def command(
+    path: str, format: str, out: str, options: CacheExportOptions, overwrite: bool, as_json: bool
+) -> None:
+    """Write a run for a server, or a cache for another trainer."""
+    store = Store(path)
+    match kind_of(store):
+        case "cache":
+            _export_cache(path, format, out, options, overwrite, as_json)
+        case _:
+            raise DraftcacheError(
+                f"{store} is neither a cache nor a training run.",
+                "Give the folder that `draftcache extract` or `draftcache train` wrote.",
+            )
+
+
+def _export_cache(
+    path: str, format: str, out: str, options: CacheExportOptions, overwrite: bool, as_json: bool
+) -> None:
+    from ..cache import export_cache
+
+    done = export_cache(path, out, cast(CacheFormat, format), options, overwrite=overwrite)
+    for caveat in done.caveats:
+        warn(caveat)
+    if done.left_out:
+        warn(f"Left out {done.left_out:,} samples that lack two supervised tokens in a row.")
+    lines = [
+        f"Exported {done.samples:,} samples ({done.tokens:,} tokens) to {done.out}.",
+        f"In {format}'s numbering the taps are {done.layer_ids}. Give its trainer:",
+        *(f"  {setting}" for setting in done.settings),
+    ]
+    report.finish(done, lines, as_json=as_json)

@@ -111,6 +111,8 @@ def rejects_file(path: Path) -> Iterator[BinaryIO]:
         try:
             yield file
         except DraftcacheError as error:
+            if not file.tell():
+                raise
             failure = error
         empty = not file.tell()
     if empty:

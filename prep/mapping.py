@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import re
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,13 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.errors import DamageError, DraftcacheError
+from .mapping_text import column_of_numbers, whole_number
 
 Numbers = NDArray[np.int64]
 
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,3})?", re.IGNORECASE | re.ASCII)
-_ROW_COLUMN = re.compile(
-    r"((source|src|original|dataset)_?)?(row|line|index|idx|indices)s?(_?(number|num|no|id|index|idx))?"
-)
 _REMEDY = "A mapping holds whole row numbers, counted from 0."
 
 
@@ -44,8 +40,9 @@ class Mapping:
 
 
 def read_mapping(path: Path) -> Mapping:
+    path = path.expanduser()
     try:
-        data = path.expanduser().read_bytes()
+        data = path.read_bytes()
     except OSError as error:
         raise DraftcacheError(
             f"Could not read the mapping {path}: {error.strerror}.", "Check the path."
@@ -72,7 +69,13 @@ def _from_int32(path: Path, data: bytes) -> Numbers:
             f"{len(data):,} bytes are not a whole number of 4-byte entries.",
             "Copy or download it again.",
         )
-    return np.frombuffer(data, "<i4").astype(np.int64)
+    numbers = np.frombuffer(data, "<i4").astype(np.int64)
+    if len(numbers) >= 10 and len(numbers) % 2 == 0 and numbers.any() and not numbers[1::2].any():
+        raise DraftcacheError(
+            f"Every second entry of {path} is 0, so it seems to hold int64.",
+            "Save it as little-endian int32, or as .npy.",
+        )
+    return numbers
 
 
 def _from_npy(path: Path, data: bytes) -> Numbers:
@@ -101,7 +104,13 @@ def _as_text(data: bytes) -> str | None:
 
 def _from_text(path: Path, text: str) -> tuple[Numbers, Sequence[int]]:
     numbers, lines = array("q"), array("q")
-    return np.array(numbers), lines
+    for line, cell in column_of_numbers(path, text):
+        number = whole_number(cell)
+        if number is None or abs(number) >= 2**63:
+            raise _bad_entry(f"{path}, line {line}", repr(cell[:40]))
+        numbers.append(number)
+        lines.append(line)
+    return np.array(numbers, np.int64), lines
 
 
 def _bad_entry(place: str, value: object) -> DraftcacheError:

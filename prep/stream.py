@@ -3,10 +3,12 @@
 import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from ..core.console import warn
 from ..core.errors import UsageError
 from ..core.store import Location
 from .accounting import Rejection, Tally
@@ -15,6 +17,7 @@ from .mapping import Numbers, read_mapping
 from .options import SelectOptions
 from .parsing import Parsed, Parser
 from .rows import RawRow
+from .sources.local import LocalShard, LocalSource
 from .sources.opening import open_source
 from .sources.order import Shards, shuffled
 from .sources.source import Source
@@ -46,31 +49,43 @@ class Selection:
             return self._shards.stated_count(self.options.limit)
         return len(self._order)
 
+    @property
+    def names(self) -> list[str]:
+        return [source.name for source in self.sources]
+
+    @property
+    def local_files(self) -> list[Path]:
+        """The user's own files among the inputs, which no output may replace."""
+        shards = (shard for source in self.sources for shard in source.shards)
+        files = [shard.file for shard in shards if isinstance(shard, LocalShard)]
+        return [*files, self.mapping.path] if self.mapping else files
+
     def rows(self) -> Iterator[RawRow]:
         if self._order is None:
             return self._shards.in_turn(self.options.limit)
         return self._shards.in_order(self._order)
 
-    def conversations(self, tally: Tally) -> Iterator[Parsed]:
-        """The rows that hold a conversation, counted, with distinct ids and --dedupe applied."""
+    def screened(self) -> Iterator[Parsed | Rejection]:
+        """Each row as a conversation with a distinct id, or as the reason why it is none."""
         distinct = Distinct(dedupe=self.options.dedupe)
-        for raw in self.rows():
-            if parsed := self.admit(raw, distinct, tally):
+        for parsed in map(self.parser, self.rows()):
+            if isinstance(parsed, Rejection):
                 yield parsed
+            elif parsed.conversation is None:
+                detail = "The row holds token ids and no messages. Only `prepare` takes such rows."
+                yield Rejection(parsed.place, "already tokenised", detail)
+            else:
+                repeat = distinct.repeat(parsed.place, parsed.digest)
+                yield repeat or parsed.with_id(distinct.id_for(parsed.id))
 
-    def admit(self, raw: RawRow, distinct: Distinct, tally: Tally) -> Parsed | None:
-        parsed = self.parser(raw)
-        if isinstance(parsed, Rejection):
-            tally.reject(parsed)
-        elif parsed.conversation is None:
-            detail = "The row holds token ids and no messages. Only `prepare` takes such rows."
-            tally.reject(Rejection(raw.place, "already tokenised", detail))
-        elif repeat := distinct.repeat(raw.place, parsed.digest):
-            tally.reject(repeat)
-        else:
-            tally.keep(parsed.repairs)
-            return parsed.with_id(distinct.id_for(parsed.id))
-        return None
+    def conversations(self, tally: Tally) -> Iterator[Parsed]:
+        """The rows that pass, while `tally` counts them all."""
+        for row in self.screened():
+            if isinstance(row, Rejection):
+                tally.reject(row)
+            else:
+                tally.keep(row.repairs)
+                yield row
 
     @cached_property
     def _order(self) -> Numbers | None:
@@ -83,10 +98,18 @@ class Selection:
         return (numbers if seed is None else numbers[shuffled(len(numbers), seed)])[:limit]
 
 
+def as_names(sources: Sources) -> list[str]:
+    several = [sources] if isinstance(sources, str | os.PathLike) else sources
+    return [os.fspath(source) for source in several]
+
+
 def open_selection(sources: Sources, options: SelectOptions | None = None) -> Selection:
     options = options or SelectOptions()
-    names = [sources] if isinstance(sources, str | os.PathLike) else sources
-    if not names:
+    if not (names := as_names(sources)):
         raise UsageError("No source was given.", "Name a file, a folder or a hub data set.")
-    opened = [open_source(os.fspath(name), options.split, options.revision) for name in names]
+    opened = [open_source(name, options.split, options.revision) for name in names]
+    if options.revision and all(isinstance(source, LocalSource) for source in opened):
+        warn("--revision has no effect: no source is on the hub.")
+    if options.split and not any(source.split for source in opened):
+        warn("--split has no effect: no source has splits.")
     return Selection(opened, options)

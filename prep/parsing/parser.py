@@ -30,6 +30,7 @@ class Parsed(msgspec.Struct, frozen=True, kw_only=True):
     """A usable row. It has either a conversation or tokens."""
 
     id: str
+    number: int
     place: Place
     digest: str
     conversation: Conversation | None = None
@@ -76,7 +77,9 @@ class Parser:
         row_id = next(filter(None, map(label, map(row.get, _IDS))), f"row-{raw.number}")
         if "input_ids" in row and not field and not _has_messages(row):
             tokens = _tokens(row)
-            return Parsed(id=row_id, place=raw.place, digest=_digest(tokens), tokens=tokens)
+            return Parsed(
+                id=row_id, number=raw.number, place=raw.place, digest=_digest(tokens), tokens=tokens
+            )
         refuse_media(row)
         messages, repairs = arrange(find_messages(row, field), self._roles)
         if messages[0].role != "system" and (system_prompt := find_system_prompt(row)):
@@ -84,6 +87,7 @@ class Parser:
         conversation = Conversation(row_id, messages, read_tools(row))
         return Parsed(
             id=row_id,
+            number=raw.number,
             place=raw.place,
             digest=digest_of(conversation),
             conversation=conversation,

@@ -13,15 +13,15 @@ import msgspec
 from ..rows import MAX_NESTING, MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Fault
 
 _CHUNK = 2**20
-_STRING_BODY = rb'(?:[^"\\\n]++|\\.)*+'
+_STRING_BODY = rb'(?:\\.|[^"\\\n]++)*+'
 _IN_STRING = re.compile(_STRING_BODY)
-_UP_TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"%s")*+' % _STRING_BODY)
+_UP_TO_BRACKET = re.compile(rb'(?:"%s"|[^"\[\]{}]++)*+' % _STRING_BODY)
 _SCALAR = re.compile(rb'"%s"|[^\s,\]]++' % _STRING_BODY)
 _BETWEEN_ROWS = re.compile(rb"(?:[\s,\x1a\x1e]|\xef\xbb\xbf)*+")
 _AFTER_ROW = re.compile(rb"(?:[ \t\r,\x1a]|\xef\xbb\xbf)*+(?:[\n\[{]|\Z)")
 _OPENS_BLOCK = re.compile(rb"[\[{,]\s*\n([ \t]+)\S")
 _OPENS_MESSAGES = re.compile(
-    rb'\[\s*\{(?:[^"\[\]{}]++|"(?!(?:role|from)"\s*:)%s")*+"(?:role|from)"\s*:' % _STRING_BODY,
+    rb'\[\s*\{(?:"%s"|[^"\[\]{}])*?"(?:role|from)"\s*:' % _STRING_BODY,
     re.IGNORECASE,
 )
 _CLOSERS = {b"[": b"]", b"{": b"}"}

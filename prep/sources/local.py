@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from ...core.console import Progress, note, warn
+from ...core.console import Progress, note
 from ...core.errors import DraftcacheError
 from ...core.manifest import fingerprint
 from .files import is_parquet, looks_like_rows, row_count
@@ -22,6 +22,9 @@ from .splits import (
     no_such_split,
     splits_by_name,
 )
+
+# These can open with a bracket, as JSON does.
+_NEVER_DATA = (".md", ".toml", ".ini", ".cfg", ".ipynb", ".log", ".bin")
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class LocalShard:
 class LocalSource:
     name: str
     shards: Sequence[LocalShard]
+    split: str | None = None
 
     def identity(self) -> dict[str, Any]:
         sizes = [shard.file.stat().st_size for shard in self.shards]
@@ -54,74 +58,69 @@ class LocalSource:
 
 def open_local(name: str, split: str | None) -> LocalSource | None:
     """None if nothing on disk goes by this name."""
-    pattern = os.path.expanduser(name)  # noqa: PTH111  It may be a glob.
-    if os.path.lexists(pattern):
-        files = _files_at(Path(pattern), split)
-    else:
-        matches = [Path(match) for match in glob.glob(pattern, recursive=True)]  # noqa: PTH207
-        kept = (path for path in matches if not is_bookkeeping(path.name))
-        files = sorted({file for path in kept for file in _files_at(path, split)}, key=_posix)
-        if not matches:
-            return None
+    if not (paths := _paths_called(name)):
+        return None
+    files, taken = set(), None
+    for path in paths:
+        if path.is_dir():
+            names, own_split = _of_split(path, _data_files(path), split)
+            files.update(path / each for each in names)
+            taken = taken or own_split
+        elif path.is_file():
+            files.add(path)
+        else:
+            raise DraftcacheError(
+                f"{path} is a pipe, a device or a broken link.",
+                "Save the rows to a file, and give that: sources are read more than once.",
+            )
     if not files:
         raise DraftcacheError(
             f"{name} holds no data files.", "Give parquet, Arrow, JSON or JSON Lines files."
         )
-    return LocalSource(name, [LocalShard(_showable(file), file) for file in files])
+    shards = [LocalShard(_showable(file), file) for file in sorted(files, key=Path.as_posix)]
+    return LocalSource(name, shards, taken)
 
 
-def _files_at(path: Path, split: str | None) -> list[Path]:
-    if path.is_dir():
-        return [path / name for name in _of_split(path, _data_files(path), split)]
-    if not path.is_file():
-        raise DraftcacheError(
-            f"{path} is a pipe, a device or a broken link.",
-            "Save the rows to a file, and give that: sources are read more than once.",
-        )
-    return [path]
+def _paths_called(name: str) -> list[Path]:
+    # pathlib has no absolute globs, and would take an empty name for this folder.
+    pattern = os.path.expanduser(name)  # noqa: PTH111
+    if os.path.lexists(pattern):
+        return [Path(pattern)]
+    matches = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207
+    return [path for path in matches if path.is_dir() or _is_data(path)]
 
 
 def _data_files(folder: Path) -> list[str]:
     found = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207  It follows links.
-    names = sorted(Path(name).as_posix() for name in found if not (folder / name).is_dir())
-    data = []
-    for name in names:
-        if is_bookkeeping(name) or _is_datasets_scratch(folder / name):
-            continue
-        if has_data_suffix(name) or _holds_rows(folder / name):
-            data.append(name)
-        else:
-            note(f"Left out {folder / name}, which is not a data file.")
-    return data
+    names = sorted(Path(name).as_posix() for name in found if not is_bookkeeping(name))
+    return [name for name in names if not (folder / name).is_dir() and _is_data(folder / name)]
 
 
-def _holds_rows(path: Path) -> bool:
-    is_other = path.suffix in (".md", ".toml", ".ini", ".cfg", ".ipynb", ".log")
-    return path.is_file() and not is_other and looks_like_rows(path)
+def _is_data(path: Path) -> bool:
+    # `Dataset.map` leaves its results beside a saved data set's own files.
+    is_scratch = path.match("cache-*.arrow") and path.with_name("state.json").exists()
+    if is_scratch or is_bookkeeping(path.name):
+        return False
+    may_be = path.is_file() and path.suffix not in _NEVER_DATA
+    if has_data_suffix(path.name) or (may_be and looks_like_rows(path)):
+        return True
+    note(f"Left out {path}, which is not a data file.")
+    return False
 
 
-def _is_datasets_scratch(path: Path) -> bool:
-    """`Dataset.map` leaves its results beside a saved data set's own files."""
-    return path.match("cache-*.arrow") and path.with_name("state.json").exists()
-
-
-def _of_split(folder: Path, names: list[str], split: str | None) -> list[str]:
+def _of_split(folder: Path, names: list[str], split: str | None) -> tuple[list[str], str | None]:
+    """A folder's files for a split, and that split. A folder that has none gives all its files."""
     splits = splits_by_name(names)
     if split is None and (folder / "dataset_dict.json").exists() and splits:
         split = default_split(str(folder), splits)
         note(f"Taking the split {split} of {folder}.")
     if split is None:
-        return names
+        return names, None
     if chosen := splits.get(split) or named_after(split, names):
-        return chosen
+        return chosen, split
     if splits.keys() - {"data", "part"}:
         raise no_such_split(str(folder), split, splits)
-    warn(f"{folder} has no splits, so all of it is read.")
-    return names
-
-
-def _posix(path: Path) -> str:
-    return path.as_posix()
+    return names, None
 
 
 def _showable(path: Path) -> str:

@@ -24,6 +24,9 @@ class Source(Protocol):
     def name(self) -> str: ...
 
     @property
+    def split(self) -> str | None: ...
+
+    @property
     def shards(self) -> Sequence[Shard]: ...
 
     def identity(self) -> dict[str, Any]:

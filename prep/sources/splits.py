@@ -42,7 +42,7 @@ def _split_of(name: str) -> str | None:
 
 def named_after(split: str, names: Iterable[str]) -> list[str]:
     """The files that are called `split`, with or without a number, or lie in such a folder."""
-    pattern = re.compile(rf"(^|/){re.escape(split)}(/|\.|-\d)")
+    pattern = re.compile(rf"(^|/){re.escape(split)}[/.-]")
     return [name for name in names if pattern.search(name)]
 
 

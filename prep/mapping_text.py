@@ -1,0 +1,126 @@
+"""Finds the row numbers in a text mapping: one a line, or a column of a CSV file."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from itertools import chain, islice
+from pathlib import Path
+
+from ..core.console import note
+from ..core.errors import DraftcacheError
+
+Row = tuple[int, list[str]]  # A line's number, and its cells.
+
+_NUMBER = re.compile(r"[-+]?(\d{1,30}(\.\d*)?|\.\d+)(e[-+]?\d{1,2})?", re.IGNORECASE | re.ASCII)
+_MEANT_AS_NUMBER = re.compile(r"[-+.\d]|(nan|inf|null|none)$", re.IGNORECASE)
+_ROW_HEADING = re.compile(
+    r"((source|src|original|dataset) )?row( ?(number|num|no|id|index|idx))?s?"
+)
+_INDEX_HEADING = re.compile(r"(.+ )?(index|idx|indices)")
+_DELIMITERS = "\t;|, "
+_ROWS_TO_JUDGE_BY = 200
+_NAME_THE_COLUMN = "Give the right column the heading `row`, or write one number a line."
+
+
+def whole_number(cell: str) -> int | None:
+    """Spreadsheets and numpy write 12 as 12.0 or 1.2e+01."""
+    if not _NUMBER.fullmatch(cell):
+        return None
+    number = Decimal(cell)
+    return int(number) if number == int(number) else None
+
+
+def column_of_numbers(path: Path, text: str) -> Iterator[tuple[int, str]]:
+    """Each entry as it is written, with its line."""
+    if text.lstrip().startswith(("[", "{")):
+        raise DraftcacheError(f"The mapping {path} seems to be JSON.", "Write one number a line.")
+    rows = _rows(path, text, _delimiter(path, text))
+    sample = list(islice(rows, _ROWS_TO_JUDGE_BY))
+    headings: list[str] = []
+    while sample and _is_heading(sample[0][1]):  # A title may stand above the header.
+        headings = sample.pop(0)[1]
+    if not sample:
+        return
+    column = _choose_column(path, headings, [cells for _, cells in sample])
+    width = len(headings) or len(sample[0][1])
+    for line, cells in chain(sample, rows):
+        # Read as two cells, 1,234 would silently become row 1.
+        if len(cells) > width and _NUMBER.fullmatch("".join(cells)):
+            yield line, ",".join(cells)
+        else:
+            yield line, cells[column] if column < len(cells) else ""
+
+
+def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            cells = [cell.strip().strip("\ufeff\x1a") for cell in row]
+            if any(cells) and not cells[0].startswith("#"):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise DraftcacheError(
+            f"{path}, line {reader.line_num} is not CSV: {error}.", "Write one number a line."
+        ) from error
+
+
+def _delimiter(path: Path, text: str) -> str:
+    """The one that sets a number apart from other cells on the most lines."""
+
+    def lines_split(delimiter: str) -> int:
+        sample = islice(_rows(path, text, delimiter), _ROWS_TO_JUDGE_BY)
+        return sum(any(map(_NUMBER.fullmatch, cells)) for _, cells in sample)
+
+    present = [delimiter for delimiter in _DELIMITERS if delimiter in text]
+    return max([*present, ","], key=lines_split)
+
+
+def _is_heading(cells: list[str]) -> bool:
+    from_pandas = cells == ["", "0"]
+    return from_pandas or not any(map(_MEANT_AS_NUMBER.match, cells))
+
+
+def _choose_column(path: Path, headings: list[str], sample: list[list[str]]) -> int:
+    names = [re.sub(r"[\W_]+", " ", heading).strip().lower() for heading in headings]
+    if named := [at for at, name in enumerate(names) if _ROW_HEADING.fullmatch(name)]:
+        return _the_one_that_is_no_counter(path, named, sample)
+    unnamed = {at for at, name in enumerate(names) if name in ("", "unnamed 0")}
+    numeric = [at for at, cell in enumerate(sample[0]) if _NUMBER.fullmatch(cell)]
+    numeric = [at for at in numeric if at not in unnamed] or numeric or [0]
+    indices = [at for at, name in enumerate(names) if _INDEX_HEADING.fullmatch(name)]
+    if len(indices) > 1:
+        return _the_one_that_is_no_counter(path, indices, sample)
+    chosen = (indices or numeric)[0]
+    if any(at != chosen and _is_whole(at, sample) for at in numeric):
+        if _counts_lines(chosen, sample) or (len(sample) == 1 and not headings):
+            raise _ambiguous(path)
+        note(f"Taking the row numbers from column {chosen + 1} of {path}.")
+    return chosen
+
+
+def _the_one_that_is_no_counter(path: Path, columns: list[int], sample: list[list[str]]) -> int:
+    left = [at for at in columns if not _counts_lines(at, sample)] or columns[:1]
+    if len(left) > 1:
+        raise _ambiguous(path)
+    return left[0]
+
+
+def _values(column: int, sample: Sequence[list[str]]) -> list[int | None]:
+    return [whole_number(cells[column]) if column < len(cells) else None for cells in sample]
+
+
+def _is_whole(column: int, sample: Sequence[list[str]]) -> bool:
+    return None not in _values(column, sample)
+
+
+def _counts_lines(column: int, sample: Sequence[list[str]]) -> bool:
+    values = _values(column, sample)
+    return any(values == list(range(start, start + len(values))) for start in (0, 1))
+
+
+def _ambiguous(path: Path) -> DraftcacheError:
+    return DraftcacheError(
+        f"More than one column of {path} could hold the row numbers.", _NAME_THE_COLUMN
+    )

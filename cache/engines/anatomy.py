@@ -9,10 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ...core.errors import DraftcacheError
+from ...prep.model_loading import Model
 from ..verifier import NormKind
-
-Model = Any
-"""A transformers model. Each class has attributes and arguments of its own."""
 
 _SATURATING = 2.0**40
 

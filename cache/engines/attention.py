@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from .anatomy import Model
+from ...prep.model_loading import Model
 from .forest import Ids
 from .kernels import Reach, Scoring, attend, attend_many
 from .transfer import upload

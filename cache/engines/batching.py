@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .anatomy import Model, anatomy_of
+from ...prep.model_loading import Model
+from .anatomy import anatomy_of
 from .attention import Ancestors, TreeBatch, tree_attention
 from .forest import Forest, Ids
 from .loading import capture

@@ -6,9 +6,6 @@ from torch import Tensor
 from ...core.errors import DraftcacheError
 from ..verifier import VerifierWeights
 
-CHECKED_TOKENS = 64
-"""How much of a sample the head check takes. A fault in the norm or the head shows on any token."""
-
 
 def are_same_states(found: Tensor, expected: Tensor) -> bool:
     """Judged at each tap by the median token, because rounding may send a few to other experts."""

@@ -8,10 +8,11 @@ import torch
 from ...core.devices import name_of
 from ...core.errors import DraftcacheError
 from ...core.manifest import fingerprint
+from ...prep.checkpoint import fingerprint_folder, weight_files
+from ...prep.model_loading import explained, load_skeleton
 from ..verifier import VerifierInfo
 from .anatomy import anatomy_of, measure_logit_transform
-from .checkpoint import find_file, fingerprint_folder, weight_files
-from .loading import explained, load_skeleton
+from .checkpoint import find_file
 
 _CONFIG_FILES = ("config.json", "generation_config.json")
 

@@ -14,7 +14,7 @@ from ...core.devices import compute_dtype, pick_device
 from ...core.errors import DraftcacheError
 from ..verifier import VerifierInfo, VerifierWeights
 from .batching import Forward, Walk, input_device
-from .checks import CHECKED_TOKENS, check_head, check_same_states
+from .checks import check_head, check_same_states
 from .forest import Forest
 from .interface import EngineSettings, Failure, Result, Segment
 from .loading import capture, load_verifier
@@ -26,6 +26,7 @@ from .weights import weights_of_model
 _CPU_BATCH_TOKENS = 1024
 _GPU_BATCH_TOKENS = 16384
 _FEWEST_TOKENS = 16
+_CHECKED_TOKENS = 32  # A fault in the norm or the head shows on any token.
 
 
 class TorchEngine:
@@ -54,7 +55,7 @@ class TorchEngine:
         return self._weights
 
     def check(self, tokens: NDArray[Any]) -> None:
-        tokens = tokens[:CHECKED_TOKENS].astype(np.int64)
+        tokens = tokens[:_CHECKED_TOKENS].astype(np.int64)
         ids = torch.from_numpy(tokens)[None].to(input_device(self._model))
         with torch.no_grad(), capture(self._model, self._layers) as seen:
             logits = self._model(input_ids=ids, use_cache=False).logits[0].cpu()

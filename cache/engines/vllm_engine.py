@@ -14,7 +14,7 @@ from torch import Tensor
 from ...core.console import note, warn
 from ...core.errors import DraftcacheError
 from ..verifier import VerifierInfo, VerifierWeights
-from .checks import CHECKED_TOKENS, check_head, check_same_states
+from .checks import check_head, check_same_states
 from .forest import Forest, Ids
 from .interface import EngineSettings, Failure, Result, Segment
 from .vllm_process import VllmLost, VllmProcess
@@ -25,6 +25,7 @@ from .weights import weights_of_checkpoint
 _BYTES_A_ROUND = 1 << 30
 _TOKENS_A_ROUND = 1 << 15
 _MOST_LOSSES_IN_A_ROW = 4
+_CHECKED_TOKENS = 512  # Several blocks of vLLM's prefix cache.
 _READ_ITS_LOG = "Read vLLM's messages above. --engine-arg K=V passes it arguments."
 
 
@@ -40,7 +41,7 @@ class VllmEngine:
         return self._weights
 
     def check(self, tokens: NDArray[Any]) -> None:
-        sample = tokens[: min(CHECKED_TOKENS, self._vllm.longest)].astype(np.int64)
+        sample = tokens[: min(_CHECKED_TOKENS, self._vllm.longest)].astype(np.int64)
         prompts = [sample[:end] for end in np.unique(np.linspace(1, len(sample), 4, dtype=int))]
         states, logprobs = self._checked(prompts, forget=True)
         final = self._weights.normalize(torch.stack([each[-1, -1] for each in states]))

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from ...core.devices import dtype_named
+from ...prep.model_loading import Model, explained, load_skeleton
 from ..verifier import VerifierInfo, VerifierWeights
-from .anatomy import Model, anatomy_of, measure_norm, unsupported
+from .anatomy import anatomy_of, measure_norm, unsupported
 from .checkpoint import Checkpoint
-from .loading import explained, load_skeleton
 
 _PLAIN = (torch.bfloat16, torch.float16, torch.float32)
 

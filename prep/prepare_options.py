@@ -16,10 +16,11 @@ class PrepareOptions(Options, frozen=True, kw_only=True):
         option("The verifier: a hub id, ID@REVISION or a folder. Only its tokenizer is loaded."),
     ]
     max_length: Annotated[
-        Annotated[int, msgspec.Meta(ge=2)] | None,
+        int | None,
         option(
             "Cut samples to this many tokens. "
-            f"By default {DEFAULT_MAX_LENGTH}, or the model's context if that is shorter."
+            f"By default {DEFAULT_MAX_LENGTH}, or the model's context if that is shorter.",
+            ge=2,
         ),
     ] = None
     chat_template: Annotated[
@@ -34,8 +35,10 @@ class PrepareOptions(Options, frozen=True, kw_only=True):
         ),
     ] = msgspec.field(default_factory=dict)
     workers: Annotated[
-        Annotated[int, msgspec.Meta(ge=1)] | None,
-        option("Processes to use; one a core by default. The output is the same for any number."),
+        int | None,
+        option(
+            "Processes to use; one a core by default. The output is the same for any number.", ge=1
+        ),
     ] = None
     trust_remote_code: Annotated[bool, option("Run tokenizer code that comes with the model.")] = (
         False

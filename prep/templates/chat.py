@@ -155,5 +155,5 @@ def _with_reasoning_apart(message: Message, dialect: Dialect) -> Message:
     return replace(
         message,
         content=text.lstrip("\n"),
-        reasoning_content=reasoning.strip() and reasoning or None,
+        reasoning_content=reasoning if reasoning.strip() else None,
     )

@@ -1,6 +1,5 @@
 """How an answer ends: what the template writes after it, and how much of that the model does."""
 
-import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -67,7 +66,7 @@ def learn_endings(render: Renderer, dialect: Dialect, stops: list[str], tags: li
 
 def _terminator(last: str, followed: str, stops: list[str], tags: list[str]) -> str:
     """The model's share of `last`, given what follows an answer when the conversation goes on."""
-    if stop := _first(os.path.commonprefix([last, followed]), stops):
+    if (stop := _first(last, stops)) and followed.startswith(_through(last, stop)):
         return _through(last, stop)
     if not followed.startswith(last.rstrip()) and (tag := _first(last, tags)):
         return _through(last, tag)  # What comes after it closes the transcript, not the answer.

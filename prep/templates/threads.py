@@ -34,8 +34,7 @@ class Threader:
     def __init__(self, turns: Turns) -> None:
         self._turns, self._render, self._write = turns, turns.render, turns.dialect.write
         self._watched = self._render.watched_phrases()
-        self._opening = [self._write(probes.ASKS)]
-        self._model = turns.turn(self._opening, probes.ANSWERS, None)
+        self._model = turns.turn(turns.opening, probes.ANSWERS, None)
         self._headers = self._learn_headers()
         self._only_appends = cache(self._probe_appending)
 
@@ -97,7 +96,7 @@ class Threader:
             or answer.finish_reason
             or text != text.strip()
         ):
-            return self._turns.turn(self._opening, answer, tools)
+            return self._turns.turn(self._turns.opening, answer, tools)
         return self._model._replace(answer=self._model.answer.replace(probes.ANSWER, text))
 
     def _may_append(self, messages: list[Message], tools: Tools) -> bool:
@@ -121,7 +120,7 @@ class Threader:
     def _learn_headers(self) -> tuple[str, ...]:
         """How a prompt ends, after a question and after a tool's result."""
         after_question = self._model.prompt.rpartition(probes.QUESTION)[2]
-        history = [*self._opening, self._write(probes.CALLS), self._write(probes.RETURNS)]
+        history = [*self._turns.opening, self._write(probes.CALLS), self._write(probes.RETURNS)]
         try:
             prompt = self._turns.turn(history, probes.ANSWERS, probes.TOOLS).prompt
         except Refusal:

@@ -3,7 +3,6 @@
 Nothing here searches a conversation's text, so no text can pass for a header or a terminator.
 """
 
-import os
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -28,9 +27,8 @@ class Turn(NamedTuple):
 class Turns:
     def __init__(self, render: Renderer, dialect: Dialect, endings: Endings) -> None:
         self.render, self.dialect, self._endings = render, dialect, endings
-        self._stand_in = dialect.write(probes.ANSWERS)
-        history = [dialect.write(probes.ASKS)]
-        prompt, preamble = render.prompt(history), self._preamble(history, None)
+        self.opening = [dialect.write(probes.ASKS)]
+        prompt, preamble = render.prompt(self.opening), self._preamble(self.opening, None)
         # What the model writes ahead of its text, such as a space or a channel's name.
         self._lead = preamble.removeprefix(prompt) if preamble.startswith(prompt) else ""
 
@@ -38,27 +36,25 @@ class Turns:
         if answer.finish_reason and not answer.tool_calls:
             return self._unfinished(history, answer, tools)
         prompt = self.render.prompt(history, tools)
-        transcript = self.render.transcript([*history, self.dialect.write(answer)], tools)
-        ending = self._endings.of(answer, transcript)
-        transcript = transcript.removesuffix(ending.written)
+        transcript, stop = self._transcript(history, answer, tools)
         reasoning = answer.reasoning_content
         repairs = set()
         if reasoning and self.dialect.reasoning == "after prompt":
-            text = self._think_block(prompt, reasoning) + self._cut(transcript, history, tools)[1]
+            text = self._think_block(prompt, reasoning) + self._text_alone(answer, tools)
         elif transcript.startswith(prompt):
             text = transcript[len(prompt) :]
         else:
-            context, text = self._cut(transcript, history, tools)
-            if self.dialect.opens_reasoning(prompt):
+            text = self._text_alone(answer, tools)
+            if self.dialect.opens_reasoning(prompt) and not reasoning:
                 # The text can't follow this prompt, or the drafter would learn it as reasoning.
-                prompt = context
+                context = self._preamble(history, tools).removesuffix(self._lead)
+                prompt = context if transcript.startswith(context) else context.rstrip()
                 repairs.add(NO_REASONING)
         if reasoning and reasoning.strip() not in text:
             repairs.add(REASONING_DROPPED)
         if answer.content.strip() not in text:
             repairs.add(TEXT_CHANGED)
-        stop = "" if answer.finish_reason else ending.generated
-        return Turn(prompt, text + stop, frozenset(repairs))
+        return Turn(prompt, text + ("" if answer.finish_reason else stop), frozenset(repairs))
 
     def _unfinished(self, history: list[Written], answer: Message, tools: Tools) -> Turn:
         """An answer that a token limit cut off ends on its last word, even inside its reasoning."""
@@ -67,21 +63,33 @@ class Turns:
         turn = self.turn(history, replace(answer, finish_reason=None, **marked), tools)
         return turn._replace(answer=turn.answer.rpartition(probes.ANSWER)[0])
 
+    def _transcript(self, history: list[Written], answer: Message, tools: Tools) -> tuple[str, str]:
+        """The conversation up to the answer's ending, and the ending as the model emits it."""
+        transcript = self.render.transcript([*history, self.dialect.write(answer)], tools)
+        ending = self._endings.of(answer, transcript)
+        return transcript.removesuffix(ending.written), ending.generated
+
     def _preamble(self, history: list[Written], tools: Tools) -> str:
         """A transcript, up to where the next answer's text would start."""
-        transcript = self.render.transcript([*history, self._stand_in], tools)
+        transcript = self.render.transcript([*history, self.dialect.write(probes.ANSWERS)], tools)
         return transcript.rpartition(probes.ANSWER)[0]
 
-    def _cut(self, transcript: str, history: list[Written], tools: Tools) -> tuple[str, str]:
-        """Part the last answer from its context, in a transcript that strays from the prompt."""
-        context = self._preamble(history, tools).removesuffix(self._lead)
-        if not (context and transcript.startswith(context.rstrip())):
-            raise Refusal(
-                "the answer's start can't be found",
-                "The chat template opens this answer unlike the others, so its mask is not known.",
-            )
-        context = os.path.commonprefix([context, transcript])
-        return context, transcript[len(context) :]
+    def _text_alone(self, answer: Message, tools: Tools) -> str:
+        """The answer, cut from a one-turn transcript: the real one strays from its prompt."""
+        transcript, _ = self._transcript(self.opening, answer, tools)
+        prompt, preamble = (
+            self.render.prompt(self.opening, tools),
+            self._preamble(self.opening, tools),
+        )
+        context = preamble.removesuffix(self._lead)
+        # A space may come before text, and not before a call.
+        for start in (prompt, context, context.rstrip()):
+            if start and transcript.startswith(start):
+                return transcript[len(start) :]
+        raise Refusal(
+            "the answer's start can't be found",
+            "The chat template opens this answer unlike the others, so its mask is not known.",
+        )
 
     def _think_block(self, prompt: str, reasoning: str) -> str:
         if not (self.dialect.reasoning_opener and self.dialect.opens_reasoning(prompt)):

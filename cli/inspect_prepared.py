@@ -1,0 +1,118 @@
+"""`draftcache inspect` on prepared data: a report, one sample, or a page with both."""
+
+import json
+import os
+from collections.abc import Iterator
+from importlib.resources import files
+from pathlib import Path
+
+import click
+import jinja2
+import msgspec
+
+from ..cache.estimate import estimate_cache
+from ..core.atomic import atomic_file
+from ..core.console import format_bytes, note, printable
+from ..core.store import Location
+from ..prep.inspection import PreparedReport, SampleText, report_on, sample_texts
+from ..prep.prepared import Prepared, open_prepared
+
+_BAR_WIDTH = 40
+_SAMPLES_ON_A_PAGE = 8
+
+
+class _CacheToCome(msgspec.Struct, frozen=True):
+    stored_tokens: int
+    bytes_by_codec: dict[str, int]
+
+
+def show(
+    path: Location, *, sample: int | None = None, html: Path | None = None, as_json: bool = False
+) -> None:
+    prepared = open_prepared(path)
+    chosen = [] if sample is None else list(sample_texts(prepared, [sample]))
+    if chosen:
+        _print(msgspec.to_builtins(chosen[0]) if as_json else _sample_lines(chosen[0]))
+    if chosen and not html:
+        return
+    report, cache = report_on(prepared), _cache_to_come(prepared)
+    if not chosen:
+        fields = {"kind": "prepared", **msgspec.to_builtins(report), "cache": cache}
+        _print(fields if as_json else _report_lines(prepared, report, cache))
+    if html:
+        _write_page(Path(html), prepared, report, cache, chosen)
+
+
+def _print(output: dict[str, object] | Iterator[str]) -> None:
+    if isinstance(output, dict):
+        click.echo(json.dumps(msgspec.to_builtins(output)))  # ASCII, so free of control codes.
+    else:
+        click.echo("\n".join(output), color=False if os.environ.get("NO_COLOR") else None)
+
+
+def _cache_to_come(prepared: Prepared) -> _CacheToCome | None:
+    shape = prepared.manifest.shape
+    return shape and _CacheToCome(*estimate_cache(prepared, shape.num_layers, shape.hidden_size))
+
+
+def _report_lines(
+    prepared: Prepared, report: PreparedReport, cache: _CacheToCome | None
+) -> Iterator[str]:
+    commit = f" at {report.revision[:12]}" if report.revision else ""
+    yield printable(f"{prepared.store}: prepared data for {report.model}{commit}")
+    if report.template_arguments:
+        yield f"Template arguments: {json.dumps(report.template_arguments)}"
+    yield from map(printable, report.lines())
+    yield from report.sample_lines(report.max_length)
+
+    lengths = report.lengths
+    yield f"\nTokens a sample: {lengths.shortest:,} to {lengths.longest:,}, median {lengths.median:,}"
+    tallest = max(each.samples for each in lengths.histogram)
+    for each in lengths.histogram:
+        bar = "█" * -(-each.samples * _BAR_WIDTH // tallest)
+        yield f"  {each.low:>7,} to {each.high:<7,} {each.samples:>9,} {bar}".rstrip()
+
+    if cache is None:
+        yield "\nThe size of its cache is not known, because the model came without a config."
+        return
+    yield f"\nA cache with extract's defaults would store {cache.stored_tokens:,} tokens:"
+    for codec, size in cache.bytes_by_codec.items():
+        yield f"  --codec {codec:<10}{format_bytes(size):>10}"
+
+
+def _sample_lines(sample: SampleText) -> Iterator[str]:
+    """Every line of text gets a margin, so that the text can't pass for a mark of ours."""
+    yield (
+        f"Sample {sample.index}, id {printable(repr(sample.id))}: {sample.tokens:,} tokens, "
+        f"{sample.supervised_tokens:,} supervised. These are the lines marked +."
+    )
+    for stretch in sample.stretches:
+        for line in _visible(stretch.text).removesuffix("\n").split("\n"):
+            if stretch.supervised:
+                yield click.style(f"+ | {line}", fg="green", bold=True)
+            else:
+                yield f"  | {line}"
+
+
+def _visible(text: str) -> str:
+    return printable(text).replace("\n", "↵\n")
+
+
+def _write_page(
+    path: Path,
+    prepared: Prepared,
+    report: PreparedReport,
+    cache: _CacheToCome | None,
+    chosen: list[SampleText],
+) -> None:
+    spread = {n * prepared.samples // _SAMPLES_ON_A_PAGE for n in range(_SAMPLES_ON_A_PAGE)}
+    others = sample_texts(prepared, sorted(spread - {each.index for each in chosen}))
+    pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    pages.filters |= {"visible": _visible, "bytes": format_bytes, "number": "{:,}".format}
+    layout = files(__package__).joinpath("prepared_page.html.jinja").read_text(encoding="utf-8")
+    page = pages.from_string(layout).render(
+        location=str(prepared.store), report=report, cache=cache, samples=[*chosen, *others]
+    )
+    with atomic_file(path) as file:
+        file.write(page.encode())
+    note(f"Wrote {path}.")

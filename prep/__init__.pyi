@@ -4,3 +4,6 @@ from .prepare_options import PrepareOptions as PrepareOptions
 from .options import SelectOptions as SelectOptions
 from .reproduction import reproduce as reproduce
 from .selection import select as select
+from .regeneration.options import RegenerateOptions as RegenerateOptions
+from .regeneration.regenerating import RegenerateSummary as RegenerateSummary
+from .regeneration.regenerating import regenerate as regenerate

@@ -1,0 +1,1 @@
+"""Replaces a data set's answers with the verifier's own."""

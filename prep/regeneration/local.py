@@ -1,0 +1,173 @@
+"""Answers from a transformers model in this process, in batches."""
+
+import itertools
+from collections.abc import Generator, Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ...core.console import warn
+from ...core.devices import compute_dtype, name_of, pick_device
+from ..checkpoint import fingerprint_folder
+from ..conversation import Message
+from ..hub_models import model_json, resolve_model
+from ..model_loading import Model, load_model
+from ..parsing.values import Unusable
+from ..templates.chat import ChatTemplate
+from ..templates.rendering import Refusal
+from ..templates.spec import template_spec
+from ..tokenizer import load_tokenizer, tokenizer_fingerprint
+from .answers import answer_from_fields, fields_from_text
+from .failures import OUT_OF_MEMORY, Failure
+from .generation import continuations
+from .meter import Meter
+from .options import RegenerateOptions
+from .rewrite import Rewrite
+
+# Prompts are sorted by length among this many batches' worth of conversations, to spare padding.
+_BATCHES_IN_A_WINDOW = 8
+_PROMPT_TOKENS_IN_A_BATCH = 32_768
+
+
+class _Prompt(NamedTuple):
+    rewrite: Rewrite
+    ids: list[int]
+    limit: int
+    """The most new tokens that it may get."""
+
+
+class LocalModel:
+    def __init__(self, options: RegenerateOptions) -> None:
+        self._options = options
+        self._name, self._revision = found = resolve_model(options.model)
+        self._tokenizer = load_tokenizer(*found, trust_remote_code=options.trust_remote_code)
+        self._spec = template_spec(
+            self._tokenizer,
+            *found,
+            chat_template=options.chat_template,
+            arguments=options.template_args,
+        )
+        self._template = ChatTemplate(self._tokenizer, self._spec)
+        for warning in self._template.warnings():
+            warn(warning)
+        config = model_json(*found, "config.json")
+        config = config.get("text_config", {}) | config
+        self._context = config.get("max_position_embeddings") or config.get("n_positions")
+        self._device = pick_device(options.device)
+        saved_as = config.get("dtype") or config.get("torch_dtype") or "float32"
+        self._dtype = compute_dtype(self._device, saved_as, asked=options.compute_dtype)
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "backend": "transformers",
+            "model": self._name if self._revision else fingerprint_folder(Path(self._name)),
+            "revision": self._revision,
+            "tokenizer": tokenizer_fingerprint(self._tokenizer),
+            "template": self._spec,
+            "compute_dtype": name_of(self._dtype),
+        }
+
+    def complete(self, rewrites: Iterable[Rewrite], meter: Meter) -> Generator[Rewrite, None, None]:
+        rewrites, size = iter(rewrites), self._options.concurrency * _BATCHES_IN_A_WINDOW
+        while window := list(itertools.islice(rewrites, size)):
+            counted = 0
+            while waiting := [rewrite for rewrite in window if rewrite.waiting]:
+                for batch in self._batches(filter(None, map(self._prompt, waiting))):
+                    self._answer(batch, meter)
+                    done = sum(not rewrite.waiting for rewrite in window)
+                    meter.count(done - counted)
+                    counted = done
+            meter.count(len(window) - counted)
+            yield from window
+
+    @cached_property
+    def _model(self) -> Model:
+        trust = self._options.trust_remote_code
+        return load_model(self._name, self._revision, self._device, self._dtype, trust)
+
+    def _prompt(self, rewrite: Rewrite) -> _Prompt | None:
+        """None if there can be none, which fails the rewrite."""
+        try:
+            ids = self._template.prompt_ids(rewrite.messages, rewrite.tools)
+        except Refusal as refusal:
+            rewrite.take(Failure(refusal.reason, str(refusal)))
+            return None
+        limit = self._options.max_new_tokens
+        if self._context:
+            limit = min(limit, self._context - len(ids))
+        if limit < 1:
+            detail = f"A prompt has {len(ids):,} tokens, and the model takes {self._context:,}."
+            rewrite.take(Failure("too long", detail))
+            return None
+        return _Prompt(rewrite, ids, limit)
+
+    def _batches(self, prompts: Iterable[_Prompt]) -> Iterator[list[_Prompt]]:
+        batch: list[_Prompt] = []
+        for prompt in sorted(prompts, key=lambda each: len(each.ids)):
+            if batch and (
+                len(batch) == self._options.concurrency
+                or (len(batch) + 1) * len(prompt.ids) > _PROMPT_TOKENS_IN_A_BATCH
+                or prompt.limit != batch[0].limit
+            ):
+                yield batch
+                batch = []
+            batch.append(prompt)
+        if batch:
+            yield batch
+
+    def _answer(self, batch: list[_Prompt], meter: Meter) -> None:
+        """A batch that a kill left half recorded runs whole again, so it rounds as it did."""
+        recalled = [prompt.rewrite.recall() for prompt in batch]
+        replies = recalled if all(recalled) else self._replies(batch, meter)
+        for prompt, known, reply in zip(batch, recalled, replies, strict=True):
+            assert reply is not None
+            prompt.rewrite.take(known or reply)
+
+    def _replies(self, batch: list[_Prompt], meter: Meter) -> list[Message | Failure]:
+        try:
+            return list(map(self._read, batch, self._generate(batch, meter)))
+        except torch.OutOfMemoryError:
+            if len(batch) == 1:
+                detail = "The device has too little memory for this prompt and its answer."
+                return [Failure(OUT_OF_MEMORY, detail)]
+        half = len(batch) // 2  # Out here, the failed try's tensors have been freed.
+        return self._replies(batch[:half], meter) + self._replies(batch[half:], meter)
+
+    def _generate(self, batch: list[_Prompt], meter: Meter) -> list[list[int]]:
+        model, first, stops = self._model, batch[0], self._spec.stop_token_ids
+        prompts = [prompt.ids for prompt in batch]
+        with torch.random.fork_rng():
+            torch.manual_seed(hash((first.rewrite.number, first.rewrite.answers)) % 2**63)
+            return continuations(model, prompts, first.limit, stops, self._sampling(), meter.count)
+
+    def _sampling(self) -> dict[str, Any]:
+        """As on a server, the rest comes from the model's generation config."""
+        temperature, top_p = self._options.temperature, self._options.top_p
+        if not temperature:
+            return {"do_sample": False}
+        # Where the model sets no top_k, transformers would keep 50 tokens and a server all.
+        top_k = self._model.generation_config.top_k or 0
+        sampling = {"do_sample": True, "temperature": temperature, "top_k": top_k}
+        return sampling | ({"top_p": top_p} if top_p else {})
+
+    def _read(self, prompt: _Prompt, tokens: list[int]) -> Message | Failure:
+        cut = tokens[-1] not in self._spec.stop_token_ids
+        try:
+            return answer_from_fields(self._fields(prompt, tokens, cut), cut=cut)
+        except Unusable as error:
+            return Failure(error.fault.reason, error.fault.detail)
+
+    def _fields(self, prompt: _Prompt, tokens: list[int], cut: bool) -> dict[str, Any]:
+        before = self._decode(prompt.ids)
+        if not getattr(self._tokenizer, "response_template", None):
+            text = self._decode(tokens if cut else tokens[:-1])
+            return fields_from_text(text, before, has_tools=bool(prompt.rewrite.tools))
+        try:
+            return dict(self._tokenizer.parse_response(self._decode(tokens), prefix=before))
+        except (ValueError, KeyError, TypeError) as error:
+            raise Unusable("unreadable answer", f"The model's own parser says: {error}.") from error
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))

@@ -1,0 +1,144 @@
+"""One conversation, as its answers are replaced turn by turn."""
+
+import json
+from collections import deque
+from collections.abc import Generator, Iterable
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from ..conversation import Conversation, Message
+from ..parsing import Parsed
+from .answers import is_still_reasoning
+from .failures import Failure
+from .journal import Journal
+from .meter import Meter
+
+CUT = "an answer cut by the token limit"
+ENDED_AT_CALL = "ended at a new tool call"
+ENDED_IN_REASONING = "ended at an answer cut while reasoning"
+OLD_CALLS_DROPPED = "old tool calls and results dropped"
+
+
+class Rewrite:
+    """While it is `waiting`, `messages` is a prompt whose answer `take` expects."""
+
+    def __init__(self, number: int, parsed: Parsed, journal: Journal) -> None:
+        assert parsed.conversation is not None
+        self.number, self.place = number, parsed.place
+        self.tools = parsed.conversation.tools
+        self.messages: list[Message] = []
+        self.repairs = set(parsed.repairs)
+        self.answers = 0
+        self.failure: Failure | None = None
+        self._id, self._journal = parsed.id, journal
+        self._old = deque(parsed.conversation.messages)
+        self._copy_context()
+
+    @property
+    def waiting(self) -> bool:
+        if self.failure or not self._is_unanswered():
+            return False
+        if not self._old:
+            return True
+        following = self._old[0]
+        return following.follow_up or _is_replaceable(following)
+
+    @property
+    def conversation(self) -> Conversation:
+        return Conversation(self._id, self.messages, self.tools)
+
+    def recall(self) -> Message | None:
+        """The answer that an earlier run got to this prompt."""
+        return self._journal.get(self.number, self.answers)
+
+    def take(self, reply: Message | Failure) -> None:
+        if isinstance(reply, Failure):
+            self.failure = reply
+        elif not _says_something(reply):
+            self.failure = Failure("empty answer", "The model's answer holds no text.")
+        else:
+            self._journal.put(self.number, self.answers, reply)
+            self._put_in_place(reply)
+            self._copy_context()
+
+    def _put_in_place(self, answer: Message) -> None:
+        replaced = self._old.popleft() if self._old and self._old[0].role == "assistant" else None
+        results = self._pop_while("tool")
+        self.messages.append(answer)
+        self.answers += 1
+        if answer.finish_reason:
+            self.repairs.add(CUT)
+        if not answer.tool_calls:
+            # The rest of the old turn came of calls that the new answer doesn't make.
+            if self._pop_while("assistant", "tool") or results:
+                self.repairs.add(OLD_CALLS_DROPPED)
+            if self._old and is_still_reasoning(answer):
+                self._end(ENDED_IN_REASONING)
+        elif replaced and (paired := _results_for(answer, replaced, results)):
+            self.messages += paired
+        elif self._old or results:
+            self._end(ENDED_AT_CALL)
+
+    def _copy_context(self) -> None:
+        while self._old and not self.waiting:
+            message = self._old.popleft()
+            if _is_replaceable(message):  # It follows another answer, so no prompt asks for it.
+                self._pop_while("tool")
+            else:
+                self.messages.append(replace(message, follow_up=False))
+
+    def _is_unanswered(self) -> bool:
+        roles = (each.role for each in reversed(self.messages) if each.role != "system")
+        return next(roles, None) in ("user", "tool")
+
+    def _pop_while(self, *roles: str) -> list[Message]:
+        popped = []
+        while self._old and self._old[0].role in roles:
+            popped.append(self._old.popleft())
+        return popped
+
+    def _end(self, why: str) -> None:
+        self._old.clear()
+        self.repairs.add(why)
+
+
+class Backend(Protocol):
+    def identity(self) -> dict[str, Any]:
+        """What decides the answers, beyond the options."""
+
+    def complete(self, rewrites: Iterable[Rewrite], meter: Meter) -> Generator[Rewrite, None, None]:
+        """The same rewrites in the same order, each once it has stopped waiting.
+
+        The meter hears of each as soon as it is done, though its turn may come much later.
+        """
+
+
+def _is_replaceable(message: Message) -> bool:
+    return message.role == "assistant" and message.weight == 1
+
+
+def _says_something(answer: Message) -> bool:
+    reasoned = answer.finish_reason and answer.reasoning_content
+    return bool(answer.content.strip() or answer.tool_calls or reasoned)
+
+
+def _results_for(new: Message, old: Message, results: list[Message]) -> list[Message]:
+    """The old results, under the new calls' ids. Empty unless the calls are the very same."""
+    new_calls, old_calls = new.tool_calls or [], old.tool_calls or []
+    if len(results) != len(old_calls) or [*map(_meaning, new_calls)] != [*map(_meaning, old_calls)]:
+        return []
+    by_id = {result.tool_call_id: result for result in results}
+    old_ids = [call.get("id") for call in old_calls]
+    if len(by_id) == len(results) and set(old_ids) == set(by_id):
+        results = [by_id[call_id] for call_id in old_ids]
+    pairs = zip(new_calls, results, strict=True)
+    return [replace(result, tool_call_id=call.get("id")) for call, result in pairs]
+
+
+def _meaning(call: dict[str, Any]) -> tuple[str, str]:
+    name, arguments = call["function"]["name"], call["function"]["arguments"]
+    try:
+        return name, json.dumps(json.loads(arguments), sort_keys=True)
+    except (ValueError, RecursionError):
+        return name, arguments

@@ -13,6 +13,9 @@ from torch.nn.attention.varlen import varlen_attn
 # Queries go in blocks, so that no mask or score matrix grows with the square of the length.
 _QUERIES_A_BLOCK = 512
 _SCORES_A_BLOCK = 1 << 26
+# On a short sample the CPU's kernel computes the masked half too, which small blocks leave out.
+_SHORT_ON_A_CPU = 1024
+_QUERIES_A_SMALL_BLOCK = 96
 
 # torch 2.11 takes grouped keys without being told, and has no such argument.
 _GROUPED: dict[str, Any] = (
@@ -57,14 +60,18 @@ class Scoring:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
     """Keys cover a sample from its start, and queries its last tokens. All are [1, heads, T, D]."""
-    if query.device.type != "cpu" or not scoring.is_standard:
+    if not query.is_cpu or not scoring.is_standard:
         # With a mask or in float32, CUDA's memory-saving kernels don't take grouped keys.
         groups = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     length = key.shape[2]
-    if query.shape[2] == length and scoring.is_standard and scoring.reach.is_plain(length):
+    size = _QUERIES_A_BLOCK
+    if query.is_cpu and length <= _SHORT_ON_A_CPU:
+        size = _QUERIES_A_SMALL_BLOCK
+    elif query.shape[2] == length and scoring.is_standard and scoring.reach.is_plain(length):
         return _fused(query, key, value, scoring, None)
-    return torch.cat(list(_blocks(query, key, value, scoring)), dim=2)
+    blocks = list(_blocks(query, key, value, scoring, size))
+    return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=2)
 
 
 def attend_many(
@@ -87,9 +94,11 @@ def attend_many(
     return output
 
 
-def _blocks(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Iterator[Tensor]:
+def _blocks(
+    query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, size: int
+) -> Iterator[Tensor]:
     heads, length = query.shape[1], key.shape[2]
-    kernel, size = _fused, _QUERIES_A_BLOCK
+    kernel = _fused
     if not scoring.is_standard:
         kernel, size = _explicit, max(1, min(size, _SCORES_A_BLOCK // (heads * length)))
     start = length - query.shape[2]

@@ -8,14 +8,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...core.devices import has_native_bfloat16
 from .anatomy import measure_norm
 
 Kernel = Callable[[Tensor], Tensor]
 Speedups = dict[nn.Module, Kernel]
 
+# A second copy of the weights in oneDNN's own layout saves reordering them for each batch.
+_MOST_BYTES_REPACKED = 2 << 30
+_ROWS_EXPECTED = 1024
+
 
 def find_speedups(blocks: nn.Module) -> Speedups:
-    found = {module: _onednn_linear(module) or _fused_norm(module) for module in blocks.modules()}
+    repack = sum(each.nbytes for each in blocks.parameters()) <= _MOST_BYTES_REPACKED
+    found = {
+        module: _onednn_linear(module, repack) or _fused_norm(module) for module in blocks.modules()
+    }
     return {module: kernel for module, kernel in found.items() if kernel}
 
 
@@ -34,20 +42,24 @@ def applied(speedups: Speedups) -> Iterator[None]:
                 vars(module)["forward"] = forward
 
 
-def _onednn_linear(module: nn.Module) -> Kernel | None:
+def _onednn_linear(module: nn.Module, repack: bool) -> Kernel | None:
     """torch gives float32 products to MKL, which is much slower than oneDNN on AMD's CPUs."""
     if type(module) is not nn.Linear or type(module.weight) is not nn.Parameter:
         return None
-    weight, bias = module.weight, module.bias
-    if not (weight.is_cpu and weight.dtype == torch.float32 and _has_onednn()):
+    weight, bias = module.weight.detach(), module.bias
+    if not (weight.is_cpu and _onednn_takes(weight.dtype)):
         return None
+    if repack:
+        weight = torch.ops.mkldnn._reorder_linear_weight(weight, _ROWS_EXPECTED)
     return lambda x: torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def _has_onednn() -> bool:
-    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and hasattr(
-        torch.ops.mkldnn, "_linear_pointwise"
-    )
+def _onednn_takes(dtype: torch.dtype) -> bool:
+    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if not (is_x86 and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")):
+        return False
+    native = dtype == torch.bfloat16 and has_native_bfloat16(torch.device("cpu"))
+    return native or dtype == torch.float32
 
 
 def _fused_norm(module: nn.Module) -> Kernel | None:

@@ -50,6 +50,7 @@ class TorchEngine:
         if limit := _row_limit(self._model.config):
             self._budget = min(self._budget, limit)
             self._longest_batched = min(limit, info.rope_limit or limit)
+        self._first_budget = self._budget
 
     def weights(self) -> VerifierWeights:
         return self._weights
@@ -120,6 +121,7 @@ class TorchEngine:
             size = walk.next_size(self._budget)
             smaller = size // 2
             if smaller < _FEWEST_TOKENS or walk.next_size(smaller) == size:
+                self._budget = self._first_budget  # The sample was too large, not the batches.
                 return iter([(index, Failure("out of memory")) for index in walk.skip()])
             self._budget = smaller
             warn(f"Out of memory. Going on with batches of {smaller:,} tokens.")

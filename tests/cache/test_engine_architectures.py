@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from draftcache.cache.verifier import VerifierWeights
+from draftcache.cache.engines.anatomy import anatomy_of
+from draftcache.cache.engines.weights import weights_of_checkpoint
+from draftcache.cache.verifier import VerifierWeights, describe_verifier
 from support import verifiers
 
 # Branches of branches, one-token segments, and two long samples that share nothing.
@@ -24,6 +26,13 @@ def test_taps_and_logits_are_the_models_own(name, tmp_path):
     weights = VerifierWeights.from_bytes(engine.weights().to_bytes())
     model = verifiers.plain_model(folder)
     verifiers.assert_matches_plain_passes(dict(results), weights, model, segments)
+    from_files = weights_of_checkpoint(describe_verifier(str(folder))[0], False)
+    assert from_files.to_bytes() == weights.to_bytes()
+    residual = 1e-3 * torch.randn(1, 5, 64) + 1e-3  # Small and off centre: eps and the kind show.
+    with torch.no_grad():
+        torch.testing.assert_close(
+            weights.normalize(residual), anatomy_of(model).final_norm(residual)
+        )
     assert torch.equal(weights.embedding, model.get_input_embeddings().weight)
     assert weights.tied == (
         model.get_output_embeddings().weight is model.get_input_embeddings().weight

@@ -66,7 +66,8 @@ def _report_lines(
     yield from report.sample_lines(report.max_length)
 
     lengths = report.lengths
-    yield f"\nTokens a sample: {lengths.shortest:,} to {lengths.longest:,}, median {lengths.median:,}"
+    span = f"{lengths.shortest:,} to {lengths.longest:,} tokens"
+    yield f"\nSamples by length ({span}, median {lengths.median:,}):"
     tallest = max(each.samples for each in lengths.histogram)
     for each in lengths.histogram:
         bar = "█" * -(-each.samples * _BAR_WIDTH // tallest)

@@ -7,7 +7,7 @@ import msgspec
 
 from ..core.options import Options, option
 
-DEFAULT_MAX_LENGTH = 4096
+DEFAULT_MAX_LENGTH = 8192
 
 
 class PrepareOptions(Options, frozen=True, kw_only=True):

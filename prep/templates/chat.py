@@ -92,7 +92,8 @@ class _Masker:
         self._threader = Threader(Turns(self.render, self._dialect, endings))
         (probe,) = self._threader.threads([probes.ASKS, probes.ANSWERS], None)
         self._encoder = Encoder(tokenizer, probe.text)
-        self._always_merges = self._encoder.continuations(probe.text)(*probe.answers[0]) is None
+        start, ordinary = probe.answers[0][0], probe.text.replace(probes.ANSWER, "the")
+        self._always_merges = self._encoder.continuations(ordinary)(start, len(ordinary)) is None
 
     def prompt_ids(self, messages: Sequence[Message], tools: Tools) -> list[int]:
         written = [self._dialect.write(message) for message in self._admit(messages)]
@@ -149,7 +150,11 @@ def _with_reasoning_apart(message: Message, dialect: Dialect) -> Message:
     if dialect.reasoning in ("inline", "unknown"):
         return message
     reasoning, closed, text = message.content.partition(END_THINK)
-    if not (reasoning.lstrip().startswith(THINK) and (closed or message.finish_reason)):
+    # Where the prompt opens the block, a model's own output has only the closing tag.
+    opened = reasoning.lstrip().startswith(THINK) or (
+        closed and dialect.reasoning == "after prompt"
+    )
+    if not (opened and (closed or message.finish_reason)):
         return message
     reasoning = reasoning.lstrip().removeprefix(THINK).strip("\n")
     return replace(

@@ -8,6 +8,7 @@ from ..tokenizer import Tokenizer
 from .rendering import Refusal
 
 _REMEMBERED_CHARACTERS = 500_000
+_NEAR = 100  # Characters.
 _INERT = "\ue000"  # A private-use character, which no tokenizer has learnt to merge.
 
 
@@ -47,7 +48,8 @@ class Encoder:
 
         def continuation(start: int, stop: int) -> list[int] | None:
             seam = seams[bisect_right(seams, start, key=lambda span: span[1]) - 1][0]
-            return _beyond(self.encode(text[seam:start]), self.encode(text[seam:stop]))
+            left = seam if start - seam < _NEAR else _word_before(text, seam, start)
+            return _beyond(self.encode(text[left:start]), self.encode(text[left:stop]))
 
         return continuation
 
@@ -80,6 +82,12 @@ class Encoder:
         rest = self._tokenize(token + "a b")
         lefts = ("a", "a ", "a\n", token)
         return all(self._tokenize(x + token + "a b") == self._tokenize(x) + rest for x in lefts)
+
+
+def _word_before(text: str, seam: int, start: int) -> int:
+    """Where no seam is near, an earlier word serves: merges don't reach across many words."""
+    left = max(seam, *(text.rfind(space, seam, start - _NEAR // 2) for space in " \n"))
+    return seam if text[left:start].isspace() else left
 
 
 def _beyond(head: list[int], whole: list[int]) -> list[int] | None:

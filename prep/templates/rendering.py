@@ -8,6 +8,7 @@ import jinja2
 from jinja2 import meta, nodes
 
 from ...core.errors import DraftcacheError, UsageError
+from .sandbox import sandbox
 from .spec import TemplateSpec
 
 Written: TypeAlias = dict[str, Any]
@@ -29,22 +30,19 @@ class Refusal(DraftcacheError):
 
 class Renderer:
     def __init__(self, text: str, spec: TemplateSpec, special_tokens: Mapping[str, Any]) -> None:
-        # transformers has no public way to set the clock, so this is one level below its API.
-        from transformers.utils.chat_template_utils import _compile_jinja_template
-
         if taken := [name for name in _OWN_VARIABLES if name in spec.arguments]:
             raise UsageError(
                 f"--template-arg can't set {taken[0]}.", "It is set from each conversation."
             )
         try:
-            self._template: jinja2.Template = _compile_jinja_template(text)
+            self._syntax = sandbox().parse(text)
+            self._template = sandbox().from_string(self._syntax)
         except jinja2.TemplateSyntaxError as error:
             raise DraftcacheError(
                 f"The chat template is not valid Jinja: {error.message} (line {error.lineno}).",
                 ANOTHER_TEMPLATE,
             ) from error
         self.text = text
-        self._syntax = self._template.environment.parse(text)
         self._variables = {
             **special_tokens,
             "documents": None,
@@ -63,15 +61,15 @@ class Renderer:
         """The names that the template may read from outside."""
         return meta.find_undeclared_variables(self._syntax)
 
-    def watched_phrases(self) -> tuple[str, ...]:
+    def watched_phrases(self) -> set[str]:
         """The marks that the template looks for in a text, such as `/no_think` or `</think>`."""
-        texts = {node.value for node in _operands(self._syntax) if isinstance(node, nodes.Const)}
+        texts = [node.value for node in _operands(self._syntax) if isinstance(node, nodes.Const)]
         # Roles and field names are plain words. Separators have no letters.
-        return tuple(
+        return {
             text
             for text in texts
             if isinstance(text, str) and not text.isidentifier() and any(map(str.isalpha, text))
-        )
+        }
 
     def _render(self, messages: list[Written], tools: Tools, add_generation_prompt: bool) -> str:
         try:

@@ -6,7 +6,7 @@ from functools import cache
 from ..conversation import Message
 from . import probes
 from .rendering import Refusal, Tools, Written
-from .turns import Turn, Turns
+from .turns import NO_REASONING, Turn, Turns
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Thread:
     repairs: set[str] = field(default_factory=set)
 
     def add(self, turn: Turn) -> None:
-        self.text = turn.prompt + turn.answer
+        self.text = turn.prompt + turn.text + turn.stop
         self.answers.append((len(turn.prompt), len(self.text)))
         self.repairs |= turn.repairs
 
@@ -72,20 +72,27 @@ class Threader:
         outline, stand_in = written[:last], self._write(probes.ANSWERS)
         for place in earlier:
             outline[place] = stand_in
-        *gaps, last_gap = self._turns.turn(outline, probes.ANSWERS, tools).prompt.split(
-            self._model.answer
-        )
-        if len(gaps) != len(earlier) or not all(gap.endswith(self._headers) for gap in gaps):
+        gaps = self._context(outline, tools).split(self._model.text)
+        if len(gaps) != len(places) or not all(gap.endswith(self._headers) for gap in gaps):
             return None
-        thread, pieces, length = Thread(), [], 0
-        for gap, place in zip(gaps, earlier, strict=True):
-            _, answer, repairs = self._alone(messages[place], tools)
-            pieces += [gap, answer]
-            thread.answers.append((length + len(gap), length := length + len(gap) + len(answer)))
-            thread.repairs |= repairs
+        thread, pieces, length = Thread(), [gaps[0]], len(gaps[0])
+        for place, gap in zip(earlier, gaps[1:], strict=True):
+            turn = self._alone(messages[place], tools)
+            if not gap.startswith(turn.stop):
+                return None
+            pieces += [turn.text, gap]
+            thread.answers.append((length, length + len(turn.text) + len(turn.stop)))
+            thread.repairs |= turn.repairs
+            length += len(turn.text) + len(gap)
         turn = self._turns.turn(written[:last], messages[last], tools)
         thread.add(turn)
-        return thread if turn.prompt == "".join([*pieces, last_gap]) else None
+        return thread if turn.prompt == "".join(pieces) else None
+
+    def _context(self, history: list[Written], tools: Tools) -> str:
+        """What comes before a plain answer: the prompt, unless that asks for reasoning."""
+        if NO_REASONING in self._model.repairs:
+            return self._turns.turn(history, probes.ANSWERS, tools).prompt
+        return self._render.prompt(history, tools)
 
     def _alone(self, answer: Message, tools: Tools) -> Turn:
         """The answer as the model would write it at the start of a conversation."""
@@ -97,7 +104,7 @@ class Threader:
             or text != text.strip()
         ):
             return self._turns.turn(self._turns.opening, answer, tools)
-        return self._model._replace(answer=self._model.answer.replace(probes.ANSWER, text))
+        return self._model._replace(text=self._model.text.replace(probes.ANSWER, text))
 
     def _may_append(self, messages: list[Message], tools: Tools) -> bool:
         if any(phrase in each.content for phrase in self._watched for each in messages):

@@ -20,8 +20,10 @@ TEXT_CHANGED = "answer text that the template changes"
 
 class Turn(NamedTuple):
     prompt: str
-    answer: str
-    repairs: frozenset[str] = frozenset()
+    text: str
+    stop: str
+    """The end of the answer, up to and including its stop token."""
+    repairs: frozenset[str]
 
 
 class Turns:
@@ -54,14 +56,14 @@ class Turns:
             repairs.add(REASONING_DROPPED)
         if answer.content.strip() not in text:
             repairs.add(TEXT_CHANGED)
-        return Turn(prompt, text + ("" if answer.finish_reason else stop), frozenset(repairs))
+        return Turn(prompt, text, "" if answer.finish_reason else stop, frozenset(repairs))
 
     def _unfinished(self, history: list[Written], answer: Message, tools: Tools) -> Turn:
         """An answer that a token limit cut off ends on its last word, even inside its reasoning."""
         field = "content" if answer.content else "reasoning_content"
         marked = {field: (getattr(answer, field) or "") + probes.ANSWER}
         turn = self.turn(history, replace(answer, finish_reason=None, **marked), tools)
-        return turn._replace(answer=turn.answer.rpartition(probes.ANSWER)[0])
+        return turn._replace(text=turn.text.rpartition(probes.ANSWER)[0], stop="")
 
     def _transcript(self, history: list[Written], answer: Message, tools: Tools) -> tuple[str, str]:
         """The conversation up to the answer's ending, and the ending as the model emits it."""

@@ -1,0 +1,111 @@
+"""`regenerate` against vLLM's own OpenAI server, on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+from contextlib import suppress
+
+import httpx
+import pytest
+
+from support import tiny
+from support.commands import run, summary
+from support.corpora import SMOLLM
+from support.environments import VLLM_ENV, VLLM_PYTHON
+
+KEY = "sk-loopback-0123456789"
+CONTEXT = 128
+ROWS = [
+    {"id": "short", "prompt": "What is the capital of France?"},
+    {"id": "long", "prompt": "Explain how a rainbow forms.", "response": "An old answer."},
+    {"id": "two turns", "turns": ["What is the capital of Japan?", "And of Italy?"]},
+    {"id": "too long", "prompt": "word " * CONTEXT},
+]
+
+
+@pytest.fixture(scope="module")
+def endpoint(tmp_path_factory):
+    assert VLLM_PYTHON.exists(), f"{VLLM_PYTHON} is missing: `make test-interop` installs it"
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    flags = (
+        f"--model {SMOLLM} --host 127.0.0.1 --port {port} --api-key {KEY} --dtype float32 "
+        f"--enforce-eager --max-model-len {CONTEXT} --kv-cache-memory-bytes {1 << 28}"
+    )
+    log = tmp_path_factory.mktemp("vllm") / "server.log"
+    with log.open("w") as output:
+        server = subprocess.Popen(
+            [VLLM_PYTHON, "-m", "vllm.entrypoints.openai.api_server", *flags.split()],
+            env=os.environ | VLLM_ENV | {"TORCHDYNAMO_DISABLE": "1"},
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    try:
+        deadline = time.monotonic() + 900
+        while not is_up(f"http://127.0.0.1:{port}/health"):
+            assert server.poll() is None, log.read_text()[-6000:]
+            assert time.monotonic() < deadline, log.read_text()[-6000:]
+            time.sleep(1)
+        yield f"http://127.0.0.1:{port}/v1"
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)  # Its engine is a process of its own.
+        server.wait()
+
+
+def is_up(url):
+    with suppress(httpx.TransportError):
+        return httpx.get(url, trust_env=False).is_success
+    return False
+
+
+@pytest.fixture
+def arguments(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+
+    def build(rows=ROWS, name="out.jsonl"):
+        source = tiny.write_jsonl(tmp_path / "in.jsonl", rows)
+        return "regenerate", source, "--model", SMOLLM, "--out", tmp_path / name
+
+    return build
+
+
+def rows_of(path):
+    return [json.loads(line) for line in path.open()]
+
+
+def test_the_server_and_the_local_model_write_the_same_file(endpoint, arguments, tmp_path):
+    served = summary(*arguments(), "--max-new-tokens", 16, "--endpoint", endpoint)
+    assert (served["kept"], served["reasons"]) == (3, {"refused by the server": 1})
+    short, long, two_turns = rows = rows_of(tmp_path / "out.jsonl")
+    assert "Paris" in short["messages"][1]["content"]
+    assert "finish_reason" not in short["messages"][1]
+    assert long["messages"][1]["finish_reason"] == "length"
+    assert "Rome" in two_turns["messages"][3]["content"]
+
+    flags = "--max-new-tokens", 16, "--compute-dtype", "float32"
+    summary(*arguments(ROWS[:3], "local.jsonl"), *flags)
+    assert rows_of(tmp_path / "local.jsonl") == rows
+
+
+def test_a_limit_beyond_the_servers_context_cuts_at_its_end(endpoint, arguments, tmp_path):
+    prompt = "word " * (CONTEXT - 48) + "Now explain at length how a rainbow forms."
+    summary(*arguments([{"prompt": prompt}]), "--endpoint", endpoint)
+    assert rows_of(tmp_path / "out.jsonl")[0]["messages"][1]["finish_reason"] == "length"
+
+
+def test_mistakes_stop_the_run_with_the_servers_reason(endpoint, arguments, monkeypatch):
+    def complaint(*flags, rows=ROWS):
+        return run(*arguments(rows), "--endpoint", endpoint, *flags, status=1).stderr
+
+    assert "`other` does not exist" in complaint("--model", "other")
+    assert "top_k" in complaint("--request-arg", "top_k=-5")
+    tool = {"name": "add", "parameters": {"type": "object", "properties": {}}}
+    assert "Restart the server" in complaint(rows=[{"prompt": "Add.", "tools": [tool]}])
+    monkeypatch.setenv("OPENAI_API_KEY", "wrong")
+    assert "OPENAI_API_KEY was refused" in complaint()

@@ -66,6 +66,14 @@ def claim_cache(store: Store, wanted: CacheManifest, *, overwrite: bool) -> Cach
     return claim(store, wanted, overwrite=True)
 
 
+def require_unreplaced(store: Store, origin: str) -> None:
+    if CacheManifest.read(store).origin != origin:
+        raise DraftcacheError(
+            f"Another run has overwritten {store} with other inputs since this one began.",
+            "Give each run an --out of its own.",
+        )
+
+
 def _has_lost_manifest(store: Store, wanted: CacheManifest) -> bool:
     """A commit record's `origin` proves what the manifest said."""
     with suppress(DamageError):

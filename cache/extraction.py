@@ -14,6 +14,7 @@ from .options import ExtractOptions
 from .output import Output
 from .request import Request
 from .summary import CacheSummary
+from .verifier_files import keep_verifier
 from .writer import ShardDraft
 
 # Samples may be set aside at this rate, and this many more in a burst. Past that, the run stops.
@@ -46,15 +47,14 @@ def extract(
         pending = output.pending(planned.estimated_bytes[options.codec], options.share())
         if pending:
             check_space(store, options.codec, request.sizes(pending))
-        output.keep_verifier(request.verifier_files, lambda: engine().weights().to_bytes())
+        origin, files = output.manifest.origin, request.verifier_files
+        keep_verifier(store, origin, files, lambda: engine().weights().to_bytes())
         if pending:
             try:
                 output.write_shards(_drafts(request, output, pending, engine()), device)
             except TooManyFailures:
                 _give_another_chance(output)
                 raise
-            # Another writer's weights may have landed between ours and their record.
-            output.keep_verifier(request.verifier_files, lambda: engine().weights().to_bytes())
     return planned.after(output, output.finish())
 
 

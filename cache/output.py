@@ -20,15 +20,12 @@ from .manifest import (
     SEAL,
     SHARD_FILES,
     SHARD_RECORDS,
-    VERIFIER_FOLDER,
-    VERIFIER_RECORD,
-    WEIGHTS,
     CacheManifest,
     damage_mark,
     shard_number,
     shard_record,
 )
-from .records import IndexRow, Seal, Shard, ShardRecord, VerifierRecord
+from .records import IndexRow, Seal, Shard, ShardRecord
 from .writer import ShardDraft, write_shard
 
 Result = TypeVar("Result")
@@ -84,32 +81,6 @@ class Output:
         self.store.delete(SEAL)
         self.store.delete(shard_record(number))
         self.shards.pop(number, None)
-
-    def keep_verifier(self, files: dict[str, bytes], weights: Callable[[], bytes]) -> None:
-        """Write whichever of the verifier's files are not there whole."""
-        found = None
-        with suppress(DamageError):
-            found = VerifierRecord.read(self.store, VERIFIER_RECORD, self.manifest.origin)
-        sound = {}
-        for file in [found.weights, *found.files] if found else []:
-            try:
-                file.check(self.store)
-                sound[file.name] = file
-            except DamageError as error:
-                warn(f"{error.cause} It will be rebuilt.")
-        if found and len(sound) == 1 + len(found.files):
-            return
-        named = {VERIFIER_FOLDER + name: data for name, data in sorted(files.items())}
-        record = VerifierRecord(
-            origin=self.manifest.origin,
-            weights=sound.get(WEIGHTS) or write_checked(self.store, WEIGHTS, weights()),
-            files=[
-                sound.get(name) or write_checked(self.store, name, data)
-                for name, data in named.items()
-            ],
-        )
-        if record != found:
-            self.store.write(VERIFIER_RECORD, record.to_bytes())
 
     def finish(self) -> Seal | None:
         """Write the index, if every shard is there. Whoever commits the last one does."""
@@ -176,7 +147,7 @@ class Output:
         )
 
     def _record(self, number: int) -> ShardRecord:
-        return ShardRecord.read(self.store, shard_record(number), self.manifest.origin)
+        return ShardRecord.numbered(self.store, self.manifest, number)
 
     def _numbers(self, pattern: str) -> list[int]:
         numbers = map(shard_number, self.store.glob(pattern))

@@ -13,13 +13,14 @@ from .codecs import CODECS
 from .codecs.base import bytes_of
 from .contents import sample_records, segment_states, stored_segments
 from .destination import check_new_home, check_space, is_begun
-from .manifest import VERIFIER_RECORD, CacheManifest, shard_record
+from .manifest import VERIFIER_RECORD, CacheManifest
 from .options import RecodeOptions
 from .output import Output
 from .records import Shard, ShardRecord, VerifierRecord, read_seal
 from .sizes import Volume, bytes_by_codec
 from .spool import Spool
 from .summary import CacheSummary
+from .verifier_files import keep_verifier
 from .writer import Member, ShardDraft
 
 
@@ -38,7 +39,8 @@ def recode(
     verifier = VerifierRecord.read(source, VERIFIER_RECORD, old.origin)
     wanted, device = _recoded(old, options), pick_device(options.device)
     verifier_bytes = sum(file.size for file in (verifier.weights, *verifier.files))
-    planned = CacheSummary.planned(store, wanted, _volume(shards), verifier_bytes)
+    sizes = bytes_by_codec(_volume(shards), old.state_shape, old.dtype)
+    planned = CacheSummary.planned(store, wanted, _volume(shards), sizes, verifier_bytes)
     if not is_begun(store, wanted):
         check_new_home(store, wanted, planned.space_needed(), overwrite=overwrite)
     output = Output(store, wanted, overwrite=overwrite)
@@ -46,7 +48,8 @@ def recode(
     to_write = _volume([shards[number] for number in pending])
     if pending:
         check_space(store, wanted.codec, bytes_by_codec(to_write, old.state_shape, old.dtype))
-    output.keep_verifier(verifier.read_files(source), lambda: verifier.weights.read(source))
+    files = verifier.read_files(source)
+    keep_verifier(store, output.manifest.origin, files, lambda: verifier.weights.read(source))
 
     def drafts() -> Iterator[ShardDraft]:
         with Progress("Recoding", to_write.stored_tokens, "tokens") as progress:
@@ -85,7 +88,7 @@ def _read_draft(
     source: Store, manifest: CacheManifest, number: int, states: Spool, device: torch.device
 ) -> ShardDraft:
     """A segment's offset in the old file serves as its number."""
-    record = ShardRecord.read(source, shard_record(number), manifest.origin)
+    record = ShardRecord.numbered(source, manifest, number)
     samples = sample_records(source, record)
     segments = stored_segments(samples)
     device = device if CODECS[manifest.codec].LOSSY else torch.device("cpu")

@@ -10,7 +10,14 @@ from ..core.errors import DamageError, DraftcacheError
 from ..core.manifest import Record
 from ..core.store import Store
 from .files import REBUILD, CheckedFile, Span, damaged, must_exist
-from .manifest import SEAL, SHARD_RECORDS, VERIFIER_FOLDER, CacheManifest
+from .manifest import (
+    SEAL,
+    SHARD_RECORDS,
+    VERIFIER_FOLDER,
+    CacheManifest,
+    shard_number,
+    shard_record,
+)
 
 
 class SegmentSpan(Span, frozen=True, array_like=True):
@@ -89,6 +96,13 @@ class ShardRecord(Commit, frozen=True, kw_only=True):
 
     shard: Shard
     rows: list[IndexRow]
+
+    @classmethod
+    def numbered(cls, store: Store, manifest: CacheManifest, number: int) -> Self:
+        record = cls.read(store, shard_record(number), manifest.origin)
+        if shard_number(record.shard.file.name) != number:
+            raise damaged(store, shard_record(number), "it describes another shard")
+        return record
 
 
 class VerifierRecord(Commit, frozen=True, kw_only=True):

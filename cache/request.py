@@ -2,6 +2,7 @@
 
 import json
 
+from ..core.devices import compute_dtype, name_of, pick_device
 from ..core.errors import DraftcacheError
 from ..core.store import Store
 from ..prep.hub_models import model_json, resolve_model
@@ -59,14 +60,18 @@ class Request:
             trust_remote_code=options.trust_remote_code,
         )
 
-    def sizes(self, shards: list[int]) -> dict[str, int]:
-        """The bytes that these shards will take, under each codec."""
-        manifest = self.manifest
-        return bytes_by_codec(self.plan.volume(shards), manifest.state_shape, manifest.dtype)
+    def sizes(self, shards: list[int] | None = None) -> dict[str, int]:
+        """The bytes that these shards will take, or all of them, under each codec."""
+        manifest, asked = self.manifest, self.engine_settings.compute_dtype
+        likely = compute_dtype(
+            pick_device(), manifest.verifier.dtype, stored=manifest.dtype, asked=asked
+        )
+        volume = self.plan.volume(shards)
+        return bytes_by_codec(volume, manifest.state_shape, manifest.dtype, name_of(likely))
 
     def summary(self, store: Store) -> CacheSummary:
         return CacheSummary.planned(
-            store, self.manifest, self.plan.volume(), self._verifier_bytes()
+            store, self.manifest, self.plan.volume(), self.sizes(), self._verifier_bytes()
         )
 
     def _verifier_bytes(self) -> int:

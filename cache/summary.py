@@ -8,7 +8,7 @@ from ..core.store import Store
 from .manifest import CacheManifest
 from .output import Output
 from .records import Seal, SetAside
-from .sizes import Volume, bytes_by_codec
+from .sizes import Volume
 
 
 class CacheSummary(msgspec.Struct, frozen=True, kw_only=True):
@@ -38,7 +38,12 @@ class CacheSummary(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def planned(
-        cls, store: Store, manifest: CacheManifest, volume: Volume, verifier_bytes: int
+        cls,
+        store: Store,
+        manifest: CacheManifest,
+        volume: Volume,
+        sizes: dict[str, int],
+        verifier_bytes: int,
     ) -> Self:
         return cls(
             out=str(store),
@@ -49,7 +54,7 @@ class CacheSummary(msgspec.Struct, frozen=True, kw_only=True):
             tokens=volume.tokens,
             stored_tokens=volume.stored_tokens,
             shards=volume.shards,
-            estimated_bytes=bytes_by_codec(volume, manifest.state_shape, manifest.dtype),
+            estimated_bytes=sizes,
             verifier_bytes=verifier_bytes,
             free_bytes=store.free_bytes(),
         )

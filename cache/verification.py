@@ -149,7 +149,7 @@ class _Audit:
     def _shard_result(self, number: int) -> int | DamageError:
         """How many samples a sound shard holds."""
         try:
-            record = ShardRecord.read(self._store, shard_record(number), self._manifest.origin)
+            record = ShardRecord.numbered(self._store, self._manifest, number)
             if self._seal and self._seal.shards[number] != record.shard:
                 raise damaged(self._store, shard_record(number), f"{SEAL} lists another shard")
             record.shard.file.check_size(self._store)

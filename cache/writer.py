@@ -15,6 +15,7 @@ from torch import Tensor
 from ..core.errors import DraftcacheError
 from ..core.store import Store
 from .codecs import CODECS, Codec, open_codec
+from .destination import require_unreplaced
 from .files import CheckedFile, Span, checksum
 from .manifest import CacheManifest, shard_file, shard_record
 from .records import IndexRow, SampleRecord, SegmentSpan, SetAside, Shard, ShardRecord
@@ -90,6 +91,7 @@ def write_shard(
 
 
 def _commit(store: Store, number: int, record: ShardRecord) -> Shard:
+    require_unreplaced(store, record.origin)
     if store.create(shard_record(number), record.to_bytes()):
         return record.shard
     winner = ShardRecord.read(store, shard_record(number), record.origin).shard

@@ -53,8 +53,10 @@ class Whitening:
     def _rotate(self, vectors: Tensor) -> Tensor:
         """Each vector is folded into a matrix and turned from both sides. Its own inverse."""
         matrices = vectors.reshape(-1, len(self._left), len(self._right))
-        with torch.autocast(vectors.device.type, enabled=False):  # A caller's would cost bits.
-            turned = torch.bmm(self._left.expand(len(matrices), -1, -1), matrices @ self._right)
+        # With `out`, a caller's autocast can't lower the precision.
+        half, turned = matrices.new_empty(matrices.shape), matrices.new_empty(matrices.shape)
+        torch.matmul(matrices, self._right, out=half)
+        torch.bmm(self._left.expand(len(matrices), -1, -1), half, out=turned)
         return turned.view(vectors.shape)
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...core.console import note, warn
-from ...core.devices import compute_dtype, pick_device
+from ...core.devices import compute_dtype, name_of, pick_device
 from ...core.errors import DraftcacheError
 from ..verifier import VerifierInfo, VerifierWeights
 from .batching import Forward, Walk, input_device
@@ -42,8 +42,8 @@ class TorchEngine:
         self._weights = weights_of_model(self._model, info, settings.trust_remote_code)
         self._stock = Forward(self._model, layers)
         self.method, objection = choose_method(self._stock, info.vocab_size)
-        if objection:
-            note(f"{info.model} runs {self.method.name}. It can't be packed: {objection}.")
+        why = f" It can't be packed: {objection}." if objection else ""
+        note(f"The verifier runs on {device} in {name_of(dtype)}, {self.method.name}.{why}")
         default = _CPU_BATCH_TOKENS if device.type == "cpu" else _GPU_BATCH_TOKENS
         self._budget = settings.batch_tokens or default
         self._longest_batched = info.rope_limit

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -13,6 +14,7 @@ from .store import Store
 
 MANIFEST = "manifest.json"
 _FORMAT_PREFIX = "draftcache."
+_ENDING = re.compile(rb'\n "checksum": "[0-9a-f]{64}"\n}\n$')
 _RESTORE = "Restore it from a copy, or make the output again with --overwrite."
 
 
@@ -75,7 +77,12 @@ class Manifest(Record, frozen=True, kw_only=True):
 
 AnyManifest = TypeVar("AnyManifest", bound=Manifest)
 
-_KINDS = {"prepared": "prepared data", "cache": "a cache", "run": "a training run"}
+_KINDS = {
+    "selection": "a selection",
+    "prepared": "prepared data",
+    "cache": "a cache",
+    "run": "a training run",
+}
 
 
 def kind_of(store: Store) -> str:
@@ -157,15 +164,14 @@ def _manifest_bytes(store: Store) -> bytes:
 
 
 def _checked_fields(data: bytes, where: str) -> dict[str, Any]:
+    # Our files start in one way and end in another, so a flipped bit or a cut leaves one of them.
+    start = f'{{\n "format": "{_FORMAT_PREFIX}'.encode()
+    if not (start.lstrip(b"{\n ") in data or start.startswith(data) or _ENDING.search(data)):
+        raise DraftcacheError(f"{where} was not written by draftcache.", "Use another folder.")
     try:
         fields = json.loads(data)
     except ValueError as error:
         raise DamageError(f"{where} is damaged: it is not valid JSON.", _RESTORE) from error
-    # One flipped bit can spoil the format's name or the checksum's key, but not both.
-    if not isinstance(fields, dict) or not (
-        str(fields.get("format")).startswith(_FORMAT_PREFIX) or "checksum" in fields
-    ):
-        raise DraftcacheError(f"{where} was not written by draftcache.", "Use another folder.")
-    if fields.pop("checksum", None) != fingerprint(fields):
+    if not isinstance(fields, dict) or fields.pop("checksum", None) != fingerprint(fields):
         raise DamageError(f"{where} is damaged: its checksum does not match.", _RESTORE)
     return fields

@@ -121,7 +121,7 @@ class Teacher:
             chunk = slice(start, start + size)
             target = self._target(batch, rows[chunk], exact=not learning)
             logits = inputs[chunk] @ matrix.T
-            hits[chunk] = logits.argmax(-1) == target.best
+            hits[chunk] = _top(logits) == target.best
             losses, gradient = self._divergence(logits, target)
             total += losses @ weights[chunk]
             if learning:
@@ -136,15 +136,23 @@ class Teacher:
         final = batch.final[distinct].to(self._dtype)
         if exact:
             whole = self._whole.logits(final)
-            logits, best = whole[:, self._vocabulary], self._draft_id[whole.argmax(-1)]
+            logits, best = whole[:, self._vocabulary], self._draft_id[_top(whole)]
         else:
             # The whole vocabulary would cost more than the drafter. Where the data's own token is
             # outside the draft's, the verifier's top token is taken to be outside too.
             logits = self._narrow.logits(final)
-            best = logits.argmax(-1).where(self._draft_id[batch.input_ids[distinct + 1]] >= 0, -1)
+            best = _top(logits).where(self._draft_id[batch.input_ids[distinct + 1]] >= 0, -1)
         log_p = logits.log_softmax(-1, dtype=torch.float32)
         p = log_p.exp()
-        return Target(p[repeats], -torch.linalg.vecdot(p, log_p)[repeats], best[repeats])
+        return Target(
+            p.index_select(0, repeats), -torch.linalg.vecdot(p, log_p)[repeats], best[repeats]
+        )
+
+
+def _top(logits: Tensor) -> Tensor:
+    if not logits.is_cpu:
+        return logits.argmax(-1)
+    return torch.from_numpy(logits.float().numpy().argmax(-1))  # Vectorised, as torch's is not.
 
 
 def _rows_a_chunk(head: Tensor) -> int:

@@ -57,6 +57,8 @@ class RunManifest(Manifest, frozen=True, kw_only=True):
     steps: int
     init: str | None
     """A fingerprint of the weights that training started from."""
+    own_ends: tuple[str, ...]
+    """The embedding and the head, where they are not the verifier's."""
     caches: tuple[str, ...]
     """Their fingerprints."""
     cache_locations: tuple[str, ...]

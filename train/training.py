@@ -98,6 +98,7 @@ def _train(
         recipe=recipe,
         steps=schedule.steps,
         init=init.fingerprint() if init else None,
+        own_ends=drafter.own_ends(verifier),
         caches=tuple(cache.fingerprint for cache in corpus.caches),
         cache_locations=tuple(corpus.names),
         verifier=corpus.verifier,

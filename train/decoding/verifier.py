@@ -1,6 +1,7 @@
 """A verifier that reads one sequence a few tokens at a time, and can take tokens back."""
 
 import copy
+import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,9 @@ class Verifier:
         self._model, self._taps = model, taps
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
+        # Newer transformers renamed it.
+        is_new = "cache" in inspect.signature(model.forward).parameters
+        self._cache_argument = "cache" if is_new else "past_key_values"
         kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
         self._can_crop = kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
         self.reset()
@@ -38,12 +42,8 @@ class Verifier:
     def read(self, tokens: Tensor, logits: int = 1) -> Reading:
         """Go on with these tokens, and give the logits after the last few."""
         with capture(self._model, self._taps) as seen:
-            output = self._model(
-                input_ids=tokens[None],
-                past_key_values=self._cache,
-                use_cache=True,
-                logits_to_keep=logits,
-            )
+            cache = {self._cache_argument: self._cache}
+            output = self._model(tokens[None], use_cache=True, logits_to_keep=logits, **cache)
         found = output.logits[0, -logits:].float()
         return Reading(found.to(self.device), seen.taps[0].to(self.device))
 

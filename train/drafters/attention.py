@@ -138,6 +138,10 @@ class Attention(nn.Module):
 
 def _masked_attention(queries: Tensor, seen: KeysValues, mask: Tensor) -> Tensor:
     """[queries, heads, head_dim] in and out."""
+    if queries.is_cpu and queries.dtype != torch.float32:  # Its 16-bit kernel is the slower one.
+        with torch.autocast("cpu", enabled=False):
+            wide = KeysValues(*(part.float() for part in seen))
+            return _masked_attention(queries.float(), wide, mask).to(queries.dtype)
     # Key-value heads stand in for the batch, and are shared by a view. With a mask, `enable_gqa`
     # would take CUDA off its fused kernels and onto a dense score matrix.
     grouped = queries.unflatten(1, (seen.keys.shape[1], -1)).permute(1, 2, 0, 3)

@@ -120,6 +120,15 @@ class Drafter(nn.Module, ABC, Generic[Config]):
     def trained_weights(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
+    def own_ends(self, verifier: VerifierWeights) -> tuple[str, ...]:
+        """The embedding and head, where a server can't just take the verifier's in their place."""
+        ours = dict(self.named_parameters())
+        return tuple(
+            name
+            for name, theirs in _shared_with(verifier, self.d2t).items()
+            if ours[name].requires_grad or not torch.equal(ours[name], theirs.to(ours[name]))
+        )
+
     def forward(self, batch: Batch, teacher: Teacher) -> Score:
         if len(batch.anchors):
             return self.loss(batch, teacher)

@@ -1,5 +1,6 @@
 """The shape that all drafters share. Names follow the serving checkpoints' config.json."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -76,11 +77,13 @@ def shape_like(verifier_config: Mapping[str, Any], hidden_size: int) -> dict[str
         return value if isinstance(value, int) and value > 0 else fallback
 
     heads = size("num_attention_heads", max(hidden_size // _FALLBACK_HEAD_DIM, 1))
+    # Servers read EAGLE-3 through LlamaConfig, which needs the heads to divide the hidden size.
+    fitting = max(count for count in range(1, heads + 1) if hidden_size % count == 0)
     return {
         # In a mixture of experts this may be one expert's width, which is too narrow alone.
         "intermediate_size": max(size("intermediate_size", 4 * hidden_size), 2 * hidden_size),
-        "num_attention_heads": heads,
-        "num_key_value_heads": size("num_key_value_heads", heads),
+        "num_attention_heads": fitting,
+        "num_key_value_heads": math.gcd(size("num_key_value_heads", heads), fitting),
         "head_dim": size("head_dim", hidden_size // heads),
         "rms_norm_eps": text.get("rms_norm_eps") or 1e-6,
         "max_position_embeddings": size("max_position_embeddings", 32_768),

@@ -35,12 +35,14 @@ class DFlashConfig(DrafterConfig, frozen=True, kw_only=True):
         if self.mask_token_id >= self.vocab_size:
             raise ValueError(f"mask_token_id must be below the vocabulary's {self.vocab_size}")
 
+    def causal(self, layer: int) -> bool:
+        return self.window(layer) is not None if self.is_causal is None else self.is_causal
+
 
 class Block(nn.Module):
     def __init__(self, config: DFlashConfig, layer: int) -> None:
         super().__init__()
-        width, window = config.hidden_size, config.window(layer)
-        causal = window is not None if config.is_causal is None else config.is_causal
+        width, window, causal = config.hidden_size, config.window(layer), config.causal(layer)
         self.input_layernorm = RMSNorm(width, config.rms_norm_eps)
         self.self_attn = Attention(config, width, window=window, causal=causal, head_norms=True)
         self.post_attention_layernorm = RMSNorm(width, config.rms_norm_eps)
@@ -88,7 +90,8 @@ class DFlash(Drafter[DFlashConfig]):
     def unroll(self, batch: Batch, rows: Tensor) -> Tensor:
         """[A, depth, H]. Entry j predicts the token at anchor + j + 1."""
         context = self.remember(batch.taps, batch.input_ids.roll(-1), batch.positions)
-        return self._fill(batch.input_ids[rows], Anchors(rows, batch.positions[rows]), context)
+        anchors = Anchors(rows, batch.positions[rows])
+        return self._fill(batch.input_ids[rows], anchors, context, self.config.block_size)
 
     def loss(self, batch: Batch, teacher: Teacher) -> Score:
         rows = batch.some_anchors(self.config.max_anchors)
@@ -105,11 +108,11 @@ class DFlash(Drafter[DFlashConfig]):
                 f"Ask for at most {self.depth}.",
             )
         self.check_context(context)
-        drafted = self._fill(anchor, Anchors.after(context[0]), context)
-        return choose(self.logits(drafted[0, :count]))
+        # Asked for fewer tokens, servers shorten the block, which changes what its slots see.
+        drafted = self._fill(anchor, Anchors.after(context[0]), context, count + 1)
+        return choose(self.logits(drafted[0]))
 
-    def _fill(self, anchor_tokens: Tensor, anchors: Anchors, context: Context) -> Tensor:
-        size = self.config.block_size
+    def _fill(self, anchor_tokens: Tensor, anchors: Anchors, context: Context, size: int) -> Tensor:
         tokens = anchor_tokens.new_full((len(anchors), size), self.config.mask_token_id)
         tokens[:, 0] = anchor_tokens
         positions = anchors.positions[:, None] + torch.arange(size, device=tokens.device)

@@ -1,0 +1,64 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from draftcache.cli.app import COMMANDS
+from support.commands import run
+
+SCRIPT = """
+import json, sys
+from draftcache.cli import main
+for arguments in json.loads(sys.argv[1]):
+    assert not main(arguments, standalone_mode=False)
+print(json.dumps(sorted(sys.modules)))
+"""
+
+
+def imported_by(*commands):
+    listed = json.dumps(commands, default=str)
+    done = subprocess.run([sys.executable, "-c", SCRIPT, listed], capture_output=True, check=False)
+    assert done.returncode == 0, done.stderr.decode()
+    return set(json.loads(done.stdout.splitlines()[-1]))
+
+
+def test_help_and_select_import_neither_torch_nor_transformers(tmp_path):
+    select = ["select", "draftcache:sample", "--out", tmp_path / "rows.parquet"]
+    modules = imported_by(["--help"], *([name, "--help"] for name in COMMANDS), select)
+    assert "draftcache.prep.selection" in modules
+    assert not modules & {"torch", "transformers"}
+
+
+def test_extract_and_train_import_nothing_that_was_not_asked_for(tiny_prepared, tmp_path):
+    extract = ["extract", tiny_prepared, "--out", tmp_path / "cache"]
+    train = ["train", tmp_path / "cache", "--out", tmp_path / "run", "--max-steps", "1"]
+    modules = imported_by(extract, train)
+    assert "torch" in modules
+    assert not modules & {"datasets", "polars", "ray", "vllm"}
+
+
+def test_a_mistyped_command_gets_a_suggestion():
+    assert "'extract'" in run("extrct", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "select {} --out {}.jsonl",
+        "reproduce {} --out {}.jsonl",
+        "regenerate {} --model {} --out {}.jsonl",
+        "prepare draftcache:sample --model {} --out {}-out",
+        "extract {} --out {}-out",
+        "recode {} --codec q4 --out {}-out",
+        "train {} --out {}-out",
+        "eval {}",
+        "export {} --format hf --out {}-out",
+        "inspect {}",
+        "verify {}",
+    ],
+)
+def test_a_wrong_path_is_named_and_nothing_is_written(command, tmp_path):
+    result = run(*command.replace("{}", str(tmp_path / "missing")).split(), status=1)
+    assert "missing" in result.stderr
+    assert (result.stdout, list(tmp_path.iterdir())) == ("", [])

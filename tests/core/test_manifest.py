@@ -1,0 +1,79 @@
+import json
+from typing import ClassVar
+
+import pytest
+
+from draftcache.core import DamageError, DraftcacheError
+from draftcache.core.manifest import Manifest, claim, kind_of
+from draftcache.core.store import Store
+
+
+class Notes(Manifest, frozen=True, kw_only=True):
+    KIND: ClassVar[str] = "notes"
+    FILES: ClassVar[tuple[str, ...]] = ("note-*.txt",)
+    INFORMATIVE: ClassVar[tuple[str, ...]] = ("source.path",)
+
+    source: dict[str, str]
+    pages: int = 1
+
+
+class LaterNotes(Notes, frozen=True, kw_only=True):
+    VERSION: ClassVar[int] = 2
+
+
+NOTES = Notes(source={"path": "here", "hash": "ab"})
+
+
+def test_every_flipped_bit_and_every_cut_is_noticed():
+    data = NOTES.to_bytes()
+    assert Notes.from_bytes(data, "it") == NOTES
+    flips = (
+        data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :]
+        for at in range(len(data))
+        for bit in range(8)
+    )
+    for damaged in (*flips, *(data[:size] for size in range(len(data) - 1))):
+        with pytest.raises(DamageError):
+            Notes.from_bytes(damaged, "it")
+
+
+def test_a_newer_version_is_refused_by_name():
+    with pytest.raises(DraftcacheError, match="version 2 of the notes format"):
+        Notes.from_bytes(LaterNotes(source={}).to_bytes(), "it")
+
+
+def test_the_same_inputs_resume_wherever_they_now_lie(tmp_path):
+    claim(Store(tmp_path), NOTES)
+    (tmp_path / "note-1.txt").write_text("work")
+    assert claim(Store(tmp_path), Notes(source={"path": "moved", "hash": "ab"})) == NOTES
+    assert (tmp_path / "note-1.txt").exists()
+    assert kind_of(Store(tmp_path)) == "notes"
+
+
+def test_other_inputs_are_named_and_overwrite_spares_the_users_files(tmp_path):
+    claim(Store(tmp_path), NOTES)
+    for name in ("note-1.txt", "mine.txt"):
+        (tmp_path / name).write_text("text")
+    other = Notes(source={"path": "here", "hash": "cd"}, pages=2)
+    with pytest.raises(
+        DraftcacheError, match=r'source.hash was "ab", and is now "cd"; pages was 1'
+    ):
+        claim(Store(tmp_path), other)
+    assert claim(Store(tmp_path), other, overwrite=True) == other
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["manifest.json", "mine.txt"]
+
+
+@pytest.mark.parametrize("text", ['{"name": "an app"}', "[]", "not JSON", '{"checksum": "ab"}'])
+def test_a_manifest_of_someone_elses_is_never_replaced(tmp_path, text):
+    (tmp_path / "manifest.json").write_text(text)
+    with pytest.raises(DraftcacheError):
+        claim(Store(tmp_path), NOTES, overwrite=True)
+    assert (tmp_path / "manifest.json").read_text() == text
+
+
+def test_a_damaged_manifest_of_ours_can_be_replaced(tmp_path):
+    (tmp_path / "manifest.json").write_bytes(NOTES.to_bytes()[:60])
+    with pytest.raises(DamageError):
+        claim(Store(tmp_path), NOTES)
+    claim(Store(tmp_path), NOTES, overwrite=True)
+    assert json.loads((tmp_path / "manifest.json").read_text())["pages"] == 1

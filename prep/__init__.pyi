@@ -7,3 +7,7 @@ from .selection import select as select
 from .regeneration.options import RegenerateOptions as RegenerateOptions
 from .regeneration.regenerating import RegenerateSummary as RegenerateSummary
 from .regeneration.regenerating import regenerate as regenerate
+from .prepared import verify_prepared as verify_prepared
+from .reproduction import ReproduceSummary as ReproduceSummary
+from .selection_file import SelectSummary as SelectSummary
+from .selection_check import verify_selection as verify_selection

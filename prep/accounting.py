@@ -22,7 +22,7 @@ class Rejection(msgspec.Struct, frozen=True):
     """A sentence about this row, with the remedy if there is one."""
 
     def __str__(self) -> str:
-        return f"{self.place} ({self.reason}): {self.detail}"
+        return f"{self.place}, {self.reason}: {self.detail}"
 
 
 class Counts(msgspec.Struct, frozen=True, kw_only=True):

@@ -50,7 +50,7 @@ def read_mapping(path: Path) -> Mapping:
     lines = None
     if data.startswith(b"\x93NUMPY"):
         numbers = _from_npy(path, data)
-    elif path.suffix.lower() == ".bin" or (text := _as_text(data)) is None:
+    elif (text := _as_text(data, path.suffix.lower())) is None:
         numbers = _from_int32(path, data)
     else:
         numbers, lines = _from_text(path, text)
@@ -96,10 +96,11 @@ def _from_npy(path: Path, data: bytes) -> Numbers:
     return numbers
 
 
-def _as_text(data: bytes) -> str | None:
+def _as_text(data: bytes, suffix: str) -> str | None:
     encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     text = data.decode(encoding, errors="replace")
-    return None if "\0" in text else text
+    is_binary = suffix == ".bin" or ("\0" in text and suffix not in (".txt", ".csv", ".tsv"))
+    return None if is_binary else text
 
 
 def _from_text(path: Path, text: str) -> tuple[Numbers, Sequence[int]]:

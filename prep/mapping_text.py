@@ -14,6 +14,7 @@ from ..core.errors import DraftcacheError
 Row = tuple[int, list[str]]  # A line's number, and its cells.
 
 _NUMBER = re.compile(r"[-+]?(\d{1,30}(\.\d*)?|\.\d+)(e[-+]?\d{1,2})?", re.IGNORECASE | re.ASCII)
+_DIGITS = re.compile(rf"{_NUMBER.pattern}|\d[\d\s.,']*", re.IGNORECASE)  # Also 1 200 and 1,200.
 _MEANT_AS_NUMBER = re.compile(r"[-+.\d]|(nan|inf|null|none)$", re.IGNORECASE)
 _ROW_HEADING = re.compile(
     r"((source|src|original|dataset) )?row( ?(number|num|no|id|index|idx))?s?"
@@ -36,7 +37,8 @@ def column_of_numbers(path: Path, text: str) -> Iterator[tuple[int, str]]:
     """Each entry as it is written, with its line."""
     if text.lstrip().startswith(("[", "{")):
         raise DraftcacheError(f"The mapping {path} seems to be JSON.", "Write one number a line.")
-    rows = _rows(path, text, _delimiter(path, text))
+    delimiter = _delimiter(path, text)
+    rows = _rows(path, text, delimiter)
     sample = list(islice(rows, _ROWS_TO_JUDGE_BY))
     headings: list[str] = []
     while sample and _is_heading(sample[0][1]):  # A title may stand above the header.
@@ -47,14 +49,15 @@ def column_of_numbers(path: Path, text: str) -> Iterator[tuple[int, str]]:
     width = len(headings) or len(sample[0][1])
     for line, cells in chain(sample, rows):
         # Read as two cells, 1,234 would silently become row 1.
-        if len(cells) > width and _NUMBER.fullmatch("".join(cells)):
-            yield line, ",".join(cells)
+        if any(cells[width:]) and (headings or _NUMBER.fullmatch("".join(cells))):
+            yield line, delimiter.join(cells)
         else:
             yield line, cells[column] if column < len(cells) else ""
 
 
 def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    lines = (line.strip(" \n") for line in io.StringIO(text, newline=None))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:
             cells = [cell.strip().strip("\ufeff\x1a") for cell in row]
@@ -71,10 +74,9 @@ def _delimiter(path: Path, text: str) -> str:
 
     def lines_split(delimiter: str) -> int:
         sample = islice(_rows(path, text, delimiter), _ROWS_TO_JUDGE_BY)
-        return sum(any(map(_NUMBER.fullmatch, cells)) for _, cells in sample)
+        return sum(len(cells) > 1 and any(map(_DIGITS.fullmatch, cells)) for _, cells in sample)
 
-    present = [delimiter for delimiter in _DELIMITERS if delimiter in text]
-    return max([*present, ","], key=lines_split)
+    return max(_DELIMITERS, key=lines_split)
 
 
 def _is_heading(cells: list[str]) -> bool:
@@ -87,7 +89,7 @@ def _choose_column(path: Path, headings: list[str], sample: list[list[str]]) -> 
     if named := [at for at, name in enumerate(names) if _ROW_HEADING.fullmatch(name)]:
         return _the_one_that_is_no_counter(path, named, sample)
     unnamed = {at for at, name in enumerate(names) if name in ("", "unnamed 0")}
-    numeric = [at for at, cell in enumerate(sample[0]) if _NUMBER.fullmatch(cell)]
+    numeric = [at for at, cell in enumerate(sample[0]) if _DIGITS.fullmatch(cell)]
     numeric = [at for at in numeric if at not in unnamed] or numeric or [0]
     indices = [at for at, name in enumerate(names) if _INDEX_HEADING.fullmatch(name)]
     if len(indices) > 1:

@@ -75,7 +75,7 @@ class Selection:
                 detail = "The row holds token ids and no messages. Only `prepare` takes such rows."
                 yield Rejection(parsed.place, "already tokenised", detail)
             else:
-                repeat = distinct.repeat(parsed.place, parsed.digest)
+                repeat = self.options.dedupe and distinct.repeat(parsed.place, parsed.digest)
                 yield repeat or parsed.with_id(distinct.id_for(parsed.id))
 
     def conversations(self, tally: Tally) -> Iterator[Parsed]:

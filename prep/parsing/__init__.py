@@ -1,5 +1,5 @@
 """One row of JSON in; a normalised conversation, or the reason why there is none, out."""
 
-from .parser import Parsed, Parser, Tokens, digest_of
+from .parser import Parsed, Parser, Tokens
 
-__all__ = ["Parsed", "Parser", "Tokens", "digest_of"]
+__all__ = ["Parsed", "Parser", "Tokens"]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from .messages import SPEAKERS, TEXTS
 from .values import Fields, Unusable, brief, fields_of, first, fold, is_blank, unwrapped
 
 MESSAGE_LISTS = ("messages", "conversations", "conversation")
@@ -25,6 +26,13 @@ def find_messages(row: Fields, field: str | None) -> list[Any]:
         f"No known field holds messages; the row has {brief(list(row))}. "
         "Name the right one with --messages-field.",
     )
+
+
+def looks_like_message(value: Any) -> bool:
+    """A row may have a `role` or a `from` too, as in role-play data."""
+    names = set(map(fold, value)) if isinstance(value, dict) else set()
+    speaks = names & set(SPEAKERS) and names & {*TEXTS, "tool_calls"}
+    return bool(speaks) and names.isdisjoint(MESSAGE_LISTS)
 
 
 def find_system_prompt(row: Fields) -> str | None:
@@ -93,7 +101,6 @@ def _history(history: Any) -> list[Any]:
 def _as_messages(role: str, value: Any) -> list[Any]:
     """A prompt is text, or a list of messages; so is an answer."""
     listed = unwrapped(value)
-    opens_with_object = isinstance(listed, list) and listed and isinstance(listed[0], dict)
-    if opens_with_object and {"role", "from"} & fields_of(listed[0]).keys():
-        return list(listed)
+    if isinstance(listed, list) and listed and looks_like_message(listed[0]):
+        return listed
     return [{"role": role, "content": value}]

@@ -1,16 +1,18 @@
 """Reads one message, in any of the spellings that data sets use."""
 
 from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, Literal
 
 from ...core.errors import UsageError
-from ..conversation import Message
+from ..conversation import Message, Role
 from .tools import read_calls
 from .values import (
     Fields,
     Unusable,
     as_json,
     brief,
+    decode,
     fields_of,
     first,
     fold,
@@ -19,14 +21,18 @@ from .values import (
     unwrapped,
 )
 
-_ROLE_NAMES = {
+Speaker = Role | Literal["function_call"]
+Roles = Mapping[str, Speaker]
+
+_ROLE_NAMES: dict[Speaker, tuple[str, ...]] = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
     "assistant": ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "ai", "bot"),
     "function_call": ("function_call", "tool_call"),
     "tool": ("tool", "observation", "function", "function_response", "tool_response", "ipython"),
 }
-_TEXTS = ("content", "value", "text")
+SPEAKERS = ("role", "from", "speaker")
+TEXTS = ("content", "value", "text")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _WEIGHTS = ("weight", "loss_weight", "loss")
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -34,7 +40,7 @@ _MEDIA = ("image", "audio", "video")
 _MEDIA_FIELDS = frozenset(kind + ending for kind in _MEDIA for ending in ("", "s", "_url"))
 
 
-def role_table(extra: Mapping[str, str]) -> dict[str, str]:
+def role_table(extra: Mapping[str, str]) -> Roles:
     """Each name that a role goes by, with the user's own."""
     known = {name: role for role, names in _ROLE_NAMES.items() for name in names}
     for name, role in extra.items():
@@ -52,14 +58,16 @@ def refuse_media(fields: Fields) -> None:
             raise _media(name)
 
 
-def read_message(value: Any, roles: Mapping[str, str]) -> Message | None:
+def read_message(value: Any, roles: Roles) -> Message | None:
     """None where there is no usable message, which ends the conversation."""
+    if plain := _plain_message(value, roles):
+        return plain
     value = unwrapped(value)
     if not isinstance(value, dict) or not (fields := fields_of(value)):
         return None
     role = _role(fields, roles)
     refuse_media(fields)
-    content = first(fields, _TEXTS)
+    content = first(fields, TEXTS)
     name = label(fields.get("name"))
     if role == "tool":
         call_id = label(fields.get("tool_call_id"))
@@ -77,8 +85,21 @@ def read_message(value: Any, roles: Mapping[str, str]) -> Message | None:
     return None if is_blank(text) else Message("user", text, name=name, follow_up=follow_up)
 
 
-def _role(fields: Fields, roles: Mapping[str, str]) -> str:
-    name = label(first(fields, ("role", "from", "speaker")))
+def _plain_message(value: Any, roles: Roles) -> Message | None:
+    """A short cut for most messages: a known role, text, and nothing else."""
+    if type(value) is not dict or len(value) != 2:
+        return None
+    name, text = value.get("role") or value.get("from"), value.get("content", value.get("value"))
+    if type(name) is not str or type(text) is not str:
+        return None
+    role = roles.get(name)
+    if role is None or role == "function_call" or (role != "system" and is_blank(text)):
+        return None
+    return Message(role, text)
+
+
+def _role(fields: Fields, roles: Roles) -> Speaker:
+    name = label(first(fields, SPEAKERS))
     if name is None:
         raise Unusable("unknown role", f"A message has no role, but {brief(list(fields))}.")
     if role := roles.get(fold(name)):
@@ -109,7 +130,11 @@ def _answer(fields: Fields, text: str, reasoning: str) -> Message | None:
 
 
 def _is_off(weight: Any) -> bool:
-    return fold(weight) in ("0", "0.0", "false") if isinstance(weight, str) else weight == 0
+    with suppress(Unusable):
+        number = decode(fold(weight)) if isinstance(weight, str) else weight
+        if isinstance(number, int | float) and number >= 0:
+            return number == 0
+    raise Unusable("bad weight", f"An answer's weight is {brief(weight)}, not a number from 0 up.")
 
 
 def _text_and_reasoning(content: Any) -> tuple[str, str] | None:
@@ -126,7 +151,7 @@ def _text_and_reasoning(content: Any) -> tuple[str, str] | None:
             raise _media(kind)
         if kind not in (*_TEXT_PARTS, *_REASONING):
             raise Unusable("unknown part", f"A message has a part of the type {brief(kind)}.")
-        text = first(fields, (*_TEXTS, kind))
+        text = first(fields, (*TEXTS, kind))
         if not isinstance(text, str):
             return None
         (texts if kind in _TEXT_PARTS else thoughts).append(text)

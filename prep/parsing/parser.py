@@ -32,26 +32,23 @@ class Parsed(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     number: int
     place: Place
-    digest: str
     conversation: Conversation | None = None
     tokens: Tokens | None = None
     repairs: tuple[str, ...] = ()
     category: str | None = None
+
+    @property
+    def digest(self) -> str:
+        """A hash of what the row says, and not of its id."""
+        chat = self.conversation
+        said = [chat.messages, chat.tools] if chat else self.tokens
+        return hashlib.sha256(_canonical_json(said)).hexdigest()[:32]
 
     def with_id(self, new_id: str) -> "Parsed":
         if new_id == self.id:
             return self
         conversation = self.conversation and msgspec.structs.replace(self.conversation, id=new_id)
         return msgspec.structs.replace(self, id=new_id, conversation=conversation)
-
-
-def digest_of(conversation: Conversation) -> str:
-    """A hash of the messages and the tools, and not of the id."""
-    return _digest([conversation.messages, conversation.tools])
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(_canonical_json(value)).hexdigest()[:32]
 
 
 class Parser:
@@ -74,12 +71,9 @@ class Parser:
             raise Unusable("no messages", f"The row is not an object or a list: {brief(value)}.")
         row = fields_of(value) if isinstance(value, dict) else {"messages": value}
         field = self._field if isinstance(value, dict) else None
-        row_id = next(filter(None, map(label, map(row.get, _IDS))), f"row-{raw.number}")
+        row_id = _own_id(row) or f"row-{raw.number}"
         if "input_ids" in row and not field and not _has_messages(row):
-            tokens = _tokens(row)
-            return Parsed(
-                id=row_id, number=raw.number, place=raw.place, digest=_digest(tokens), tokens=tokens
-            )
+            return Parsed(id=row_id, number=raw.number, place=raw.place, tokens=_tokens(row))
         refuse_media(row)
         messages, repairs = arrange(find_messages(row, field), self._roles)
         if messages[0].role != "system" and (system_prompt := find_system_prompt(row)):
@@ -89,11 +83,17 @@ class Parser:
             id=row_id,
             number=raw.number,
             place=raw.place,
-            digest=digest_of(conversation),
             conversation=conversation,
             repairs=tuple(sorted(repairs)),
             category=label(row.get("category")),
         )
+
+
+def _own_id(row: Fields) -> str | None:
+    for name in _IDS:
+        if name in row and (found := label(row[name])):
+            return found
+    return None
 
 
 def _has_messages(row: Fields) -> bool:

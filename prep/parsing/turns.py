@@ -1,16 +1,15 @@
 """Puts a row's messages into an order that chat templates accept, and names each repair."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
 from ..conversation import Message
-from .messages import read_message
+from .messages import Roles, read_message
 from .values import Unusable, brief, is_blank
 
 
-def arrange(values: list[Any], roles: Mapping[str, str]) -> tuple[list[Message], set[str]]:
+def arrange(values: list[Any], roles: Roles) -> tuple[list[Message], set[str]]:
     runs: list[list[Message]] = []  # Each becomes one message.
     repairs = set()
     has_question = False

@@ -4,12 +4,14 @@ It takes JSON Lines, one array of rows, and pretty-printed values one after anot
 parser would not do: it has to give up on the whole file at the first bad byte.
 """
 
+import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import msgspec
 
+from ..parsing.layouts import looks_like_message
 from ..rows import MAX_NESTING, MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Fault
 
 _CHUNK = 2**20
@@ -19,11 +21,8 @@ _UP_TO_BRACKET = re.compile(rb'(?:"%s"|[^"\[\]{}]++)*+' % _STRING_BODY)
 _SCALAR = re.compile(rb'"%s"|[^\s,\]]++' % _STRING_BODY)
 _BETWEEN_ROWS = re.compile(rb"(?:[\s,\x1a\x1e]|\xef\xbb\xbf)*+")
 _AFTER_ROW = re.compile(rb"(?:[ \t\r,\x1a]|\xef\xbb\xbf)*+(?:[\n\[{]|\Z)")
+_LINE_BREAK = re.compile(rb"\n\s*")
 _OPENS_BLOCK = re.compile(rb"[\[{,]\s*\n([ \t]+)\S")
-_OPENS_MESSAGES = re.compile(
-    rb'\[\s*\{(?:"%s"|[^"\[\]{}])*?"(?:role|from)"\s*:' % _STRING_BODY,
-    re.IGNORECASE,
-)
 _CLOSERS = {b"[": b"]", b"{": b"}"}
 _skim = msgspec.json.Decoder(msgspec.Raw).decode
 
@@ -52,6 +51,7 @@ class _Text:
         self._read = read
         self._buffer, self._start = b"", 0
         self._indent = 0
+        self._mid_line = False
         self.line = 1
         self.gave_up_at_end = False
 
@@ -68,22 +68,23 @@ class _Text:
             more = self._held() < _CHUNK // 16 and self._read_more()
             gap = self.peek(0, self._match(_BETWEEN_ROWS, 0))
             if b"\n" in gap:
-                self._indent = len(gap.rpartition(b"\n")[2])
+                self._indent, self._mid_line = len(gap.rpartition(b"\n")[2]), False
             self.advance(len(gap))
             if self._held() >= _CHUNK // 16 or not (more or self._read_more()):
                 return self.peek()
 
     def opens_array_of_rows(self) -> bool:
         """As against a row that is a list: one of messages, or any on a line above other rows."""
-        if self.peek() != b"[" or _OPENS_MESSAGES.match(self._buffer, self._start):
+        if self.peek() != b"[" or _opens_with_message(self.peek(1, _CHUNK)):
             return False
-        line, _, rest = self.peek(0, _CHUNK).partition(b"\n")
-        rows_follow = rest.lstrip().startswith((b"{", b"["))
-        if rows_follow and _is_json(line):
-            return b'"messages"' in line or b'"conversations"' in line
-        return True
+        first, second, third, *_ = (*_LINE_BREAK.split(self.peek(0, _CHUNK), 2), b"", b"")
+        if second and _is_json(first):
+            return b'"messages"' in first or b'"conversations"' in first
+        return not _is_json(second) or third.startswith((b"]", b","))
 
     def take_row(self) -> bytes | Fault:
+        if self._mid_line and self.peek() in _CLOSERS:  # Rows were written without line feeds.
+            return self._take_bracketed(in_array=False)
         size = self._line_size()
         if size > MAX_ROW_BYTES:
             self._skip_line()
@@ -138,7 +139,7 @@ class _Text:
             before = mark
         if not in_array and not _AFTER_ROW.match(self._buffer, self._start + end):
             return self._skip_broken_row()
-        row = self._take(end)
+        row, self._mid_line = self._take(end), True
         return TOO_LARGE if oversize or end > MAX_ROW_BYTES else row
 
     def _skip_broken_row(self) -> Fault:
@@ -190,4 +191,11 @@ def _is_json(line: bytes) -> bool:
     with suppress(ValueError, RecursionError):
         _skim(line)
         return True
+    return False
+
+
+def _opens_with_message(text: bytes) -> bool:
+    with suppress(ValueError, RecursionError):
+        value, _ = json.JSONDecoder().raw_decode(text.decode(errors="replace").lstrip())
+        return looks_like_message(value)
     return False

@@ -1,9 +1,12 @@
 """Numbers the rows of all shards, and reads them in turn or in any given order."""
 
 import hashlib
+import os
 import tempfile
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import IO, TypeVar
 
 import msgspec
@@ -70,15 +73,16 @@ class Shards:
     def in_order(self, numbers: Indices) -> Iterator[RawRow]:
         """Each shard is read once, front to back. The rows wait in a temporary file."""
         distinct, slots = np.unique(numbers, return_inverse=True)
-        offsets = np.zeros(len(distinct) + 1, np.int64)
-        decode = msgspec.msgpack.Decoder(RawRow).decode
-        with tempfile.TemporaryFile(buffering=0) as spill:
+        offsets = array("q", [0])
+        encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(RawRow).decode
+        with _spill_file() as spill:
             with Progress("Gathering", len(distinct), "rows") as progress:
-                for slot, row in enumerate(progress.track(self._ascending(distinct)), 1):
-                    offsets[slot] = offsets[slot - 1] + _spill(spill, row)
-            for slot in slots:
-                spill.seek(offsets[slot])
-                yield decode(spill.read(offsets[slot + 1] - offsets[slot]))
+                for row in progress.track(self._ascending(distinct)):
+                    offsets.append(offsets[-1] + spill.write(encode(row)))
+            spill.flush()
+            for slot in map(int, slots):
+                start, stop = offsets[slot : slot + 2]
+                yield decode(os.pread(spill.fileno(), stop - start, start))
 
     def _ascending(self, numbers: Indices) -> Iterator[RawRow]:
         groups = np.split(numbers, numbers.searchsorted(self._starts[1:]))
@@ -121,14 +125,13 @@ def _in_parallel(task: Callable[[Shard], Result], shards: Sequence[Shard]) -> li
         return list(pool.map(task, shards))
 
 
-def _spill(file: IO[bytes], row: RawRow) -> int:
-    data = rest = msgspec.msgpack.encode(row)
+@contextmanager
+def _spill_file() -> Iterator[IO[bytes]]:
     try:
-        while rest:
-            rest = rest[file.write(rest) :]
+        with tempfile.TemporaryFile(buffering=2**20) as file:
+            yield file
     except OSError as error:
         raise DraftcacheError(
-            f"Could not write a temporary file in {tempfile.gettempdir()}: {error.strerror}.",
+            f"Could not use a temporary file in {tempfile.gettempdir()}: {error.strerror}.",
             "Set TMPDIR to a folder with room for the selected rows.",
         ) from error
-    return len(data)

@@ -1,0 +1,113 @@
+"""`select` with the Nemotron mapping beside `datasets`, and how it scales without a mapping."""
+
+import json
+import shutil
+import sys
+import tempfile
+from itertools import zip_longest
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from .harness import WORK, corpus, draftcache, heading, measure, report
+
+FOLDER = WORK / "select"
+SHARDS, SHARD_ROWS, GROUP_ROWS = 12, 52_310, 1000
+SCALING_ROWS = 20_000
+
+
+def made_up_rows(text, start, count):
+    """Rows in Nemotron's schema, about 4 KB each, cut at random from real text."""
+    random = np.random.default_rng(start)
+    cuts = random.integers(0, len(text) - 8000, (count, 2)).tolist()
+    sizes = random.integers((100, 500), (900, 6300), (count, 2)).tolist()
+    return [
+        {
+            "uuid": f"{number:036}",
+            "license": "CC BY 4.0",
+            "generator": "made up",
+            "version": "v2",
+            "category": "chat",
+            "reasoning": "off",
+            "messages": [
+                {"role": "system", "content": ""},
+                {"role": "user", "content": text[cut[0] : cut[0] + size[0]].strip()},
+                {"role": "assistant", "content": text[cut[1] : cut[1] + size[1]].strip()},
+            ],
+        }
+        for number, (cut, size) in enumerate(zip(cuts, sizes, strict=True), start)
+    ]
+
+
+def build_inputs():
+    """In a process of its own, because a child's peak memory starts from its parent's."""
+    with corpus("conversations/mtbench101.jsonl").open() as lines:
+        turns = (turn for line in lines for turn in json.loads(line)["conversations"])
+        text = "\n".join(turn["value"] for turn in turns)
+    shutil.rmtree(FOLDER, ignore_errors=True)
+    (FOLDER / "shards").mkdir(parents=True)
+    schema = pa.Table.from_pylist(made_up_rows(text, 0, 1)).schema
+    for shard in range(SHARDS):
+        path = FOLDER / "shards" / f"chat-{shard:05}-of-{SHARDS:05}.parquet"
+        with pq.ParquetWriter(path, schema) as writer:
+            for start in range(0, SHARD_ROWS, GROUP_ROWS):
+                count = min(GROUP_ROWS, SHARD_ROWS - start)
+                rows = made_up_rows(text, shard * SHARD_ROWS + start, count)
+                writer.write_table(pa.Table.from_pylist(rows, schema))
+    (FOLDER / "built").touch()
+
+
+def same_rows(ours, theirs):
+    with ours.open("rb") as left, theirs.open("rb") as right:
+        return all(json.loads(a) == json.loads(b) for a, b in zip_longest(left, right))
+
+
+def with_mapping(scratch):
+    mapping = corpus("nemotron_mapping.bin")
+    shards, ours, theirs = FOLDER / "shards", scratch / "ours.jsonl", scratch / "theirs.jsonl"
+    peer = Path(__file__).parent / "peers" / "datasets_select.py"
+    cold = {"HF_HOME": str(scratch / "hf"), "HF_HUB_OFFLINE": "1"}
+    baseline = measure(sys.executable, peer, shards, mapping, theirs, env=cold)
+    shutil.rmtree(scratch / "hf")
+    cost = draftcache("select", shards, "--mapping", mapping, "--out", ours)
+    if not same_rows(ours, theirs):
+        sys.exit("select and the baseline wrote different rows.")
+    heading(f"select: {cost.result['kept']:,} of {SHARDS * SHARD_ROWS:,} rows, by a mapping")
+    for name, each in (("datasets and a row loop", baseline), ("select", cost)):
+        report(f"{name}: CPU time", each.cpu_seconds, "s")
+        report(f"{name}: wall time", each.wall_seconds, "s")
+    report("speed-up in CPU time", baseline.cpu_seconds / cost.cpu_seconds, "times", at_least=2)
+    report("speed-up in wall time", baseline.wall_seconds / cost.wall_seconds, "times", at_least=2)
+    report("datasets and a row loop: peak memory", baseline.peak_bytes / 1e9, "GB")
+    report("select: peak memory", cost.peak_bytes / 1e9, "GB", at_most=1.5)
+
+
+def without_mapping(scratch):
+    heading(f"select: {SCALING_ROWS:,} rows and ten times as many, without a mapping")
+    counts = (1, SCALING_ROWS, 10 * SCALING_ROWS)  # One row measures the start-up.
+    files = [scratch / f"{count}.jsonl" for count in counts]
+    from_parquet = [
+        draftcache("select", FOLDER / "shards", "--limit", count, "--out", file)
+        for count, file in zip(counts, files, strict=True)
+    ]
+    from_jsonl = [draftcache("select", file, "--out", f"{file}.jsonl") for file in files]
+    for form, (start_up, few, many) in (("parquet", from_parquet), ("JSON Lines", from_jsonl)):
+        work = [cost.cpu_seconds - start_up.cpu_seconds for cost in (few, many)]
+        report(f"{form}: rate", counts[-1] / many.cpu_seconds, "rows/CPU s")
+        report(f"{form}: CPU time after start-up", work[1] / work[0], "times", at_most=11)
+        report(f"{form}: peak memory", many.peak_bytes / 1e6, "MB")
+        report(f"{form}: growth in memory", many.peak_bytes / few.peak_bytes, "times", at_most=1.1)
+
+
+def main():
+    if not (FOLDER / "built").exists():
+        measure(sys.executable, "-c", "from benchmarks.select import *; build_inputs()")
+    for part in (with_mapping, without_mapping):
+        with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
+            part(Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

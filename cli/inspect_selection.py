@@ -1,0 +1,76 @@
+"""`inspect` for a file of conversations."""
+
+from collections.abc import Iterator
+from html import escape
+from pathlib import Path
+
+from ..core.atomic import atomic_file
+from ..core.console import printable
+from ..core.errors import DraftcacheError
+from ..core.store import Location
+from ..prep.conversation import Conversation, Message
+from ..prep.selection_check import SelectionOverview, describe_selection
+from ..prep.selection_file import manifest_path, refuse_inputs
+from .report import finish
+
+_CONVERSATIONS_ON_A_PAGE = 20
+_PAGE_HEAD = """<!doctype html><meta charset="utf-8"><title>Conversations</title>
+<style>body{font-family:sans-serif;max-width:60em;margin:auto}
+pre{white-space:pre-wrap;padding:.5em;background:#f3f3f3}.assistant{background:#dff3df}</style>
+"""
+
+
+def show(path: Location, *, sample: int | None, html: Path | None, as_json: bool) -> None:
+    """`sample` counts from 0. Without it, the page shows the first conversations."""
+    file = Path(path).expanduser()
+    first_few = range(_CONVERSATIONS_ON_A_PAGE if html else 0)
+    overview = describe_selection(file, first_few if sample is None else range(sample, sample + 1))
+    if sample is not None and not overview.examples:
+        raise DraftcacheError(
+            f"{file} has no conversation {sample}.",
+            f"Give --sample a number from 0 to {overview.kept - 1}.",
+        )
+    lines = list(_overview_lines(file, overview))
+    if sample is not None:
+        lines += _conversation_lines(overview.examples[0])
+    if html:
+        refuse_inputs(html, [each for each in (file, manifest_path(file)) if each.exists()])
+        with atomic_file(html) as page:
+            page.write((_PAGE_HEAD + "".join(map(_as_html, overview.examples))).encode())
+        lines.append(f"Wrote {html}.")
+    finish(overview, lines, as_json=as_json)
+
+
+def _overview_lines(file: Path, overview: SelectionOverview) -> Iterator[str]:
+    yield f"{file}: {overview.kept:,} conversations."
+    if (manifest := overview.manifest) and (made := manifest.contents):
+        yield (
+            f"Made by {manifest.command} from {', '.join(manifest.sources)}, "
+            f"which kept {made.kept:,} of {made.read:,} rows."
+        )
+    if overview.rejected or overview.repairs:
+        yield from overview.lines()
+    for role, count in overview.messages.items():
+        yield f"  {role}: {count:,} messages, {overview.characters[role]:,} characters"
+    for trait, count in overview.conversations_with.items():
+        yield f"  With {trait}: {count:,}"
+
+
+def _conversation_lines(conversation: Conversation) -> list[str]:
+    messages = (f"[{message.role}]\n{_text(message)}" for message in conversation.messages)
+    return [f"\nConversation {conversation.id}", *messages]
+
+
+def _as_html(conversation: Conversation) -> str:
+    blocks = (
+        f'<b>{each.role}</b><pre class="{each.role}">{escape(printable(_text(each)))}</pre>\n'
+        for each in conversation.messages
+    )
+    return f"<h2>{escape(printable(conversation.id))}</h2>\n{''.join(blocks)}"
+
+
+def _text(message: Message) -> str:
+    reasoning = message.reasoning_content and f"(reasoning) {message.reasoning_content}"
+    functions = (call["function"] for call in message.tool_calls or ())
+    calls = (f"(call) {function['name']} {function['arguments']}" for function in functions)
+    return "\n".join(filter(None, [reasoning, message.content, *calls]))

@@ -1,0 +1,226 @@
+"""Local files in every form, and the order of their rows."""
+
+import bz2
+import gzip
+import hashlib
+import json
+import lzma
+import os
+import tracemalloc
+
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
+import pytest
+import zstandard
+
+from draftcache.core import DamageError, DraftcacheError
+from draftcache.prep.options import SelectOptions
+from draftcache.prep.rows import MAX_ROW_BYTES
+from draftcache.prep.sources import json_rows
+from draftcache.prep.sources.order import shuffled
+from draftcache.prep.stream import open_selection
+from support.rows import assistant, chats, jsonl, numbers, parquet, screened, user, write
+
+TRICKY = 'Café 😀 \u2028 "}]{[" \\ \r\n,'
+ROWS = [*chats(0, 2), {"id": "2", "messages": [user(TRICKY), assistant("A")]}]
+TEXT = jsonl(ROWS).decode()
+LINES = [json.dumps(row).encode() for row in chats(0, 3)]
+
+
+def arrow(rows):
+    sink = pa.BufferOutputStream()
+    pyarrow.feather.write_feather(pa.Table.from_pylist(rows), sink, chunksize=2)
+    return sink.getvalue().to_pybytes()
+
+
+FORMS = {
+    "no last line feed": TEXT.rstrip("\n"),
+    "BOM": "\ufeff" + TEXT,
+    "files with BOMs, concatenated": "".join("\ufeff" + jsonl([row]).decode() for row in ROWS),
+    "CRLF": TEXT.replace("\n", "\r\n"),
+    "CR": TEXT.replace("\n", "\r"),
+    "blank and indented lines": "\n \n" + TEXT.replace("\n", "\n\n\t"),
+    "commas after lines": TEXT.replace("\n", ",\n"),
+    "no line feeds": TEXT.replace("\n", ""),
+    **{name: TEXT.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")},
+    "array": json.dumps(ROWS),
+    "array of rows that have a role": json.dumps([{"role": "Holmes", **row} for row in ROWS]),
+    "arrays, concatenated": json.dumps(ROWS[:1]) + "\n" + json.dumps(ROWS[1:]),
+    "array of lines": "[\n" + ",\n".join(map(json.dumps, ROWS)) + ",\n]",
+    "array in UTF-16": json.dumps(ROWS, indent="\t").replace("\n", "\r\n").encode("utf-16"),
+    **{f"array, indent {n}": json.dumps(ROWS, indent=n) for n in (0, 2)},
+    **{f"objects, indent {n}": "\n".join(json.dumps(r, indent=n) for r in ROWS) for n in (0, 4)},
+    "gzip": gzip.compress(json.dumps(ROWS).encode("utf-16")),
+    "zstd in two frames": b"".join(zstandard.compress(jsonl(p)) for p in (ROWS[:1], ROWS[1:])),
+    "bzip2": bz2.compress(TEXT.encode()),
+    "xz": lzma.compress(TEXT.encode()),
+    "parquet": parquet(ROWS, row_group_size=2),
+    "parquet of JSON text": parquet([r | {"messages": json.dumps(r["messages"])} for r in ROWS]),
+    "arrow": arrow(ROWS),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_file_is_judged_by_its_content(form, tmp_path):
+    path = write(tmp_path / "rows.csv", FORMS[form])
+    assert screened(path) == ROWS
+    assert screened(path, mapping=write(tmp_path / "rows.txt", "2\n0")) == [ROWS[2], ROWS[0]]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_lists_of_messages_are_told_from_lists_of_rows(indent, tmp_path):
+    lists = [row["messages"] for row in ROWS]
+    for text, expected in [
+        (json.dumps(lists[0], indent=indent), lists[:1]),
+        (json.dumps(lists, indent=indent), lists),
+        ("\n".join(json.dumps(each, indent=indent) for each in lists), lists),
+    ]:
+        assert [row["messages"] for row in screened(write(tmp_path / "a", text))] == expected
+
+
+BAD_LINES = [
+    *(LINES[0][:size] for size in (1, 10, 24, 25, 30, 67, -1)),
+    *(b"not JSON", b"}", b"]", b"[]", b"[", b"[1, 2]", b"null", b'"text"', LINES[0] + b"}"),
+    *(b'{"prompt": "\xff"}', b'{"prompt": "\\ud83d"}', b"{'prompt': 'Q'}", b"[" * 100_000),
+]
+
+
+@pytest.mark.parametrize("bad", BAD_LINES, ids=lambda line: repr(line[:30]))
+@pytest.mark.parametrize("at", [0, 1, 3])
+def test_a_bad_line_costs_only_itself(bad, at, tmp_path):
+    rows = screened(write(tmp_path / "a", b"\n".join([*LINES[:at], bad, *LINES[at:]])))
+    place = rows.pop(at).place
+    assert (place.row, place.line) == (at + 1, at + 1)
+    assert rows == chats(0, 3)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("damage", [b"\xff", b"\\ud83d", b"\\q", b'" "'])
+def test_bad_text_in_an_array_costs_only_its_row(indent, damage, tmp_path):
+    data = json.dumps(chats(0, 3), indent=indent).encode().replace(b"Question 1", damage)
+    first, rejection, last = screened(write(tmp_path / "a", data))
+    assert [first, last] == chats(0, 3)[::2]
+    assert rejection.place.row == 2
+
+
+@pytest.mark.parametrize("damage", ['a " b', "a\nb", 'a"}]'])
+def test_an_indented_array_goes_on_after_a_row_that_does_not_pair_up(damage, tmp_path):
+    text = json.dumps(chats(0, 3), indent=2).replace("Question 1", damage)
+    first, rejection, last = screened(write(tmp_path / "a", text))
+    assert [first, last] == chats(0, 3)[::2]
+    assert rejection.place.line == 15
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_an_array_cut_anywhere_says_so(indent, tmp_path):
+    text = json.dumps(chats(0, 2), indent=indent)
+    for size in range(1, len(text)):
+        *whole, rejection = screened(write(tmp_path / "a", text[:size]))
+        assert whole == chats(0, len(whole))
+        assert rejection.reason == "broken JSON"
+
+
+@pytest.mark.parametrize("in_array", [False, True])
+def test_a_row_beyond_the_size_limit_is_passed_over(in_array, tmp_path):
+    rows = [*chats(0, 1), {"prompt": "x" * MAX_ROW_BYTES}, *chats(1, 2)]
+    first, rejection, last = screened(
+        write(tmp_path / "a", json.dumps(rows) if in_array else jsonl(rows))
+    )
+    assert ([first, last], rejection.reason) == (chats(0, 2), "too large")
+
+
+@pytest.mark.parametrize("form", [json.dumps, jsonl])
+def test_a_huge_row_is_never_held_whole(form, tmp_path, monkeypatch):
+    monkeypatch.setattr(json_rows, "MAX_ROW_BYTES", 2**16)
+    monkeypatch.setattr(json_rows, "_CHUNK", 2**14)
+    path = write(tmp_path / "a", form([{"prompt": 'a"\\]' * 2**19}, *chats(0, 1)]))
+    tracemalloc.start()
+    rejection, last = screened(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (rejection.reason, [last]) == ("too large", chats(0, 1))
+    assert peak < path.stat().st_size / 3
+
+
+@pytest.mark.parametrize("form", ["gzip", "zstd in two frames", "xz", "parquet", "arrow"])
+def test_a_cut_container_stops_the_run(form, tmp_path):
+    with pytest.raises(DamageError, match="a is damaged or cut short"):
+        screened(write(tmp_path / "a", FORMS[form][:-9]))
+
+
+def test_a_table_adds_no_nulls_and_one_bad_cell_costs_one_row(tmp_path):
+    tools = [{"name": name, "parameters": {name: {"type": "string"}}} for name in "abc"]
+    prompts = pa.array([b"Q", b"\xff", b"Q"]).view(pa.string())
+    pq.write_table(pa.table({"prompt": prompts, "tools": [[t] for t in tools]}), tmp_path / "a")
+    first, rejection, last = screened(tmp_path / "a")
+    assert [row["tools"][0]["function"] for row in (first, last)] == tools[::2]
+    assert (rejection.reason, str(rejection.place)) == ("bad text", f"{tmp_path / 'a'}, row 2")
+
+
+def test_sources_come_in_argument_order_and_their_files_in_path_order(tmp_path):
+    folder = tmp_path / "da[t]a"
+    for number, name in enumerate(["B.json", "a-b.jsonl", "a/10.parquet", "a/9", "b.jsonl.gz"]):
+        write(folder / name, jsonl(chats(number, number + 1)))
+    for name in ("README.md", ".hidden.jsonl", "x.jsonl.manifest.json", "x.jsonl.rejects.jsonl"):
+        write(folder / name, jsonl(chats(9, 10)))
+    write(folder / "LICENSE", "Words")
+    assert numbers([folder / "b.jsonl.gz", folder]) == [4, 0, 1, 2, 3, 4]
+    assert numbers(f"{tmp_path}/*/**/*.json*") == [0, 1, 4]
+
+
+def test_folders_saved_by_datasets(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    splits = {"train": chats(0, 6), "held_out": chats(6, 8)}
+    saved = datasets.DatasetDict({k: datasets.Dataset.from_list(v) for k, v in splits.items()})
+    saved.save_to_disk(tmp_path, num_shards={"train": 3, "held_out": 1})
+    datasets.load_from_disk(tmp_path / "train").map(lambda _: {"extra": 1})
+    assert screened(tmp_path) == screened(tmp_path / "train") == splits["train"]
+    assert screened(tmp_path, split="held_out") == splits["held_out"]
+    with pytest.raises(DraftcacheError, match="--split: held_out, train"):
+        screened(tmp_path, split="test")
+
+
+def test_what_is_not_a_source_is_named(tmp_path):
+    (tmp_path / "empty").mkdir()
+    os.mkfifo(tmp_path / "pipe")
+    write(tmp_path / "book.xlsx", b"PK\3\4\x14\0\0\0")
+    for name, words in [
+        ("absent.jsonl", "does not exist"),
+        ("*.parquet", "does not exist"),
+        ("empty", "holds no data files"),
+        ("pipe", "is a pipe"),
+        ("book.xlsx", "not a kind of file"),
+    ]:
+        with pytest.raises(DraftcacheError, match=words):
+            screened(tmp_path / name)
+
+
+@pytest.mark.parametrize("seed", [0, 1, -5, 2**70])
+def test_the_shuffle_is_splitmix64_in_plain_integers(seed):
+    state, keys = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8], "little"), []
+    for _ in range(500):
+        state = (state + 0x9E3779B97F4A7C15) % 2**64
+        key = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        key = (key ^ key >> 27) * 0x94D049BB133111EB % 2**64
+        keys.append(key ^ key >> 31)
+    assert shuffled(500, seed).tolist() == sorted(range(500), key=keys.__getitem__)
+
+
+def test_a_seed_shuffles_across_sources_before_the_limit(tmp_path):
+    sources = [
+        write(tmp_path / "a", jsonl(chats(0, 20))),
+        write(tmp_path / "b", parquet(chats(20, 40))),
+    ]
+    assert numbers(sources, seed=0) == shuffled(40, 0).tolist() != list(range(40))
+    assert numbers(sources, seed=0, limit=9) == shuffled(40, 0).tolist()[:9]
+
+
+def test_a_shuffle_keeps_its_rows_on_disk(tmp_path):
+    path = write(tmp_path / "a", jsonl([{"prompt": "x" * 20_000}] * 1500))
+    tracemalloc.start()
+    count = sum(1 for _ in open_selection(path, SelectOptions(seed=1)).rows())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 1500
+    assert peak < path.stat().st_size / 4

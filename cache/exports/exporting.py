@@ -1,10 +1,12 @@
 """Writes a cache in another trainer's layout, a sample at a time."""
 
+from contextlib import suppress
+
 import msgspec
 
 from ...core.console import Progress, format_bytes
-from ...core.errors import DraftcacheError, UsageError
-from ...core.manifest import Manifest, claim
+from ...core.errors import DamageError, DraftcacheError, UsageError
+from ...core.manifest import MANIFEST, Manifest, claim
 from ...core.store import Location, Store, without_secrets
 from ..reader import Cache, open_cache
 from .layout import Layout
@@ -25,10 +27,9 @@ _FILE_OVERHEAD_BYTES = 4096
 
 class CacheExportManifest(Manifest, frozen=True, kw_only=True):
     KIND = "cache-export"
-    FILES = tuple(pattern for layout in LAYOUTS.values() for pattern in layout.FILES)
     INFORMATIVE = ("source", "model", "finished")
 
-    layout: str
+    layout: CacheFormat
     source: str
     cache: str
     """The cache's fingerprint."""
@@ -38,6 +39,10 @@ class CacheExportManifest(Manifest, frozen=True, kw_only=True):
     """The same taps, in the trainer's numbering."""
     draft_vocab: int
     finished: bool = False
+
+    @property
+    def FILES(self) -> tuple[str, ...]:  # type: ignore[override]
+        return LAYOUTS[self.layout].FILES
 
 
 class CacheExport(msgspec.Struct, frozen=True, kw_only=True):
@@ -80,10 +85,13 @@ def export_cache(
         layer_ids=layout.layer_ids,
         draft_vocab=layout.draft_vocab,
     )
-    claim(store, manifest, overwrite=overwrite)
+    if overwrite:
+        _clear_other_layout(store, format)
+    manifest = claim(store, manifest, overwrite=overwrite)
     _write_samples(layout, taken)
-    layout.finish()
-    msgspec.structs.replace(manifest, finished=True).write(store)
+    if not (manifest.finished and all(map(store.glob, layout.FILES))):
+        layout.finish()
+        msgspec.structs.replace(manifest, finished=True).write(store)
     return CacheExport(
         out=str(store),
         format=format,
@@ -124,6 +132,14 @@ def _samples_to_export(layout: Layout, format: str) -> list[int]:
             "Look at the masks with `draftcache inspect --sample 0`.",
         )
     return taken
+
+
+def _clear_other_layout(store: Store, format: CacheFormat) -> None:
+    with suppress(DamageError):  # `claim` deals with that.
+        if store.exists(MANIFEST) and (found := CacheExportManifest.read(store)).layout != format:
+            for pattern in found.FILES:
+                for name in store.glob(pattern):
+                    store.delete(name)
 
 
 def _write_samples(layout: Layout, taken: list[int]) -> None:

@@ -99,7 +99,7 @@ class Speculators(Layout):
         with self.store.writing(_TABLE) as file, pa.ipc.new_stream(file, _SCHEMA) as table:
             while batch := list(itertools.islice(rows, _ROWS_PER_BATCH)):
                 table.write_batch(pa.RecordBatch.from_pylist(batch, _SCHEMA))
-        state = {
+        state: dict[str, object] = {
             "_data_files": [{"filename": _TABLE}],
             "_fingerprint": self.cache.fingerprint[:16],
             "_format_columns": None,

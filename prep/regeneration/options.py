@@ -74,6 +74,7 @@ class RegenerateOptions(Options, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        misplaced: dict[str, object]
         if self.endpoint is None:
             misplaced = {"--api-key-env": self.api_key_env, "--request-arg": self.request_args}
             problem, remedy = "needs --endpoint", "Give the server's address, or leave it out."

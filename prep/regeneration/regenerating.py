@@ -103,8 +103,10 @@ def _claim_journal(journal: Journal, wanted: SelectionManifest, overwrite: bool)
 
 
 def _lines(rows: Selection, backend: Backend, journal: Journal, tally: Tally) -> Iterator[bytes]:
-    resumed = min(journal.rows(), rows.options.limit or journal.rows())
-    with Progress("Regenerating", rows.total, "rows", done=resumed) as progress:
+    # Counting the rows costs nothing beside answering them, and gives the time left.
+    total = rows.total or sum(1 for _ in rows.rows())
+    resumed = min(journal.rows(), total)
+    with Progress("Regenerating", total, "rows", done=resumed) as progress:
         meter = Meter(progress, resumed)
         with closing(backend.complete(_rewrites(rows, journal, tally, meter), meter)) as finished:
             for rewrite in finished:

@@ -195,22 +195,24 @@ def test_a_rerun_writes_only_what_is_missing(format, tiny_cache, tmp_path):
     export_cache(tiny_cache, tmp_path, format)
     whole = contents(tmp_path)
     kept, *lost = sorted(tmp_path.glob(LAYOUTS[format].FILES[0]))[:4]
-    inode = kept.stat().st_ino
-    for path in lost:
+    inodes = {path: path.stat().st_ino for path in tmp_path.rglob("*")}
+    export_cache(tiny_cache, tmp_path, format)
+    assert inodes == {path: path.stat().st_ino for path in tmp_path.rglob("*")}
+    for path in (*lost, tmp_path / LAYOUTS[format].FILES[-1]):
         path.unlink()
     export_cache(tiny_cache, tmp_path, format)
     assert contents(tmp_path) == whole
-    assert kept.stat().st_ino == inode
+    assert kept.stat().st_ino == inodes[kept]
 
 
 def test_other_inputs_are_refused_and_overwrite_spares_foreign_files(tiny_cache, tmp_path):
     export_cache(tiny_cache, tmp_path, "specforge")
-    (tmp_path / "mine.pt").write_text("mine")
+    (tmp_path / "token_freq.pt").write_text("mine")
     with pytest.raises(DraftcacheError, match='layout was "specforge", and is now "modelopt"'):
         export_cache(tiny_cache, tmp_path, "modelopt")
     export_cache(tiny_cache, tmp_path, "modelopt", overwrite=True)
     assert not list(tmp_path.rglob("*.ckpt"))
-    assert (tmp_path / "mine.pt").read_text() == "mine"
+    assert (tmp_path / "token_freq.pt").read_text() == "mine"
 
 
 def test_a_disk_that_is_too_small_is_noticed_first(tiny_cache, tmp_path, monkeypatch):

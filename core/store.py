@@ -1,24 +1,18 @@
 """A folder of files, on disk or at any fsspec location."""
 
 import os
-import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, cast
 
 from .atomic import atomic_file, write_error
-from .errors import DraftcacheError
+from .remote import RemoteFolder
+from .remote import without_secrets as without_secrets
 
 Location = str | os.PathLike[str]
-
-
-def without_secrets(location: str) -> str:
-    """Drop a URL's credentials and query, so that it can be shown or stored."""
-    if "://" not in location:
-        return location
-    return re.sub(r"://[^/@]*@", "://", location).partition("?")[0]
 
 
 class Store:
@@ -38,52 +32,34 @@ class Store:
     def exists(self, name: str) -> bool:
         if self.folder:
             return (self.folder / name).exists()
-        with self._remote(name) as (files, path):
-            return bool(files.exists(path))
+        return self._remote.info(name) is not None
 
     def size(self, name: str) -> int:
         if self.folder:
             return (self.folder / name).stat().st_size
-        with self._remote(name) as (files, path):
-            return int(files.size(path))
+        if info := self._remote.info(name):
+            return int(info["size"])
+        raise FileNotFoundError(self.describe(name))
 
     def glob(self, pattern: str) -> list[str]:
-        """The sorted names of the files that match."""
+        """The sorted names of the files that match. A wildcard never matches a `/`."""
         if self.folder:
             found = (path for path in self.folder.glob(pattern) if path.is_file())
             return sorted(path.relative_to(self.folder).as_posix() for path in found)
-        with self._remote(pattern) as (files, path):
-            entries = files.glob(path, detail=True).items()
-        root = path.removesuffix(pattern)
-        return sorted(name.removeprefix(root) for name, info in entries if info["type"] == "file")
+        return sorted(self._remote.glob(pattern))
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
-        """A file's bytes, or a range of them. A missing file raises FileNotFoundError."""
+        """A file's bytes, or those of a range that it has. A missing one: FileNotFoundError."""
         if self.folder:
             with (self.folder / name).open("rb") as file:
                 file.seek(start)
                 return file.read(-1 if stop is None else stop - start)
-        with self._remote(name) as (files, path):
-            return bytes(files.cat_file(path, start=start or None, end=stop))
+        return self._remote.read(name, start, stop)
 
     @contextmanager
     def writing(self, name: str) -> Iterator[BinaryIO]:
-        if self.folder:
-            with atomic_file(self.folder / name) as file:
-                yield file
-            return
-        with self._remote(name) as (files, path):
-            files.makedirs(path.rpartition("/")[0], exist_ok=True)
-            upload = files.open(path, "wb", autocommit=False)
-        try:
-            yield upload
-            with self._remote(name):
-                upload.close()
-                upload.commit()
-        except BaseException:
-            with suppress(Exception):
-                upload.discard()
-            raise
+        with atomic_file(self.folder / name) if self.folder else self._remote.writing(name) as file:
+            yield cast(BinaryIO, file)
 
     def write(self, name: str, data: bytes) -> None:
         with self.writing(name) as file:
@@ -91,27 +67,23 @@ class Store:
 
     def create(self, name: str, data: bytes) -> bool:
         """Write a file unless it exists. Of several racing writers, one gets True."""
+        if not self.folder:
+            return self._remote.create(name, data)
         try:
-            if self.folder:
-                with atomic_file(self.folder / name, replace=False) as file:
-                    file.write(data)
-            else:
-                with self._remote(name) as (files, path):
-                    files.makedirs(path.rpartition("/")[0], exist_ok=True)
-                    files.pipe_file(path, data, mode="create")
+            with atomic_file(self.folder / name, replace=False) as file:
+                file.write(data)
         except FileExistsError:
             return False
         return True
 
     def delete(self, name: str) -> None:
-        if self.folder:
-            try:
-                (self.folder / name).unlink(missing_ok=True)
-            except OSError as error:
-                raise write_error(self.describe(name), error) from error
+        if not self.folder:
+            self._remote.delete(name)
             return
-        with suppress(FileNotFoundError), self._remote(name) as (files, path):
-            files.rm_file(path)
+        try:
+            (self.folder / name).unlink(missing_ok=True)
+        except OSError as error:
+            raise write_error(self.describe(name), error) from error
 
     def free_bytes(self) -> int | None:
         """None where there is no telling, as in an object store."""
@@ -121,25 +93,6 @@ class Store:
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
         return shutil.disk_usage(nearest).free
 
-    @contextmanager
-    def _remote(self, name: str) -> Iterator[tuple[Any, str]]:
-        import fsspec
-
-        try:
-            # Looked up each time: fsspec keeps one client a process, which makes forking safe.
-            files, root = fsspec.url_to_fs(self.location)
-        except (ImportError, ValueError) as error:
-            raise DraftcacheError(
-                f"Could not open {self}: {error}.",
-                "Check the address, and install its fsspec driver (the s3 extra for s3://).",
-            ) from error
-        files.invalidate_cache()  # Other workers write here too.
-        try:
-            yield files, f"{root.rstrip('/')}/{name}"
-        except (FileNotFoundError, FileExistsError, DraftcacheError):
-            raise
-        except Exception as error:  # Each driver has errors of its own.
-            raise DraftcacheError(
-                f"Could not reach {self.describe(name)}: {error}.",
-                "Check the address, the credentials and the network, then run the command again.",
-            ) from error
+    @cached_property
+    def _remote(self) -> RemoteFolder:
+        return RemoteFolder(self.location)

@@ -1,0 +1,206 @@
+"""A folder at an fsspec location, made to behave as one on disk does."""
+
+import io
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from fnmatch import fnmatchcase
+from typing import Any
+
+from .errors import DraftcacheError
+
+SECONDS_TO_ANSWER = 20
+"""For the first request to a bucket. Later ones get the driver's own, longer patience."""
+
+# These have no folders to make, and an object appears only once it is whole.
+_OBJECT_STORES = ("s3", "s3a", "gs", "gcs")
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s]*|[^/@:\s]*:(?!\d+/)[^@\s]*)@")
+_QUERY = re.compile(r"(://[^?\"]*)\?[^\"]*")
+
+
+def without_secrets(text: str) -> str:
+    """Drop the credentials and query of every URL, so that the text can be shown or stored."""
+    return _QUERY.sub(r"\1", _CREDENTIALS.sub("", text))
+
+
+class RemoteFolder:
+    """`Store`'s methods, for all that is not on disk. It holds no connection, so it pickles."""
+
+    def __init__(self, location: str) -> None:
+        self._location, self._shown = location, without_secrets(location).rstrip("/")
+        self._in_bucket = location.partition("://")[0] in _OBJECT_STORES
+        self._bucket_answered = False
+        if self._in_bucket and _CREDENTIALS.search(location):
+            raise DraftcacheError(
+                f"The address of {self._shown} holds credentials, which its driver does not read.",
+                "Put them in the environment, as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.",
+            )
+        if self._in_bucket and not location.partition("://")[2].strip("/"):
+            raise DraftcacheError(f"{location} names no bucket.", "Write it as s3://BUCKET/FOLDER.")
+
+    def info(self, name: str) -> dict[str, Any] | None:
+        with suppress(FileNotFoundError), self._reaching(name) as (files, path):
+            return dict(files.info(path))
+        return None
+
+    def glob(self, pattern: str, folder: str = "") -> Iterator[str]:
+        """fsspec's own takes a folder that it can't list for an empty one."""
+        part, _, rest = pattern.partition("/")
+        if not re.search(r"[*?[]", part):
+            if rest:
+                yield from self.glob(rest, f"{folder}{part}/")
+            elif (self.info(folder + part) or {}).get("type") == "file":
+                yield folder + part
+            return
+        for name, kind in self._entries(folder):
+            if rest and kind == "directory" and fnmatchcase(name, part):
+                yield from self.glob(rest, f"{folder}{name}/")
+            elif not rest and kind == "file" and fnmatchcase(name, part):
+                yield folder + name
+
+    def read(self, name: str, start: int, stop: int | None) -> bytes:
+        with self._reaching(name) as (files, path):
+            if stop is not None and stop <= start:
+                files.info(path)  # S3 would answer an empty range with the whole file.
+                return b""
+            try:
+                return bytes(files.cat_file(path, start=start or None, end=stop))
+            except FileNotFoundError:
+                raise
+            except OSError:  # S3 refuses a range that starts past the end.
+                if files.size(path) <= start:
+                    return b""
+                raise
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[Any]:
+        if self._in_bucket:
+            with self._uploading(name) as upload:
+                yield upload
+            return
+        with tempfile.TemporaryFile() as whole:  # Many drivers show a file once it is opened.
+            yield whole
+            whole.seek(0)
+            with self._uploading(name) as upload:
+                shutil.copyfileobj(whole, upload)
+
+    def create(self, name: str, data: bytes) -> bool:
+        try:
+            with self._changing(name) as (files, path):
+                files.pipe_file(path, data, mode="create")
+        except FileExistsError:
+            return False
+        except DraftcacheError:  # Servers word a lost race in many ways.
+            if self.info(name) is None:
+                raise
+            return False
+        return True
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError), self._reaching(name) as (files, path):
+            files.rm_file(path)
+
+    def _entries(self, folder: str) -> list[tuple[str, str]]:
+        with suppress(FileNotFoundError), self._reaching(folder) as (files, path):
+            entries = files.ls(path.rstrip("/"), detail=True)
+            inside = (each for each in entries if each["name"].rstrip("/") != path.rstrip("/"))
+            return [(each["name"].rstrip("/").rpartition("/")[2], each["type"]) for each in inside]
+        return []
+
+    @contextmanager
+    def _uploading(self, name: str) -> Iterator["_Upload"]:
+        with self._changing(name) as (files, path):
+            file = files.open(path, "wb", autocommit=False)
+        try:
+            yield _Upload(file, lambda: self._reaching(name))
+            with self._reaching(name):
+                file.close()
+                file.commit()
+        except BaseException:
+            with suppress(Exception):
+                file.discard()
+            with suppress(Exception):  # Now, or it would complain when it is collected.
+                file.close()
+            raise
+
+    @contextmanager
+    def _changing(self, name: str) -> Iterator[tuple[Any, str]]:
+        with self._reaching(name) as (files, path):
+            if not self._in_bucket:  # There it would make the bucket, however it was spelt.
+                files.makedirs(path.rpartition("/")[0], exist_ok=True)
+            yield files, path
+
+    @contextmanager
+    def _reaching(self, name: str) -> Iterator[tuple[Any, str]]:
+        files, root = self._open()
+        try:
+            if self._in_bucket and not self._bucket_answered:
+                self._check_bucket(files, root.partition("/")[0])
+            yield files, f"{root.rstrip('/')}/{name}"
+        except (FileNotFoundError, FileExistsError, DraftcacheError):
+            raise
+        except PermissionError as error:
+            raise DraftcacheError(
+                f"Access to {self._shown}/{name} was refused: {self._words(error)}.",
+                "Check the credentials, and that they may list, read and write there.",
+            ) from None
+        except Exception as error:  # Each driver has errors of its own.
+            raise DraftcacheError(
+                f"Could not reach {self._shown}/{name}: {self._words(error)}.",
+                "Check the address, the credentials and the network, then run the command again.",
+            ) from None
+
+    def _open(self) -> tuple[Any, str]:
+        import fsspec
+
+        # Other workers write here too, so a listing must never be reused.
+        settings = {"use_listings_cache": False} if self._in_bucket else {}
+        try:
+            # Looked up each time: fsspec keeps one client a process, which makes forking safe.
+            files, root = fsspec.url_to_fs(self._location, **settings)
+        except Exception as error:
+            raise DraftcacheError(
+                f"Could not open {self._shown}: {self._words(error)}.",
+                "Check the address, and install its fsspec driver (the s3 extra for s3://).",
+            ) from None
+        files.invalidate_cache()
+        return files, root
+
+    def _check_bucket(self, files: Any, bucket: str) -> None:
+        """Otherwise a missing bucket looks empty, and a silent server takes minutes to show."""
+        try:
+            with suppress(PermissionError):  # Credentials may cover one folder alone.
+                files.info(bucket, timeout=SECONDS_TO_ANSWER)
+        except FileNotFoundError:
+            raise DraftcacheError(
+                f"There is no bucket named {bucket!r}, so {self._shown} can't be used.",
+                "Check its name and the endpoint, or create it: draftcache makes no buckets.",
+            ) from None
+        self._bucket_answered = True
+
+    def _words(self, error: Exception) -> str:
+        """Drivers quote addresses whole, or in pieces."""
+        text = without_secrets(getattr(error, "strerror", None) or str(error))
+        if credentials := _CREDENTIALS.search(self._location):
+            text = text.replace(credentials[0].removesuffix("@").split(":", 1)[-1], "***")
+        silent = "no answer came in time" if isinstance(error, TimeoutError) else repr(error)
+        return " ".join(text.split()).rstrip(".") or silent
+
+
+class _Upload(io.RawIOBase):
+    """Any write may send a part of the file, and so fail in the driver's own way."""
+
+    def __init__(self, file: Any, explained: Callable[[], AbstractContextManager[object]]) -> None:
+        self._file, self._explained = file, explained
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return int(self._file.tell())
+
+    def write(self, data: Any) -> int:
+        with self._explained():
+            return int(self._file.write(data))

@@ -45,6 +45,8 @@ def _flag(field: msgspec.structs.FieldInfo) -> Callable[[Command], Command]:
         settings["required"] = True
     elif field.default not in (None, msgspec.NODEFAULT, ()):
         settings |= {"default": field.default, "show_default": True}
+    if (settings["metavar"] or "").startswith("["):  # As in --ray [ADDRESS]. Left out, it is auto.
+        settings |= {"is_flag": False, "flag_value": "auto"}
     match _value_type(types.type_info(field.type)):
         case types.BoolType():
             if field.default is not False:

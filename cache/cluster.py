@@ -1,0 +1,124 @@
+"""Extraction on Ray: one copy of the verifier a worker, and shards as the unit of work.
+
+The driver plans, counts and finishes. It loads no model, and no states pass through it.
+"""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from importlib.metadata import version
+
+from ..core.atomic import remove_abandoned
+from ..core.console import Progress, note, warn
+from ..core.errors import DraftcacheError, import_extra
+from ..core.store import Store
+from .allowance import Allowance
+from .jobs import ShardJob
+from .options import ExtractOptions
+from .output import Output
+from .ray_layout import Layout, check_device, lay_out
+from .ray_pool import Pool, StartUp, Task
+from .ray_session import session
+from .request import Request
+
+
+class Cluster:
+    """Joins Ray and loads the verifier when it is first called for, which may be never."""
+
+    def __init__(self, request: Request, store: Store, options: ExtractOptions) -> None:
+        check_device(options)
+        self._ray = import_extra("ray", "ray")
+        self._request, self._options = request, options
+        # Workers have other working directories.
+        self._store = Store(store.folder.absolute()) if store.folder else store
+        self._held = ExitStack()
+        self._pool: Pool | None = None
+
+    def load(self) -> None:
+        self._workers().wait_for_one()
+
+    def weights(self) -> bytes:
+        [(_, weights)] = self._workers().run(iter([Task("the verifier's head", ("weights",))]))
+        return bytes(weights)
+
+    def write_shards(self, output: Output, pending: list[int]) -> None:
+        pool, plan, allowance = self._workers(len(pending)), self._request.plan, Allowance()
+        pool.wait_for_one()
+        with Progress("Extracting", plan.volume(pending).stored_tokens, "tokens") as progress:
+            try:
+                for task, shard in pool.run(self._tasks(output, pending, allowance, progress)):
+                    job = _job_of(task)
+                    output.add(job.number, shard)
+                    allowance.settle(len(job.samples), shard.set_aside)
+                    progress.advance(plan.volume([job.number]).stored_tokens)
+            except DraftcacheError:
+                # Shards under way will commit. The caller may have to withdraw them.
+                for task, shard in pool.drain():
+                    output.add(_job_of(task).number, shard)
+                raise
+        if self._store.folder:
+            remove_abandoned(self._store.folder)
+
+    def close(self) -> None:
+        self._held.close()
+
+    def _tasks(
+        self, output: Output, pending: list[int], allowance: Allowance, progress: Progress
+    ) -> Iterator[Task]:
+        plan = self._request.plan
+        for number in pending:
+            if output.is_committed(number):  # Another run got there first.
+                progress.advance(plan.volume([number]).stored_tokens)
+                continue
+            samples = plan.samples(number)
+            tolerance = allowance.tolerance(len(samples))
+            job = ShardJob(self._store, output.manifest, number, samples, tolerance)
+            yield Task(f"shard {number}", ("write", job))
+
+    def _workers(self, shards: int | None = None) -> Pool:
+        if self._pool is None:
+            self._held.enter_context(session(self._ray, self._options.ray or "auto"))
+            share = range(self._request.plan.shards)[self._options.share()]
+            layout = self._layout(most_workers=shards or len(share) or 1)
+            note(f"Ray workers: {layout.workers}, each with {layout.describe_worker()}.")
+            pool = Pool(self._ray, layout, lambda: self._start_up(layout))
+            self._pool = self._held.enter_context(closing(pool))
+        return self._pool
+
+    def _layout(self, most_workers: int) -> Layout:
+        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        layout = lay_out(nodes, self._options)
+        workers = min(layout.workers, most_workers)
+        if workers > layout.room:
+            warn(
+                f"The Ray cluster holds {layout.room} of the {workers} workers. "
+                "The others will start if it grows."
+            )
+        return layout._replace(workers=workers)
+
+    def _start_up(self, layout: Layout) -> StartUp:
+        request, settings = self._request, self._request.engine_settings
+        place = yield "introduce", version("draftcache")
+        with _probe(self._store) as name:
+            yield "look_for", self._store, name
+        if not layout.gpus:  # Its node may have GPUs that Ray has not given it.
+            settings = replace(settings, device="cpu")
+        device = yield "load", request.manifest, settings, request.plan.first_tokens()
+        note(f"A worker is ready on {place}, with the verifier on {device}.")
+
+
+def _job_of(task: Task) -> ShardJob:
+    job: ShardJob = task.call[1]
+    return job
+
+
+@contextmanager
+def _probe(store: Store) -> Iterator[str]:
+    """A file that a worker can see only if it shares `store` with this machine."""
+    name = f".draftcache-probe-{secrets.token_hex(8)}"
+    store.write(name, b"draftcache is checking that a worker can see this folder.\n")
+    try:
+        yield name
+    finally:
+        store.delete(name)

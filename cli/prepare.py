@@ -1,5 +1,7 @@
 """`draftcache prepare`."""
 
+import shlex
+
 import click
 
 from ..prep.options import SelectOptions
@@ -33,6 +35,6 @@ def command(
     lines = [*summary.lines(), *summary.sample_lines(summary.max_length)]
     if summary.rejects:
         lines.append(f"The rejected rows are listed in {summary.rejects}.")
-    lines.append(f"To see a mask: draftcache inspect {summary.out} --sample 0")
+    lines.append(f"To see a mask: draftcache inspect {shlex.quote(summary.out)} --sample 0")
     cache = f"{summary.out.rstrip('/')}-cache"
     report.finish(summary, lines, as_json=as_json, then=["extract", summary.out, "--out", cache])

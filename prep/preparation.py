@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from ..core.console import Progress, note, warn
-from ..core.errors import DraftcacheError
+from ..core.errors import DraftcacheError, UsageError
 from ..core.manifest import claim, differences
 from ..core.store import Location, Store
 from .accounting import Tally
@@ -59,25 +59,12 @@ def prepare(
     # Workers bring the parallelism. The tokenizer's own threads would not survive a fork.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     rows, store = open_selection(sources, selection), Store(out)
+    _refuse_own_output(rows, store)
     model, revision = resolve_model(options.model)
     tokenizer = load_tokenizer(model, revision, trust_remote_code=options.trust_remote_code)
     config = model_json(model, revision, "config.json")
     config |= config.get("text_config") or {}
-    wanted = PreparedManifest(
-        model=model,
-        revision=revision,
-        shape=_shape(config),
-        tokenizer=tokenizer_fingerprint(tokenizer),
-        template=template_spec(
-            tokenizer,
-            model,
-            revision,
-            chat_template=options.chat_template,
-            arguments=options.template_args,
-        ),
-        max_length=_max_length(options.max_length, config),
-        selection={name: value for name, value in rows.identity.items() if name != "strict"},
-    )
+    wanted = _manifest(model, revision, tokenizer, config, options, rows)
     vocabulary = config.get("vocab_size") or len(tokenizer)
     masker = RowMasker(rows.parser, tokenizer, wanted.template, wanted.max_length, vocabulary)
     for warning in masker.template.warnings() if masker.template else ():
@@ -95,6 +82,42 @@ def prepare(
         out=str(store),
         max_length=wanted.max_length,
         rejects=contents.rejects and store.describe(REJECTS),
+    )
+
+
+def _refuse_own_output(rows: Selection, store: Store) -> None:
+    if store.folder is None:
+        return
+    names = (name for pattern in PreparedManifest.FILES for name in store.glob(pattern))
+    outputs = {(store.folder / name).resolve() for name in names}
+    if clash := next((path for path in rows.local_files if path.resolve() in outputs), None):
+        raise UsageError(f"{clash} is a source, and would be replaced.", "Choose another --out.")
+
+
+def _manifest(
+    model: str,
+    revision: str | None,
+    tokenizer: Tokenizer,
+    config: Mapping[str, Any],
+    options: PrepareOptions,
+    rows: Selection,
+) -> PreparedManifest:
+    template = template_spec(
+        tokenizer,
+        model,
+        revision,
+        chat_template=options.chat_template,
+        arguments=options.template_args,
+    )
+    return PreparedManifest(
+        model=model,
+        revision=revision,
+        shape=_shape(config),
+        tokenizer=tokenizer_fingerprint(tokenizer),
+        template=template,
+        max_length=_max_length(options.max_length, config),
+        # --strict decides whether there is an output, and never what it holds.
+        selection={name: value for name, value in rows.identity.items() if name != "strict"},
     )
 
 

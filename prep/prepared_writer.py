@@ -16,7 +16,7 @@ from ..core.manifest import Record
 from ..core.store import Store
 from .accounting import Rejection, Tally
 from .distinct import Distinct
-from .masking import MaskedRow, Outcome
+from .masking import Masked, MaskedRow, Outcome
 from .prepared import COMMITS, SCHEMA, Counts, Part, StoredFile
 
 # A part ends at whichever comes first, so parts depend on the data alone.
@@ -47,8 +47,10 @@ class PreparedWriter:
     def resume(self) -> int:
         """Take over the sound parts of an earlier run, and return the number of rows they cover."""
         for commit in self._sound_commits():
-            for outcome in msgspec.msgpack.decode(commit.outcomes, type=list[Outcome]):
-                self._count(outcome)
+            for outcome in msgspec.msgpack.decode(commit.outcomes):
+                # `Masked` is stored as an array, and a rejection as an object.
+                kind: type[Outcome] = Masked if isinstance(outcome, list) else Rejection
+                self._count(msgspec.convert(outcome, kind))
             self._adopt(commit)
         return self._tally.read
 

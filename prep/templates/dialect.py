@@ -22,7 +22,7 @@ class Dialect:
     content_as_parts: bool = False
     arguments_as_text: bool = False
     null_beside_calls: bool = False
-    """Whether a call with no text must have None for its content."""
+    """Whether the template writes calls only where the content is None."""
     most_calls: Literal[0, 1] | None = None
     """How many tool calls the template shows in one answer. None is any number."""
     shows_results: bool = True
@@ -45,7 +45,7 @@ class Dialect:
             written |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), reasoning)
         if message.tool_calls:
             written["tool_calls"] = [self._write_call(call) for call in message.tool_calls]
-            if self.null_beside_calls and not text:
+            if self.null_beside_calls:
                 written["content"] = None
         if message.tool_call_id is not None:
             written["tool_call_id"] = message.tool_call_id

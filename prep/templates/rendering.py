@@ -8,7 +8,7 @@ import jinja2
 from jinja2 import meta, nodes
 
 from ...core.errors import DraftcacheError, UsageError
-from .sandbox import sandbox
+from .sandbox import compile_template
 from .spec import TemplateSpec
 
 Written: TypeAlias = dict[str, Any]
@@ -35,8 +35,7 @@ class Renderer:
                 f"--template-arg can't set {taken[0]}.", "It is set from each conversation."
             )
         try:
-            self._syntax = sandbox().parse(text)
-            self._template = sandbox().from_string(self._syntax)
+            self._template, self._syntax = compile_template(text)
         except jinja2.TemplateSyntaxError as error:
             raise DraftcacheError(
                 f"The chat template is not valid Jinja: {error.message} (line {error.lineno}).",

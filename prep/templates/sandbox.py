@@ -3,16 +3,24 @@
 Checking attribute access takes most of a render's time, and a mask takes several renders.
 """
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
+from jinja2 import Template, nodes
 from jinja2.sandbox import SandboxedEnvironment
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
+@lru_cache(maxsize=8)
+def compile_template(text: str) -> tuple[Template, nodes.Template]:
+    """The template, and its syntax tree."""
+    syntax = _sandbox().parse(text)
+    return _sandbox().from_string(syntax), syntax
+
+
 @cache
-def sandbox() -> SandboxedEnvironment:
+def _sandbox() -> SandboxedEnvironment:
     # transformers has no public way to fix a template's clock, so this is one level below its API.
     from transformers.utils.chat_template_utils import _compile_jinja_template
 

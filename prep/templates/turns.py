@@ -1,6 +1,6 @@
 """One answer at a time: the prompt that a server would build, and what the model would write.
 
-Nothing here searches a conversation's text, so no text can pass for a header or a terminator.
+Boundaries come from comparing renders, so no text can pass for a header or a terminator.
 """
 
 from typing import NamedTuple
@@ -52,10 +52,7 @@ class Turns:
                 context = self._preamble(history, tools).removesuffix(self._lead)
                 prompt = context if transcript.startswith(context) else context.rstrip()
                 repairs.add(NO_REASONING)
-        if reasoning and reasoning.strip() not in text:
-            repairs.add(REASONING_DROPPED)
-        if answer.content.strip() not in text:
-            repairs.add(TEXT_CHANGED)
+        repairs |= _losses(answer, text)
         return Turn(prompt, text, "" if answer.finish_reason else stop, frozenset(repairs))
 
     def _unfinished(self, history: list[Written], answer: Message, tools: Tools) -> Turn:
@@ -98,3 +95,11 @@ class Turns:
             return f"{THINK}\n{reasoning}\n{END_THINK}\n\n"
         closer = self.dialect.reasoning_opener.replace("<", "</")
         return f"{reasoning}\n{closer}\n\n" if prompt.endswith("\n") else reasoning + closer
+
+
+def _losses(answer: Message, text: str) -> set[str]:
+    """What the template left out when it wrote `answer` as `text`."""
+    if any(call["function"]["name"] not in text for call in answer.tool_calls or ()):
+        raise Refusal("a tool call is missing", "The chat template omits a call in this answer.")
+    parts = {REASONING_DROPPED: answer.reasoning_content or "", TEXT_CHANGED: answer.content}
+    return {loss for loss, part in parts.items() if part.strip() not in text}

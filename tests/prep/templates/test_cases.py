@@ -187,6 +187,13 @@ def test_a_call_that_cannot_be_shown_is_refused(mask, name, answer, message):
         mask(name, [user("why"), answer], probes.TOOLS)
 
 
+def test_a_call_that_goes_missing_beside_text_is_refused(mask):
+    text = CHATML.replace("message.content", "message.content or message.tool_calls | tojson")
+    assert "look_up" in answers(mask(text, [user("why"), probes.CALLS]))[0]
+    with pytest.raises(Refusal, match="omits a call"):
+        mask(text, [user("why"), msgspec.structs.replace(probes.CALLS, content="wait")])
+
+
 def test_a_system_prompt_that_moves_to_the_last_question_is_where_a_server_puts_it(mask):
     text = (
         "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}[INST] "

@@ -14,7 +14,7 @@ from transformers.utils import chat_template_utils
 
 from draftcache.prep.conversation import Message
 from draftcache.prep.templates.rendering import Refusal
-from draftcache.prep.templates.turns import NO_REASONING, REASONING_DROPPED
+from draftcache.prep.templates.turns import NO_REASONING, REASONING_DROPPED, TEXT_CHANGED
 from support.corpora import SMOLLM
 from support.masks import TRL_TEMPLATES, assistant, chat_template, trl_template, turns_of, user
 
@@ -318,3 +318,24 @@ def test_against_the_tagged_twin(oracle):
             assert their_stop >= stop or is_in(oracle.name, "glm*")
             compared += 1
     assert compared or twin not in ALL or is_in(oracle.name, RENDERS_UNLIKE_ITS_TWIN)
+
+
+def test_an_agent_run_with_text_and_reasoning_beside_its_calls(oracle):
+    first, first_result = calls("Oslo", 1, reasoning_content="Ask first.")
+    second, second_result = calls("Lima", 2)
+    second = msgspec.structs.replace(second, content="One more.")
+    last = assistant("Both wet.", reasoning_content="Sum up.")
+    messages = [user("Two cities?"), first, first_result, second, second_result, last]
+    if is_in(oracle.name, HAS_NO_TOOL_CALLS):
+        with pytest.raises(Refusal):
+            oracle.product.samples(messages, TOOLS)
+        return
+    samples, repairs = oracle.product.samples([SYSTEM, *messages, *PLAIN[:2]], TOOLS)
+    turns = turns_of(samples, oracle.tokenizer)
+    supervised = "".join(answer for _, answer in turns)
+    assert len(turns) == 4
+    assert not re.search(r"Rain in|Two cities|Be brief|2 \+ 2", supervised)
+    assert [supervised.count(text) for text in ("Oslo", "Lima", "Both wet.", "It is 4.")] == [1] * 4
+    assert supervised.count("One more.") == (TEXT_CHANGED not in repairs)
+    reasonings = supervised.count("Ask first.") + supervised.count("Sum up.")
+    assert reasonings < 2 if REASONING_DROPPED in repairs else reasonings == 2

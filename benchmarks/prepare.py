@@ -94,7 +94,7 @@ def on_two_cores(chats, model):
     # Marked copies, because prepare would encode an exact repeat from memory.
     copies = (
         [message | {"content": f"{copy}. {message['content']}"} for message in chat]
-        for copy in range(12)
+        for copy in range(8)
         for chat in chats
     )
     path = write("copies", copies)

@@ -32,18 +32,18 @@ def show(
     prepared = open_prepared(path)
     chosen = [] if sample is None else list(sample_texts(prepared, [sample]))
     if chosen:
-        _print(msgspec.to_builtins(chosen[0]) if as_json else _sample_lines(chosen[0]))
+        print_view(msgspec.to_builtins(chosen[0]) if as_json else sample_lines(chosen[0]))
     if chosen and not html:
         return
     report, cache = report_on(prepared), _cache_to_come(prepared)
     if not chosen:
         fields = {"kind": "prepared", **msgspec.to_builtins(report), "cache": cache}
-        _print(fields if as_json else _report_lines(prepared, report, cache))
+        print_view(fields if as_json else _report_lines(prepared, report, cache))
     if html:
         _write_page(Path(html), prepared, report, cache, chosen)
 
 
-def _print(output: dict[str, object] | Iterator[str]) -> None:
+def print_view(output: dict[str, object] | Iterator[str]) -> None:
     if isinstance(output, dict):
         click.echo(json.dumps(msgspec.to_builtins(output)))  # ASCII, so free of control codes.
     else:
@@ -52,7 +52,9 @@ def _print(output: dict[str, object] | Iterator[str]) -> None:
 
 def _cache_to_come(prepared: Prepared) -> _CacheToCome | None:
     shape = prepared.manifest.shape
-    return shape and _CacheToCome(*estimate_cache(prepared, shape.num_layers, shape.hidden_size))
+    if shape is None:
+        return None
+    return _CacheToCome(*estimate_cache(prepared, shape.num_layers, shape.hidden_size))
 
 
 def _report_lines(
@@ -81,7 +83,7 @@ def _report_lines(
         yield f"  --codec {codec:<10}{format_bytes(size):>10}"
 
 
-def _sample_lines(sample: SampleText) -> Iterator[str]:
+def sample_lines(sample: SampleText) -> Iterator[str]:
     """Every line of text gets a margin, so that the text can't pass for a mark of ours."""
     yield (
         f"Sample {sample.index}, id {printable(repr(sample.id))}: {sample.tokens:,} tokens, "

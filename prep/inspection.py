@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import count, groupby
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -74,23 +75,28 @@ def report_on(prepared: Prepared) -> PreparedReport:
 
 
 def sample_texts(prepared: Prepared, indexes: Iterable[int]) -> Iterator[SampleText]:
-    decode = _decoder(prepared.tokenizer_files())
+    decode = text_decoder(prepared.tokenizer_files())
     for index in indexes:
         if not 0 <= index < prepared.samples:
             raise UsageError(
                 f"{prepared.store} has no sample {index}.",
                 f"Give --sample a number from 0 to {prepared.samples - 1}.",
             )
-        sample = prepared.sample(index)
-        ids, mask = sample["input_ids"], sample["loss_mask"]
-        yield SampleText(
-            index=index,
-            id=sample["id"],
-            conversation=sample["conversation"],
-            tokens=len(ids),
-            supervised_tokens=sum(mask),
-            stretches=list(_stretches(ids, mask, decode)),
-        )
+        yield sample_text(index, prepared.sample(index), decode)
+
+
+def sample_text(
+    index: int, sample: dict[str, Any], decode: Callable[[list[int]], str]
+) -> SampleText:
+    ids, mask = sample["input_ids"], sample["loss_mask"]
+    return SampleText(
+        index=index,
+        id=sample["id"],
+        conversation=sample["conversation"],
+        tokens=len(ids),
+        supervised_tokens=sum(mask),
+        stretches=list(_stretches(ids, mask, decode)),
+    )
 
 
 def _summarise(lengths: Counter[int]) -> Lengths:
@@ -123,7 +129,7 @@ def _stretches(
         start = stop
 
 
-def _decoder(files: dict[str, bytes]) -> Callable[[list[int]], str]:
+def text_decoder(files: dict[str, bytes]) -> Callable[[list[int]], str]:
     if "tokenizer.json" not in files:
         tokenizer = tokenizer_from_files(files)
         return lambda ids: str(tokenizer.decode(ids))

@@ -81,7 +81,7 @@ def prepare(
         **msgspec.structs.asdict(contents.counts),
         out=str(store),
         max_length=wanted.max_length,
-        rejects=contents.rejects and store.describe(REJECTS),
+        rejects=store.describe(REJECTS) if contents.rejects else None,
     )
 
 

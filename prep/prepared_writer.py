@@ -73,7 +73,7 @@ class PreparedWriter:
 
     def counts(self) -> Counts:
         totals = {name: self._totals[name] for name in _TOTALS}
-        return Counts(**msgspec.structs.asdict(self._tally.counts()), **totals)
+        return Counts(**msgspec.structs.asdict(self._tally.counts()) | totals)
 
     def _adopt(self, commit: _Commit) -> None:
         self._commits += 1

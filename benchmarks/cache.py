@@ -18,7 +18,6 @@ from draftcache.cache.records import IndexRow, read_seal
 from draftcache.core.console import console
 from draftcache.core.store import Store
 from draftcache.prep import PrepareOptions, SelectOptions, prepare
-from draftcache.train.batches import Batch, Layout
 
 from .harness import (
     CHECKOUT,
@@ -133,10 +132,12 @@ def loaders(caches):
     theirs = len(raw) / statistics.median(measure(PEERS_PYTHON, script, HERE / "work.pt").result)
     report("speculators' loader", theirs, "samples/CPU s")
     for codec, cache in caches.items():
-        ours = len(cache) / statistics.median(epoch_seconds(cache, each) for each in epochs)
+        ours = samples_a_second(cache.packed, epochs)
         report(f"{codec}: shuffled batches, checksums on", ours, "samples/CPU s")
         target = 3 if codec == "raw" else None
         report(f"{codec}: against speculators' loader", ours / theirs, "times", at_least=target)
+    ours = samples_a_second(lambda batch: [raw[number] for number in batch], epochs)
+    report("raw: the same samples one by one, not packed", ours, "samples/CPU s")
 
 
 def shuffled_batches(lengths, seed):
@@ -150,12 +151,14 @@ def shuffled_batches(lengths, seed):
     return batches
 
 
-def epoch_seconds(cache, batches):
-    layout = Layout(len(cache.manifest.layers), cache.manifest.verifier.hidden_size, cache.dtype)
-    started = time.process_time()
-    for batch in batches:
-        Batch.of([cache[number] for number in batch], layout)
-    return time.process_time() - started
+def samples_a_second(read, epochs):
+    rates = []
+    for batches in epochs:
+        started = time.process_time()
+        for batch in batches:
+            read(batch)
+        rates.append(sum(map(len, batches)) / (time.process_time() - started))
+    return statistics.median(rates)
 
 
 def decoding(caches):

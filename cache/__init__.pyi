@@ -1,11 +1,14 @@
+from .exports.exporting import CacheExport as CacheExport
+from .exports.exporting import export_cache as export_cache
+from .exports.options import CacheExportOptions as CacheExportOptions
 from .extraction import extract as extract
 from .options import ExtractOptions as ExtractOptions
 from .options import RecodeOptions as RecodeOptions
 from .reader import Cache as Cache
+from .reader import Packed as Packed
 from .reader import Sample as Sample
 from .reader import open_cache as open_cache
 from .recoding import recode as recode
 from .summary import CacheSummary as CacheSummary
-from .exports.exporting import CacheExport as CacheExport
-from .exports.exporting import export_cache as export_cache
-from .exports.options import CacheExportOptions as CacheExportOptions
+from .verification import CacheVerdict as CacheVerdict
+from .verification import verify_cache as verify_cache

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from contextlib import closing
 
-from ..core.console import Progress, warn
+from ..core.console import Progress
 from ..core.devices import pick_device
 from ..core.store import Location, Store
 from ..prep.prepared import open_prepared
+from .allowance import Allowance
+from .cluster import Cluster
 from .destination import check_new_home, check_space, is_begun
 from .engines import Engine, open_engine
 from .jobs import ShardJob, TooManyFailures
@@ -16,10 +18,6 @@ from .request import Request
 from .summary import CacheSummary
 from .verifier_files import keep_verifier
 from .writer import ShardDraft
-
-# Samples may be set aside at this rate, and this many more in a burst. Past that, the run stops.
-_FAILURE_RATE = 0.01
-_FAILURE_BURST = 4
 
 
 def extract(
@@ -38,34 +36,34 @@ def extract(
     planned = request.summary(store)
     if options.dry_run:
         return planned
-    device = pick_device(options.device)
-    with closing(_LazyEngine(request)) as engine:
+    verifier = _ThisProcess(request) if options.ray is None else Cluster(request, store, options)
+    with closing(verifier):
         if not is_begun(store, request.manifest):
             check_new_home(store, request.manifest, planned.space_needed(), overwrite=overwrite)
-            engine()  # Nothing is claimed or replaced for a verifier that won't load.
+            verifier.load()  # Nothing is claimed or replaced for a verifier that won't load.
         output = Output(store, request.manifest, overwrite=overwrite)
         pending = output.pending(planned.estimated_bytes[options.codec], options.share())
         if pending:
             check_space(store, options.codec, request.sizes(pending))
-        origin, files = output.manifest.origin, request.verifier_files
-        keep_verifier(store, origin, files, lambda: engine().weights().to_bytes())
+        keep_verifier(store, output.manifest.origin, request.verifier_files, verifier.weights)
         if pending:
             try:
-                output.write_shards(_drafts(request, output, pending, engine()), device)
+                verifier.write_shards(output, pending)
             except TooManyFailures:
                 _give_another_chance(output)
                 raise
     return planned.after(output, output.finish())
 
 
-class _LazyEngine:
+class _ThisProcess:
     """Loads the verifier when it is first called for, which may be never."""
 
     def __init__(self, request: Request) -> None:
         self._request = request
+        self._device = pick_device(request.engine_settings.device)
         self._engine: Engine | None = None
 
-    def __call__(self) -> Engine:
+    def load(self) -> Engine:
         if self._engine is None:
             manifest, settings = self._request.manifest, self._request.engine_settings
             self._engine = open_engine(
@@ -74,27 +72,31 @@ class _LazyEngine:
             self._engine.check(self._request.plan.first_tokens())
         return self._engine
 
+    def weights(self) -> bytes:
+        return self.load().weights().to_bytes()
+
+    def write_shards(self, output: Output, pending: list[int]) -> None:
+        engine, tokens = self.load(), self._request.plan.volume(pending).stored_tokens
+        with Progress("Extracting", tokens, "tokens") as progress:
+            output.write_shards(self._drafts(engine, output, pending, progress), self._device)
+
     def close(self) -> None:
         if self._engine is not None:
             self._engine.close()
 
-
-def _drafts(
-    request: Request, output: Output, pending: list[int], engine: Engine
-) -> Iterator[ShardDraft]:
-    allowance: float = _FAILURE_BURST
-    with Progress("Extracting", request.plan.volume(pending).stored_tokens, "tokens") as progress:
+    def _drafts(
+        self, engine: Engine, output: Output, pending: list[int], progress: Progress
+    ) -> Iterator[ShardDraft]:
+        allowance, plan = Allowance(), self._request.plan
         for number in pending:
+            samples = plan.samples(number)
             if output.is_committed(number):  # Another run got there first.
-                progress.advance(request.plan.volume([number]).stored_tokens)
+                progress.advance(sum(len(each.input_ids) - each.shared for each in samples))
                 continue
-            samples = request.plan.samples(number)
-            allowance = min(allowance, _FAILURE_BURST) + _FAILURE_RATE * len(samples)
-            job = ShardJob(output.store, output.manifest, number, samples, int(allowance))
+            tolerance = allowance.tolerance(len(samples))
+            job = ShardJob(output.store, output.manifest, number, samples, tolerance)
             draft = job.compute(engine, progress.advance)
-            allowance -= len(draft.set_aside)
-            for sample in draft.set_aside:
-                warn(f"Sample {sample.id!r} is set aside: {sample.reason}.")
+            allowance.settle(len(samples), draft.set_aside)
             yield draft
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ..core.errors import DamageError
 from ..core.store import Store
+from .buffers import buffer_of
 
 Bytes = NDArray[np.uint8]
 
@@ -70,9 +71,9 @@ def write_checked(store: Store, name: str, data: bytes) -> CheckedFile:
     return CheckedFile(name, len(data), checksum(data))
 
 
-def read_spans(store: Store, name: str, spans: Sequence[Span]) -> Bytes:
+def read_spans(store: Store, name: str, spans: Sequence[Span], into: Bytes | None = None) -> Bytes:
     """The spans' bytes, one after another, in a buffer that the caller may keep and change."""
-    data = np.empty(sum(span.size for span in spans), np.uint8)
+    data = buffer_of(sum(span.size for span in spans)) if into is None else into
     with must_exist(store, name):
         complete = _fill(store, name, _runs(spans, data.data))
     if not complete:

@@ -1,6 +1,6 @@
 """The unit of work: one shard's samples through an engine, with nothing suspect let by."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,7 +61,7 @@ class _Computation:
                     self._attempt([path])  # Alone, in case a neighbour in its batch was at fault.
             if reason := self._failure(path):
                 set_aside.append(SetAside(sample.row, sample.id, reason))
-                self._stop_if_many(set_aside)
+                stop_if_many(set_aside, self._job.tolerance)
             else:
                 members.append(Member(sample.row, _bare_record(sample), path))
         numbers, segments = self._forest.part(member.path for member in members)
@@ -106,14 +106,16 @@ class _Computation:
         missing = (number for number in path if number not in self._states)
         return next((self._reasons.get(each, "the engine gave nothing") for each in missing), None)
 
-    def _stop_if_many(self, set_aside: list[SetAside]) -> None:
-        if len(set_aside) > self._job.tolerance:
-            raise TooManyFailures(
-                f"Too many samples have failed. The last was {set_aside[-1].id!r}: "
-                f"{set_aside[-1].reason}.",
-                "Check the engine and the device, then run the same command again. "
-                "If float16 overflows, use --compute-dtype bfloat16 or float32.",
-            )
+
+def stop_if_many(set_aside: Sequence[SetAside], tolerance: int) -> None:
+    if len(set_aside) > tolerance:
+        raise TooManyFailures(
+            f"Too many samples have failed. The last was {set_aside[-1].id!r}: "
+            f"{set_aside[-1].reason}.",
+            "Check the engine and the device, then run the same command again. "
+            "If float16 overflows, use --compute-dtype bfloat16 or float32. "
+            "If long samples don't fit, prepare the data with a lower --max-length.",
+        )
 
 
 def _bare_record(sample: PlannedSample) -> SampleRecord:

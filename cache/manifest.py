@@ -89,6 +89,10 @@ class CacheManifest(Manifest, frozen=True, kw_only=True):
         """One token's states: the taps, then `final`."""
         return len(self.layers) + 1, self.verifier.hidden_size
 
+    @property
+    def slot_names(self) -> list[str]:
+        return [*(f"tap {tap}" for tap in self.layers), "final"]
+
     def signed(self) -> "CacheManifest":
         """With its `origin` filled in. Where the verifier was found is no part of that."""
         anywhere = msgspec.structs.replace(self.verifier, model="")

@@ -55,10 +55,29 @@ class ExtractOptions(Options, frozen=True, kw_only=True):
         str | None,
         option("Write only share I of N, counted from 0, as one of N jobs.", metavar="I/N"),
     ] = None
+    ray: Annotated[
+        str | None,
+        option(
+            "Run on Ray: the cluster at ADDRESS, else the running one, else a new local one.",
+            metavar="[ADDRESS]",
+        ),
+    ] = None
+    ray_workers: Annotated[
+        int | None,
+        option("Copies of the verifier. The default is as many as the cluster holds.", ge=1),
+    ] = None
+    ray_gpus: Annotated[
+        int | None, option("GPUs for each copy. The default is 1, or vLLM's parallel size.", ge=1)
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.share()
+        if self.ray is None and (self.ray_workers or self.ray_gpus):
+            raise UsageError(
+                "--ray-workers and --ray-gpus do nothing without --ray.",
+                "Add --ray, or leave them out.",
+            )
 
     def share(self) -> slice:
         """The shards that this run is to write."""

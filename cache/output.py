@@ -77,6 +77,11 @@ class Output:
         if writing:
             writing.result()
 
+    def add(self, number: int, shard: Shard) -> None:
+        """Count a shard that this run has committed."""
+        self.shards[number] = shard
+        self.written.append(number)
+
     def withdraw(self, number: int) -> None:
         self.store.delete(SEAL)
         self.store.delete(shard_record(number))
@@ -96,8 +101,7 @@ class Output:
         return seal
 
     def _write(self, draft: ShardDraft, device: torch.device) -> None:
-        self.shards[draft.number] = write_shard(self.store, self.manifest, draft, device)
-        self.written.append(draft.number)
+        self.add(draft.number, write_shard(self.store, self.manifest, draft, device))
 
     def _adopt(self, number: int, every_byte: bool) -> None:
         try:

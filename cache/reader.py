@@ -1,8 +1,10 @@
 """Reads a finished cache."""
 
+import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 import msgspec
@@ -12,7 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..core.store import Location, Store
+from .buffers import buffer_of
 from .codecs import open_codec
+from .codecs.base import bytes_of
 from .files import read_spans
 from .index import decode_index
 from .manifest import VERIFIER_RECORD, CacheManifest
@@ -37,6 +41,18 @@ class Sample(NamedTuple):
     """[T, K, H], in the order of the manifest's `layers`."""
     final: Tensor
     """[T, H]: what the LM head reads."""
+
+
+class Packed(NamedTuple):
+    """Samples end to end, with no padding. The tensors are as in `Sample`, with T their sum."""
+
+    ids: list[str]
+    lengths: Tensor
+    """int64, one for each sample."""
+    input_ids: Tensor
+    loss_mask: Tensor
+    taps: Tensor
+    final: Tensor
 
 
 class Cache:
@@ -75,6 +91,28 @@ class Cache:
         taps, final = states[:, :-1], states[:, -1]
         return Sample(record.id, record.conversation, input_ids, loss_mask, taps, final)
 
+    def packed(self, numbers: Iterable[int], device: torch.device | str = CPU) -> Packed:
+        """Several samples as one batch. `raw` is read straight into it, with no other copy."""
+        found, device = [self._record(number) for number in numbers], torch.device(device)
+        lengths = [len(record.input_ids) for _, record in found]
+        states = self._room_for(sum(lengths), device)
+        input_ids = torch.empty(len(states), dtype=torch.int64)
+        loss_mask = torch.empty(len(states), dtype=torch.bool)
+        for (shard, record), stop in zip(found, accumulate(lengths), strict=True):
+            rows = slice(stop - len(record.input_ids), stop)
+            input_ids[rows], loss_mask[rows] = _tokens(record)
+            if self.manifest.codec == "raw" and device == CPU:
+                read_spans(self._store, shard.file.name, record.segments, bytes_of(states[rows]))
+            else:
+                states[rows] = read_states(
+                    self._store, self.manifest, shard, record.segments, device
+                )
+        small = (torch.tensor(lengths, dtype=torch.int64), input_ids, loss_mask)
+        ids = [record.id for _, record in found]
+        return Packed._make(
+            [ids, *(each.to(device) for each in small), states[:, :-1], states[:, -1]]
+        )
+
     def tokens(self, number: int) -> tuple[Tensor, Tensor]:
         """A sample's `input_ids` and `loss_mask`, without reading its states."""
         return _tokens(self._record(number)[1])
@@ -86,6 +124,13 @@ class Cache:
     def verifier_files(self) -> dict[str, bytes]:
         """The verifier's config and tokenizer, by the names that transformers gives them."""
         return self._verifier().read_files(self._store)
+
+    def _room_for(self, tokens: int, device: torch.device) -> Tensor:
+        shape = (tokens, *self.manifest.state_shape)
+        if device != CPU or tokens == 0:
+            return torch.empty(shape, dtype=self.dtype, device=device)
+        memory = buffer_of(math.prod(shape) * self.dtype.itemsize)
+        return torch.from_numpy(memory).view(self.dtype).view(shape)
 
     def _verifier(self) -> VerifierRecord:
         return VerifierRecord.read(self._store, VERIFIER_RECORD, self.manifest.origin)

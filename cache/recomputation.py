@@ -56,7 +56,7 @@ def recompute(
             errors = relative_errors(_states(engine, sample), stored).mean(0)
             error, fault = float(errors.max()), None
             if not error <= _tolerance(manifest):
-                slot = [*(f"tap {tap}" for tap in manifest.layers), "final"][errors.argmax()]
+                slot = manifest.slot_names[errors.argmax()]
                 fault = (
                     f"{store.describe(seal.shards[shard].file.name)} is wrong: in sample "
                     f"{sample.id!r}, {slot} differs from the verifier's by {error:.1%}."

@@ -45,9 +45,9 @@ def report_cache(summary: "CacheSummary", as_json: bool) -> None:
 
 def _contents(summary: "CacheSummary") -> str:
     return (
-        f"{summary.samples:,} samples and {summary.tokens:,} tokens, of which "
-        f"{summary.stored_tokens:,} are stored, in {summary.shards:,} shards. "
-        f"Taps {', '.join(map(str, summary.layers))} and the final state, in {summary.dtype}."
+        f"Samples: {summary.samples:,}. Shards: {summary.shards:,}. Tokens: {summary.tokens:,}, "
+        f"or {summary.stored_tokens:,} with shared prefixes stored once.\n"
+        f"States: taps {', '.join(map(str, summary.layers))} and final, in {summary.dtype}."
     )
 
 
@@ -74,4 +74,4 @@ def _results(summary: "CacheSummary") -> Iterator[str]:
     if summary.set_aside:
         names = ", ".join(repr(sample.id) for sample in summary.set_aside[:_NAMES_SHOWN])
         more = " and more: `inspect` lists them" if len(summary.set_aside) > _NAMES_SHOWN else ""
-        yield f"{len(summary.set_aside):,} samples are set aside: {names}{more}."
+        yield f"Samples set aside: {len(summary.set_aside):,}. They are {names}{more}."

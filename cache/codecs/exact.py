@@ -7,6 +7,7 @@ import torch
 import zstandard
 from torch import Tensor
 
+from ..buffers import buffer_of
 from ..files import Bytes
 from .base import Codec, bytes_of
 
@@ -35,7 +36,7 @@ class Lossless(Raw):
     def decode(self, data: Bytes, sizes: Sequence[int]) -> Tensor:
         frames = np.split(data, np.cumsum(sizes)[:-1])
         lengths = [zstandard.frame_content_size(frame.data) for frame in frames]
-        plain = np.empty(sum(lengths), np.uint8)
+        plain = buffer_of(sum(lengths))
         decompressor = zstandard.ZstdDecompressor()
         for frame, values in zip(frames, np.split(plain, np.cumsum(lengths)[:-1]), strict=True):
             planes = np.frombuffer(decompressor.decompress(frame.data), np.uint8)

@@ -81,7 +81,7 @@ def test_set_aside_samples_are_named_ever_after(prepared, fake_engine, tmp_path)
         1,
     )
     assert "'s4' is set aside: timed out" in run(*arguments).output
-    assert "set aside: 's4'" in run(*arguments).output
+    assert "set aside: 1. They are 's4'" in run(*arguments).output
     recoded = summary("recode", tmp_path / "q8", "--codec", "raw", "--out", tmp_path / "raw")
     assert [sample["id"] for sample in recoded["set_aside"]] == ["s4"]
     assert verify_cache(tmp_path / "q8").damage == verify_cache(tmp_path / "raw").damage == []

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from draftcache.cache import ExtractOptions, extract, open_cache
+from draftcache.cache.buffers import buffer_of
 from draftcache.core import DraftcacheError
 from support.caches import CODECS, fake_states, fork, prepare_tokens, states_of, wait
 
@@ -40,6 +41,37 @@ def test_a_sample_may_be_changed_in_place(fake_caches):
     cache = open_cache(fake_caches["raw"])
     cache[0].taps.zero_()
     assert torch.equal(states_of(cache[0]), fake_states(cache[0].input_ids).bfloat16())
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_a_packed_batch_is_its_samples_end_to_end(fake_caches, codec):
+    cache, numbers = open_cache(fake_caches[codec]), [7, 39, 7, 0]
+    samples, packed = [cache[number] for number in numbers], cache.packed(numbers)
+    assert packed.ids == [sample.id for sample in samples]
+    assert packed.lengths.tolist() == cache.lengths[numbers].tolist()
+    for field in ("input_ids", "loss_mask", "taps", "final"):
+        joined = torch.cat([getattr(sample, field) for sample in samples])
+        assert torch.equal(getattr(packed, field), joined)
+    assert cache.packed([]).taps.shape == (0, 3, 64)
+    assert cache.packed(numbers, "meta").final.is_meta
+
+
+def test_memory_is_reused_only_when_every_view_of_it_is_gone():
+    first = buffer_of(100_000)
+    address = first.ctypes.data
+    survivor = torch.from_numpy(first[8:][:16]).view(torch.float32)[1:]
+    del first
+    second = buffer_of(100_000)
+    assert second.ctypes.data != address
+    del survivor
+    assert buffer_of(90_000).ctypes.data == address
+
+
+def test_a_forked_worker_does_not_write_into_its_parents_memory():
+    held = buffer_of(100_000)
+    held[:] = 1
+    assert wait(fork(lambda: held.fill(2))) == 0
+    assert (held == 1).all()
 
 
 def test_each_codec_has_a_fingerprint_of_its_own(fake_caches):

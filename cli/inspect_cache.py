@@ -1,0 +1,83 @@
+"""`draftcache inspect` on a cache: its origin, size and codec error, or one sample."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import torch
+
+from ..cache.inspection import CacheReport, inspect_cache
+from ..cache.reader import open_cache
+from ..core.console import format_bytes, printable
+from ..core.errors import UsageError
+from ..core.store import Location, Store
+from ..prep.inspection import sample_text, text_decoder
+from .inspect_prepared import print_view, sample_lines
+
+
+def show(
+    path: Location, *, sample: int | None = None, html: Path | None = None, as_json: bool = False
+) -> None:
+    if html:
+        raise UsageError(
+            "--html is for conversations and prepared data.",
+            "Give it the prepared data that the cache was made from, or use --sample here.",
+        )
+    if sample is not None:
+        _show_sample(path, sample, as_json)
+        return
+    report = inspect_cache(path)
+    fields = {"kind": "cache", **msgspec.to_builtins(report)}
+    print_view(fields if as_json else map(printable, _report_lines(Store(path), report)))
+
+
+def _report_lines(store: Store, report: CacheReport) -> Iterator[str]:
+    commit = f" at {report.revision[:12]}" if report.revision else ""
+    yield f"{store}: a cache of {report.model}{commit}, by the {report.engine} engine"
+    if not report.finished:
+        yield (
+            f"It is unfinished, with {report.shards:,} of {report.planned_shards:,} shards. "
+            "Run the command that began it again."
+        )
+    yield f"Prepared data: {report.prepared[:12]}"
+    yield (
+        f"States: taps {', '.join(map(str, report.layers))} and final, "
+        f"{report.hidden_size:,} wide, in {report.dtype}"
+    )
+    yield f"Samples: {report.samples:,}. Shards: {report.shards:,}."
+    yield (
+        f"Tokens: {report.tokens:,}, of which {report.supervised_tokens:,} are supervised. "
+        f"With shared prefixes stored once: {report.stored_tokens:,}."
+    )
+    if report.bytes:
+        yield (
+            f"Size: {format_bytes(report.bytes)}, where plain {report.dtype} takes "
+            f"{report.plain_bytes / report.bytes:.2f} times as much. "
+            f"The verifier's files add {format_bytes(report.verifier_bytes)}."
+        )
+    errors = ", ".join(f"{name} {error:.2%}" for name, error in report.codec_error.items())
+    lossy = any(report.codec_error.values())
+    yield f"Codec: {report.codec}. Mean relative error a token: {errors if lossy else 'none'}."
+    if report.earlier_codecs:
+        yield f"That leaves out what {' and '.join(report.earlier_codecs)} lost before a recode."
+    for sample in report.set_aside:
+        yield f"Set aside: {sample.id!r}, prepared sample {sample.row}: {sample.reason}."
+
+
+def _show_sample(path: Location, number: int, as_json: bool) -> None:
+    cache = open_cache(path)
+    if not 0 <= number < len(cache):
+        raise UsageError(
+            f"{Store(path)} has no sample {number}.",
+            f"Give --sample a number from 0 to {len(cache) - 1}.",
+        )
+    sample = cache[number]
+    row = {"id": sample.id, "conversation": sample.conversation}
+    tokens = {"input_ids": sample.input_ids.tolist(), "loss_mask": sample.loss_mask.tolist()}
+    text = sample_text(number, row | tokens, text_decoder(cache.verifier_files()))
+    states = torch.cat([sample.taps, sample.final[:, None]], 1).float()
+    medians = states.norm(dim=-1).median(0).values.tolist()
+    norms = dict(zip(cache.manifest.slot_names, medians, strict=True))
+    described = ", ".join(f"{name} {norm:,.1f}" for name, norm in norms.items())
+    lines = iter([*sample_lines(text), f"Median norm of a state: {described}."])
+    print_view({**msgspec.to_builtins(text), "median_norms": norms} if as_json else lines)

@@ -1,0 +1,101 @@
+"""A reader written from docs/cache-format.md alone. It shares no code with draftcache."""
+
+import hashlib
+import json
+import math
+from statistics import NormalDist
+
+import numpy as np
+import pyarrow.parquet as pq
+import xxhash
+import zstandard
+
+HALF = [0.1284, 0.3881, 0.6568, 0.9424, 1.2562, 1.6181, 2.0690, 2.7326]
+L16 = np.sort([*HALF, *(-level for level in HALF)])
+L64 = np.array([math.sqrt(3) * NormalDist().inv_cdf((i + 0.5) / 64) for i in range(64)])
+
+
+def samples(folder):
+    """Each sample's record, with its `loss_mask`, and its `states` before the last rounding."""
+    manifest, seal = record(folder / "manifest.json"), record(folder / "index.json")
+    assert seal["origin"] == manifest["origin"]
+    index = seal["index"]
+    span(folder / index["name"], 0, index["size"], index["xxh3"])
+    for row in pq.read_table(folder / index["name"]).sort_by("row").to_pylist():
+        shard = seal["shards"][row["shard"]]
+        path = folder / shard["file"]["name"]
+        sample = json.loads(span(path, row["offset"], row["size"], f"{row['xxh3']:016x}"))
+        assert row["conversation_key"] == xxhash.xxh3_64_intdigest(sample["conversation"].encode())
+        calibration = span(path, *shard["calibration"])
+        pieces = [
+            decode(manifest, span(path, *place), tokens, calibration)
+            for *place, tokens in sample["segments"]
+        ]
+        runs = [range(*run) for run in sample["supervised"]]
+        mask = [any(token in run for run in runs) for token in range(row["tokens"])]
+        yield sample | {"loss_mask": mask, "states": np.concatenate(pieces)}
+
+
+def record(path):
+    fields = json.loads(path.read_bytes())
+    checksum = fields.pop("checksum")
+    text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
+    assert (hashlib.sha256(text.encode()).hexdigest(), fields["version"]) == (checksum, 1)
+    return fields
+
+
+def span(path, offset, size, checksum):
+    data = path.read_bytes()[offset : offset + size]
+    assert xxhash.xxh3_64_hexdigest(data) == checksum
+    return data
+
+
+def decode(manifest, data, tokens, calibration):
+    slots, hidden = len(manifest["layers"]) + 1, manifest["verifier"]["hidden_size"]
+    if manifest["codec"] == "lossless":
+        planes = np.frombuffer(zstandard.decompress(data), np.uint8)
+        data = planes.reshape(-1, tokens * slots * hidden).T.tobytes()
+    if manifest["codec"] in ("raw", "lossless"):
+        return numbers(data, manifest["dtype"]).reshape(tokens, slots, hidden)
+    rows = np.frombuffer(data, np.uint8).reshape(tokens, -1)
+    scale = numbers(rows[:, : 2 * slots].tobytes(), "bfloat16").reshape(tokens, slots, 1)
+    code = {"q8": q8, "q4": q4}[manifest["codec"]](rows[:, 2 * slots :], slots, hidden)
+    mean, weight = numbers(calibration, "bfloat16").reshape(2, slots, hidden)
+    return rotate(scale * code) * weight + mean
+
+
+def numbers(data, dtype):
+    if dtype == "bfloat16":
+        return (np.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4").astype(float)
+    return np.frombuffer(data, {"float16": "<f2", "float32": "<f4"}[dtype]).astype(float)
+
+
+def q8(rows, slots, hidden):
+    groups = math.ceil(hidden / 32)
+    step = rows[:, : slots * groups].reshape(-1, slots, groups).astype(float)
+    value = rows[:, slots * groups :].astype(np.int8).reshape(-1, slots, hidden)
+    return value * step[..., np.arange(hidden) // 32]
+
+
+def q4(rows, slots, hidden):
+    size = math.ceil(slots * hidden / 2)
+    high = unpack(rows[:, :size], slots * hidden, 4).reshape(-1, slots, hidden)
+    code = L16[high]
+    code[:, -1] = L64[4 * high[:, -1] + unpack(rows[:, size:], hidden, 2)]
+    return code
+
+
+def unpack(rows, count, bits):
+    i, m = np.arange(count), math.ceil(count * bits / 8)
+    return (rows[:, i % m] >> (bits * (i // m))) % 2**bits
+
+
+def rotate(vectors):
+    hidden = vectors.shape[-1]
+    a = max(n for n in range(1, hidden + 1) if hidden % n == 0 and n * n <= hidden)
+    return (dct(a) @ vectors.reshape(-1, a, hidden // a) @ dct(hidden // a)).reshape(vectors.shape)
+
+
+def dct(n):
+    i, j = np.indices((n, n))
+    return math.sqrt(2 / n) * np.cos(math.pi / n * (i + 0.5) * (j + 0.5))

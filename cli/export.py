@@ -6,7 +6,7 @@ import click
 
 from ..cache.exports.options import CacheExportOptions, CacheFormat
 from ..core.console import warn
-from ..core.errors import DraftcacheError
+from ..core.errors import DraftcacheError, UsageError
 from ..core.manifest import kind_of
 from ..core.store import Store
 from . import report
@@ -33,11 +33,31 @@ def command(
     match kind_of(store):
         case "cache":
             _export_cache(path, format, out, options, overwrite, as_json)
+        case "run":
+            if options != CacheExportOptions():
+                raise UsageError(
+                    "--layers and --draft-vocab are for a cache: a run's were fixed in training.",
+                    "Leave them out.",
+                )
+            _export_run(path, format, out, overwrite, as_json)
         case _:
             raise DraftcacheError(
                 f"{store} is neither a cache nor a training run.",
                 "Give the folder that `draftcache extract` or `draftcache train` wrote.",
             )
+
+
+def _export_run(path: str, format: str, out: str, overwrite: bool, as_json: bool) -> None:
+    from ..train.exporting import RunFormat, export_run
+
+    done = export_run(path, out, cast(RunFormat, format), overwrite=overwrite)
+    for caveat in done.caveats:
+        warn(caveat)
+    lines = [
+        f"Exported the {done.drafter} drafter of step {done.step:,} to {done.out}.",
+        *(f"Serve it with {server}:\n  {line}" for server, line in done.commands.items()),
+    ]
+    report.finish(done, lines, as_json=as_json)
 
 
 def _export_cache(

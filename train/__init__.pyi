@@ -1,5 +1,9 @@
 from .evaluation import EvalSummary as EvalSummary
 from .evaluation import evaluate as evaluate
+from .exporting import RunExport as RunExport
+from .exporting import export_run as export_run
+from .inspection import inspect_run as inspect_run
+from .inspection import verify_run as verify_run
 from .options import EvalOptions as EvalOptions
 from .options import TrainOptions as TrainOptions
 from .training import TrainSummary as TrainSummary

@@ -1,13 +1,5 @@
-"""The checkpoint formats that servers read."""
+"""The checkpoint formats that servers read. Each one's tables drive import and export alike."""
 
-from ...cache.verifier import VerifierInfo
-from ...core.store import Location
-from ..saved import SavedDrafter
+from .reading import named_verifier, read_checkpoint
 
-
-def named_verifier(location: Location) -> str | None:
-    raise NotImplementedError
-
-
-def read_checkpoint(location: Location, verifier: VerifierInfo) -> SavedDrafter:
-    raise NotImplementedError
+__all__ = ["named_verifier", "read_checkpoint"]

@@ -1,0 +1,69 @@
+"""Servers' checkpoints of small drafters, and the logits that a drafter gives."""
+
+import json
+
+import safetensors.torch
+import torch
+
+from draftcache.cache.verifier import VerifierInfo
+from draftcache.train.drafters import drafter_class
+from draftcache.train.formats.base import Trained
+from draftcache.train.formats.table import FORMATS
+from draftcache.train.opening import open_drafter
+
+from .drafters import SHAPE, verifier_weights
+
+VERIFIER = VerifierInfo(
+    model="maker/verifier",
+    revision="abc123",
+    weights="",
+    model_type="llama",
+    dtype="bfloat16",
+    num_layers=SHAPE["verifier_layers"],
+    hidden_size=SHAPE["hidden_size"],
+    vocab_size=SHAPE["vocab_size"],
+)
+
+
+def format_of(drafter, name):
+    return next(each for each in FORMATS if (drafter, name) == (each.DRAFTER, each.NAME))
+
+
+def trained(drafter, verifier=VERIFIER):
+    return Trained(drafter, verifier, ["LlamaForCausalLM"], drafter.own_ends(verifier_weights()))
+
+
+def exported(drafter, name):
+    """The config and the tensors."""
+    format = format_of(type(drafter).__name__.lower(), name)
+    config = json.loads(json.dumps(format.write_config(trained(drafter))))
+    return config, format.write_tensors(trained(drafter))
+
+
+def save(folder, config, tensors=None):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    if tensors:
+        safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def load(location, verifier=VERIFIER, weights=None):
+    saved = open_drafter(location, verifier)
+    kind = drafter_class(saved.drafter)
+    return kind.restored(saved.config, saved.tensors, weights or verifier_weights())
+
+
+@torch.no_grad()
+def decoded_logits(drafter, input_ids, taps, anchor):
+    """[depth, V], drafting a step at a time from this anchor and fed the data's tokens."""
+    seen = []
+
+    def follow_the_data(logits):
+        seen.append(logits)
+        return input_ids[anchor + len(seen)][None]
+
+    context = drafter.remember(taps[:anchor], input_ids[1 : anchor + 1], torch.arange(anchor))
+    last = taps[anchor - 1 : anchor]
+    drafter.propose(context, last, input_ids[anchor][None], drafter.depth, follow_the_data)
+    return torch.cat(seen)

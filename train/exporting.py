@@ -1,0 +1,122 @@
+"""`export` for a run: writes its drafter as a server's checkpoint."""
+
+import json
+from pathlib import Path
+from typing import ClassVar, Literal
+
+import msgspec
+import safetensors.torch
+
+from ..core.errors import DraftcacheError, UsageError
+from ..core.manifest import Manifest, claim, fingerprint
+from ..core.store import Location, Store
+from .drafters import drafter_class
+from .formats.base import Format, Trained
+from .formats.files import CHECKSUMS, CONFIG, WEIGHTS
+from .formats.serving import model_card, serve_commands
+from .formats.table import FORMATS
+from .run import Files, damage_in
+from .saved import Run
+
+RunFormat = Literal["hf", "speculators"]
+
+_CARD = "README.md"
+_FILES_THAT_SERVERS_LOAD = ("*.safetensors", "*.safetensors.index.json", "*.bin", "*.pt")
+
+
+class RunExportManifest(Manifest, frozen=True, kw_only=True):
+    KIND: ClassVar[str] = "run-export"
+    FILES: ClassVar[tuple[str, ...]] = (CHECKSUMS, CONFIG, WEIGHTS, _CARD)
+    INFORMATIVE: ClassVar[tuple[str, ...]] = ("source",)
+
+    layout: str
+    source: str
+    drafter: str
+    step: int
+    weights: str
+    config: str
+    """Fingerprints, like `weights`."""
+
+
+class RunExport(msgspec.Struct, frozen=True, kw_only=True):
+    out: str
+    format: str
+    drafter: str
+    step: int
+    commands: dict[str, str]
+    """How to start each server that reads this format."""
+    caveats: list[str]
+    """What a server would ignore or change without saying so."""
+
+
+def export_run(
+    run: Location, out: Location, format: RunFormat, *, overwrite: bool = False
+) -> RunExport:
+    """Write a run's newest checkpoint for vLLM and SGLang (`hf`), or as speculators has it."""
+    if format not in (names := sorted({each.NAME for each in FORMATS})):
+        raise UsageError(
+            f"A run can't be exported as {format!r}.", f"Use --format {' or '.join(names)}."
+        )
+    opened, store = Run(Store(run)), Store(out)
+    saved, step = opened.drafter()
+    trained = Trained(
+        drafter_class(saved.drafter).restored(saved.config, saved.tensors),
+        opened.manifest.verifier,
+        json.loads(opened.verifier_files()[CONFIG]).get("architectures") or [],
+        opened.manifest.own_ends,
+    )
+    chosen = _format_for(saved.drafter, format, trained)
+    config = chosen.write_config(trained)
+    manifest = RunExportManifest(
+        layout=format,
+        source=str(opened.store),
+        drafter=saved.drafter,
+        step=step,
+        weights=saved.fingerprint(),
+        config=fingerprint(config),
+    )
+    _check_holds_no_other_model(store, trained)
+    claim(store, manifest, overwrite=overwrite)
+    if not store.exists(_CARD):  # People edit the card, so it has no checksum.
+        store.write(_CARD, model_card(chosen, trained, opened.manifest, step).encode())
+    if damage_in(store, CHECKSUMS):
+        weights = safetensors.torch.save(chosen.write_tensors(trained), metadata={"format": "pt"})
+        # The config comes second: a server that finds it finds whole weights too.
+        files = {WEIGHTS: weights, CONFIG: json.dumps(config, indent=2).encode() + b"\n"}
+        Files.commit(store, CHECKSUMS, files)
+    folder = str(store.folder.absolute() if store.folder else store)
+    return RunExport(
+        out=str(store),
+        format=format,
+        drafter=saved.drafter,
+        step=step,
+        commands=serve_commands(chosen, trained, folder),
+        caveats=list(chosen.caveats(trained)),
+    )
+
+
+def _format_for(drafter: str, name: str, trained: Trained) -> Format:
+    formats = {each.NAME: each for each in FORMATS if drafter == each.DRAFTER}
+    refusal = formats[name].refusal(trained) if name in formats else "it has no place for one"
+    if refusal is None:
+        return formats[name]
+    others = [other for other, each in formats.items() if each.refusal(trained) is None]
+    raise DraftcacheError(
+        f"The {name} format can't hold this {drafter} drafter: {refusal}.",
+        f"Use --format {others[0]}."
+        if others
+        else "No format can. `draftcache eval` still runs it; to serve one, train another.",
+    )
+
+
+def _check_holds_no_other_model(store: Store, trained: Trained) -> None:
+    """Not even --overwrite may mix the drafter into one, or delete the verifier."""
+    found = (name for pattern in _FILES_THAT_SERVERS_LOAD for name in store.glob(pattern))
+    others = [name for name in found if name != WEIGHTS]
+    if store.folder and store.folder.resolve() == Path(trained.verifier.model):
+        others = ["the verifier"]
+    if others:
+        raise DraftcacheError(
+            f"{store} holds {others[0]}, which a server would take for part of the drafter.",
+            "Give --out a folder of its own.",
+        )

@@ -1,0 +1,139 @@
+"""One drafter in one format: tables of names, and the rules that read and write by them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from ...cache.taps import default_taps
+from ...cache.verifier import VerifierInfo
+from ...core.console import warn
+from ..drafters.base import Drafter
+from .block import read_block, write_block
+from .keys import Json, Key, Unreadable, check_neutral, lookup, nested
+from .vocabulary import write_vocabulary
+
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+
+Settings = Iterator[tuple[str, Any]]
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A drafter, and what a checkpoint must say of its verifier."""
+
+    drafter: Drafter[Any]
+    verifier: VerifierInfo
+    verifier_architectures: list[str]
+    own_ends: tuple[str, ...]
+    """The embedding and head, where they are not the verifier's."""
+
+
+class Format:
+    NAME: ClassVar[str]
+    DRAFTER: ClassVar[str]
+    ARCHITECTURE: ClassVar[str]
+    MODEL_TYPE: ClassVar[str]
+    BLOCK: ClassVar[str] = ""
+    """The table of config.json that describes the blocks, if it is not the top level."""
+    KEYS: ClassVar[tuple[Key, ...]]
+    TAPS: ClassVar[Mapping[str, int]]
+    """Each list of layer ids, and what it adds to a tap. The first that is there is read."""
+    NEUTRAL: ClassVar[Mapping[str, Any]] = {}
+    """Settings that we lack, and the value at which each changes nothing."""
+    TENSORS: ClassVar[Mapping[str, str]] = {}
+    """Our prefixes of tensor names, and the format's where they differ."""
+
+    def recognises(self, config: Json) -> bool:
+        raise NotImplementedError
+
+    def refusal(self, trained: Trained) -> str | None:
+        """Why this format would serve another drafter than the one that was trained."""
+        return None
+
+    def caveats(self, trained: Trained) -> Iterator[str]:
+        """What some reader of this format would ignore or change."""
+        return iter(())
+
+    def sglang_flags(self, trained: Trained) -> list[str] | None:
+        """None if SGLang can't read this format."""
+        return None
+
+    def write_config(self, trained: Trained) -> Json:
+        return nested(self.settings(trained))
+
+    def settings(self, trained: Trained) -> Settings:
+        config, verifier = trained.drafter.config, trained.verifier
+        yield "architectures", [self.ARCHITECTURE]
+        yield "base_model_name_or_path", verifier.model
+        yield "base_model_revision", verifier.revision
+        # The tensors stay in float32. This is the dtype that a server is to cast them to.
+        for name in ("dtype", "torch_dtype"):
+            yield name, verifier.dtype
+        for name, value in write_block(config, self.MODEL_TYPE):
+            yield self.in_block(name), value
+        for path, offset in self.TAPS.items():
+            yield path, [tap + offset for tap in config.taps]
+        for key in self.KEYS:
+            value = getattr(config, key.field)
+            if value is not None and self.spells_out(key, value):
+                yield key.paths[0], value
+
+    def spells_out(self, key: Key, value: object) -> bool:
+        return True
+
+    def in_block(self, name: str) -> str:
+        return f"{self.BLOCK}.{name}" if self.BLOCK else name
+
+    def read_config(self, config: Json, verifier: VerifierInfo) -> Json:
+        """The fields of the drafter's config."""
+        check_neutral(config, self.NEUTRAL)
+        block = lookup(config, self.BLOCK) if self.BLOCK else config
+        if not isinstance(block, dict):
+            raise Unreadable(f"its config has no {self.BLOCK}")
+        fields = read_block(block, self.MODEL_TYPE)
+        check_neutral(config, {"target_hidden_size": fields["hidden_size"]})
+        fields["taps"] = self._read_taps(config, verifier.num_layers)
+        fields["verifier_layers"] = verifier.num_layers
+        fields["draft_vocab_size"] = fields["vocab_size"]
+        found = {key.field: key.read(config) for key in self.KEYS}
+        return fields | {name: value for name, value in found.items() if value is not None}
+
+    def write_tensors(self, trained: Trained) -> dict[str, Tensor]:
+        drafter = trained.drafter
+        tensors = dict(drafter.state_dict())
+        del tensors["d2t"]
+        tensors |= write_vocabulary(drafter.vocabulary, tensors[HEAD], drafter.config.vocab_size)
+        for name in self.left_to_the_verifier(trained):
+            del tensors[name]
+        return renamed(tensors, self.TENSORS)
+
+    def left_to_the_verifier(self, trained: Trained) -> list[str]:
+        return [] if EMBEDDING in trained.own_ends else [EMBEDDING]
+
+    def _read_taps(self, config: Json, depth: int) -> list[int]:
+        found = {}
+        for path, offset in self.TAPS.items():
+            if ids := lookup(config, path):
+                if not isinstance(ids, list) or not all(type(each) is int for each in ids):
+                    raise Unreadable(f"its {path} is not a list of layers")
+                found[path] = [each - offset for each in ids]
+        if not found:
+            taps = list(default_taps(self.DRAFTER, depth))
+            warn(f"The checkpoint names no layers, so it is given the usual taps, {taps}.")
+            return taps
+        (path, taps), *others = found.items()
+        for other in (other for other, its_taps in others if its_taps != taps):
+            warn(f"The checkpoint's {path} and {other} name different taps. Using {taps}.")
+        if not all(0 <= tap < depth for tap in taps):
+            raise Unreadable(f"it reads the taps {taps}, and this verifier has 0 to {depth - 1}")
+        return taps
+
+
+def renamed(tensors: Mapping[str, Tensor], prefixes: Mapping[str, str]) -> dict[str, Tensor]:
+    def rename(name: str) -> str:
+        old = next((old for old in prefixes if name.startswith(old)), None)
+        return name if old is None else prefixes[old] + name.removeprefix(old)
+
+    return {rename(name): tensor for name, tensor in tensors.items()}

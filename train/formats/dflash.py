@@ -1,0 +1,149 @@
+"""DFlash's checkpoints."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from ...cache.verifier import VerifierInfo
+from ...core.console import warn
+from ..drafters.dflash import DFlashConfig
+from .base import EMBEDDING, HEAD, Format, Settings, Trained
+from .block import layer_types
+from .keys import Json, Key, Unreadable, lookup
+from .speculators import Speculators
+
+_NON_CAUSAL = "sliding_window_non_causal"
+
+
+class DFlashFormat(Format):
+    DRAFTER = "dflash"
+    MODEL_TYPE = "qwen3"
+
+    def left_to_the_verifier(self, trained: Trained) -> list[str]:
+        head_is_shared = _drafts_any_token(trained) and HEAD not in trained.own_ends
+        return super().left_to_the_verifier(trained) + [HEAD] * head_is_shared
+
+    def caveats(self, trained: Trained) -> Iterator[str]:
+        if len(set(layer_types(trained.drafter.config))) > 1:
+            yield "vLLM serves a mix of sliding and full layers only with its V2 model runner."
+
+
+class DFlashHf(DFlashFormat):
+    """Also what z-lab, SpecForge and ModelOpt write."""
+
+    NAME = "hf"
+    ARCHITECTURE = "DFlashDraftModel"
+    TAPS: ClassVar[Mapping[str, int]] = {"dflash_config.target_layer_ids": -1}
+    KEYS = (
+        Key("draft_vocab_size", ("draft_vocab_size",)),
+        Key("verifier_layers", ("num_target_layers",)),
+        Key("block_size", ("block_size", "dflash_config.block_size")),
+        Key("mask_token_id", ("dflash_config.mask_token_id", "mask_token_id")),
+        Key("is_causal", ("is_causal", "dflash_config.causal")),
+    )
+    NEUTRAL: ClassVar[Mapping[str, Any]] = {
+        "dflash_config.use_aux_hidden_state": True,
+        "dflash_config.input_embedding_scale": 1.0,
+        "dflash_config.attention_value_scale": 1.0,
+        "dflash_config.output_multiplier": 1.0,
+    }
+
+    def recognises(self, config: Json) -> bool:
+        return config.get("architectures") == [self.ARCHITECTURE]
+
+    def read_config(self, config: Json, verifier: VerifierInfo) -> Json:
+        self._refuse_variants(config)
+        fields = super().read_config(config, verifier)
+        if lookup(config, "dflash_config.use_swa") and "layer_types" not in fields:
+            # ModelOpt's way to make every layer slide, which leaves them bidirectional.
+            fields["layer_types"] = ["sliding_attention"] * fields["num_hidden_layers"]
+            fields.setdefault("is_causal", False)
+        if "layer_types" in fields:
+            window = Key("sliding_window", ("dflash_config.swa_window_size", "sliding_window"))
+            fields[window.field] = window.read(config)
+        return fields
+
+    def _refuse_variants(self, config: Json) -> None:
+        """DFlash's relatives keep its architecture's name, and add to `dflash_config`."""
+        known = {*self.TAPS, *self.NEUTRAL, *(path for key in self.KEYS for path in key.paths)}
+        known |= {"dflash_config.use_swa", "dflash_config.swa_window_size"}
+        for name, value in (config.get("dflash_config") or {}).items():
+            if value and f"dflash_config.{name}" not in known:
+                raise Unreadable(f"it sets dflash_config.{name}, which draftcache does not know")
+
+    def refusal(self, trained: Trained) -> str | None:
+        if HEAD in trained.own_ends:
+            return "it has a head of its own, and this format always takes the verifier's"
+        if EMBEDDING in trained.own_ends:
+            return "it has an embedding of its own, and this format always takes the verifier's"
+        return None
+
+    def caveats(self, trained: Trained) -> Iterator[str]:
+        yield from super().caveats(trained)
+        if not _drafts_any_token(trained):
+            yield "SGLang ignores the draft vocabulary, and drafts tokens that were never trained."
+        if trained.verifier.model_type.startswith("gemma"):
+            yield (
+                "SGLang can give DFlash Gemma's scaled embeddings. This drafter was trained on "
+                "unscaled ones, as vLLM gives them."
+            )
+        if trained.drafter.config.taps[0] == 0:
+            yield "Tap 0 is written as layer -1, which SGLang may refuse."
+
+    def sglang_flags(self, trained: Trained) -> list[str]:
+        size = trained.drafter.config.block_size
+        return ["--speculative-algorithm=DFLASH", f"--speculative-num-draft-tokens={size}"]
+
+
+class DFlashSpeculators(DFlashFormat, Speculators):
+    """vLLM applies `sliding_window_non_causal` to every layer; speculators, to sliding ones."""
+
+    ARCHITECTURE = "DFlashDraftModel"
+    TAPS: ClassVar[Mapping[str, int]] = {"aux_hidden_state_layer_ids": 0}
+    KEYS = (
+        Key("draft_vocab_size", ("draft_vocab_size",)),
+        Key("verifier_layers", ("num_target_layers",)),
+        Key("block_size", ("block_size",), 8),
+        Key("mask_token_id", ("mask_token_id",)),
+        Key("is_causal", ("transformer_layer_config.is_causal",)),
+    )
+    NEUTRAL: ClassVar[Mapping[str, Any]] = {"sample_from_anchor": False}
+
+    def settings(self, trained: Trained) -> Settings:
+        yield from super().settings(trained)
+        yield _NON_CAUSAL, not any(_causal_layers(trained.drafter.config))
+
+    def read_config(self, config: Json, verifier: VerifierInfo) -> Json:
+        fields = super().read_config(config, verifier)
+        types = fields.get("layer_types", ["full_attention"])
+        if config.get(_NON_CAUSAL) and "sliding_attention" in types:
+            fields.setdefault("is_causal", False)
+        causal_in_vllm = config.get(_NON_CAUSAL) is False and "is_causal" not in fields
+        if causal_in_vllm and "full_attention" in types:
+            warn(
+                "This checkpoint's full-attention layers are bidirectional here, as speculators "
+                "trains them. vLLM would make them causal."
+            )
+        return fields
+
+    def refusal(self, trained: Trained) -> str | None:
+        if len(set(_causal_layers(trained.drafter.config))) > 1:
+            return "vLLM would make its full layers causal, like its sliding ones"
+        return None
+
+    def caveats(self, trained: Trained) -> Iterator[str]:
+        yield from super().caveats(trained)
+        config = trained.drafter.config
+        if EMBEDDING in trained.own_ends:
+            yield "vLLM keeps this drafter's own embedding, but speculators' trainer replaces it."
+        if HEAD in trained.own_ends and _drafts_any_token(trained):
+            yield "vLLM keeps this drafter's own head, but speculators' trainer replaces it."
+        if config.is_causal and "full_attention" in layer_types(config):
+            yield "vLLM keeps the full layers causal, but speculators' trainer does not."
+
+
+def _drafts_any_token(trained: Trained) -> bool:
+    return bool(trained.drafter.config.draft_vocab_size == trained.drafter.config.vocab_size)
+
+
+def _causal_layers(config: DFlashConfig) -> list[bool]:
+    return [config.causal(layer) for layer in range(config.num_hidden_layers)]

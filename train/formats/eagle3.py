@@ -1,0 +1,105 @@
+"""EAGLE-3's checkpoints."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from ...cache.verifier import VerifierInfo
+from .base import EMBEDDING, Format, Settings, Trained
+from .keys import Json, Key
+from .speculators import Speculators, speculative_tokens
+
+_LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+
+
+class Eagle3Format(Format):
+    DRAFTER = "eagle3"
+    MODEL_TYPE = "llama"
+
+    def refusal(self, trained: Trained) -> str | None:
+        config = trained.drafter.config
+        if config.hidden_size % config.num_attention_heads:
+            return "transformers needs a Llama block's heads to divide its hidden size"
+        return None
+
+    def settings(self, trained: Trained) -> Settings:
+        yield from super().settings(trained)
+        # Servers size `fc` by this, and not by the layer ids that they capture.
+        yield self.in_block("num_aux_hidden_states"), len(trained.drafter.config.taps)
+
+
+class Eagle3Hf(Eagle3Format):
+    """Also what SpecForge, ModelOpt and the EAGLE reference write."""
+
+    NAME = "hf"
+    ARCHITECTURE = "LlamaForCausalLMEagle3"
+    # vLLM reads the first list. SGLang reads the second, and counts from the first block's output.
+    TAPS: ClassVar[Mapping[str, int]] = {_LAYER_IDS: 0, f"eagle_config.{_LAYER_IDS}": -1}
+    KEYS = (
+        Key("draft_vocab_size", ("draft_vocab_size",)),
+        Key("verifier_layers", ("num_target_layers",)),
+        Key("unroll_steps", ("unroll_steps",)),
+        Key("fc_norm", ("fc_norm", "use_aux_norm"), False),
+        Key("norm_output", ("norm_output",), False),
+        Key("norm_before_fc", ("norm_before_fc", "eagle_config.norm_before_fc"), False),
+        Key("norm_before_residual", ("norm_before_residual",), False),
+    )
+    NEUTRAL: ClassVar[Mapping[str, Any]] = {
+        "eagle_config.use_aux_hidden_state": True,
+        "eagle_config.use_input_layernorm_in_first_layer": True,
+        "eagle_config.use_last_layernorm": True,
+        "eagle_config.use_mtp_layernorm": False,
+        "eagle_config.parallel_draft_step": 1,
+        "pard_token": None,
+    }
+
+    def recognises(self, config: Json) -> bool:
+        architectures = config.get("architectures")
+        if architectures == ["LlamaForCausalLM"]:  # The reference keeps the verifier's name.
+            return "draft_vocab_size" in config
+        return architectures in ([self.ARCHITECTURE], ["Eagle3LlamaForCausalLM"])
+
+    def spells_out(self, key: Key, value: object) -> bool:
+        # SpecForge takes an explicit `norm_output: false` to mean no norm before the head.
+        return value is not key.absent
+
+    def caveats(self, trained: Trained) -> Iterator[str]:
+        config = trained.drafter.config
+        if config.norm_before_residual:
+            yield "SGLang ignores norm_before_residual, and will accept fewer drafts."
+        if config.window(0):
+            yield "SGLang ignores the sliding window without --speculative-draft-window-size."
+        if EMBEDDING in trained.own_ends:
+            yield "SGLang replaces this drafter's own embedding with the verifier's."
+        if len(config.taps) == 1:
+            yield "SGLang skips `fc` when it is given a single tap, and will draft badly."
+        if trained.verifier.model_type.startswith("deepseek") and config.taps[0] != 2:
+            yield "SGLang reads a DeepSeek verifier one layer early unless the first tap is 2."
+
+    def sglang_flags(self, trained: Trained) -> list[str]:
+        steps, window = trained.drafter.depth, trained.drafter.config.window(0)
+        return [
+            "--speculative-algorithm=EAGLE3",
+            f"--speculative-num-steps={steps}",
+            "--speculative-eagle-topk=1",
+            f"--speculative-num-draft-tokens={steps + 1}",
+            *([f"--speculative-draft-window-size={window}"] if window else []),
+        ]
+
+
+class Eagle3Speculators(Eagle3Format, Speculators):
+    ARCHITECTURE = "Eagle3DraftModel"
+    TAPS: ClassVar[Mapping[str, int]] = {_LAYER_IDS: 0}
+    KEYS = (
+        Key("draft_vocab_size", ("draft_vocab_size",)),
+        Key("verifier_layers", ("num_target_layers",)),
+        Key("fc_norm", ("fc_norm",), False),
+        Key("norm_output", ("norm_output",), False),
+        Key("norm_before_fc", ("norm_before_fc",), False),
+        Key("norm_before_residual", ("norm_before_residual",), True),
+    )
+    NEUTRAL: ClassVar[Mapping[str, Any]] = {"transformer_layer_config.model_type": "llama"}
+    TENSORS: ClassVar[Mapping[str, str]] = {"midlayer.": "layers.0."}
+
+    def read_config(self, config: Json, verifier: VerifierInfo) -> Json:
+        steps = speculative_tokens(config)
+        return super().read_config(config, verifier) | ({"unroll_steps": steps} if steps else {})

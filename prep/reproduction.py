@@ -5,6 +5,7 @@ import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 
 import msgspec
@@ -93,10 +94,7 @@ def _open_sources(pinned: list[RecipeSource], folder: Path, copies: Sequence[str
         )
     if len(copies) == 1 < len(pinned):
         copies = [str(Path(copies[0], _base_name(source))) for source in pinned]
-    sources = [
-        _open(source, folder, copy)
-        for source, copy in zip(pinned, copies or [None] * len(pinned), strict=True)
-    ]
+    sources = [_open(source, folder, copy) for source, copy in zip_longest(pinned, copies)]
     for source, expected in zip(sources, pinned, strict=True):
         if expected.rows is not None and (rows := Shards(source.shards).count()) != expected.rows:
             raise DraftcacheError(
@@ -128,7 +126,8 @@ def _within(folder: Path, name: str) -> str:
 
 
 def _base_name(source: RecipeSource) -> str:
-    return Path(source.path or source.dataset or "").name
+    name = Path(source.path or source.dataset or "").name
+    return "" if name == ".." else name
 
 
 def _checked_mapping(pinned: RecipeMapping, folder: Path, copy: Location | None) -> Path:

@@ -142,7 +142,8 @@ def _text_and_reasoning(content: Any) -> tuple[str, str] | None:
         return content or "", ""
     if not isinstance(content, list | dict):
         return None
-    texts, thoughts = [], []
+    texts: list[str] = []
+    thoughts: list[str] = []
     for part in content if isinstance(content, list) else [content]:
         fields = fields_of(part) if isinstance(part, dict) else {"text": part}
         kind = fold(label(fields.get("type")) or "text")

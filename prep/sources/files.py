@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -17,6 +17,7 @@ from ..rows import Fault, Place
 from .json_rows import json_rows
 from .tables import Indices, count_rows, table_rows
 
+Entry = TypeVar("Entry")
 Read = Callable[[int], bytes]
 
 _TABLES = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
@@ -101,9 +102,8 @@ def open_text(path: Path) -> Iterator[Read]:
 
 def _wide_encoding(head: bytes) -> str | None:
     """Without a byte order mark, the zeros beside the opening ASCII characters tell."""
-    zeros = tuple(byte == 0 for byte in head[:4])
-    unmarked = {(False, True, False, True): "utf-16-le", (True, False, True, False): "utf-16-be"}
-    return _by_prefix(_BYTE_ORDER_MARKS, head) or unmarked.get(zeros)  # type: ignore[arg-type]
+    unmarked = {b"\1\0\1\0": "utf-16-le", b"\0\1\0\1": "utf-16-be"}
+    return _by_prefix(_BYTE_ORDER_MARKS, head) or unmarked.get(bytes(map(bool, head[:4])))
 
 
 def _transcoded(read: Read, encoding: str) -> Read:
@@ -120,8 +120,7 @@ def _transcoded(read: Read, encoding: str) -> Read:
 
 
 def _table_kind(path: Path) -> str | None:
-    kind: str | None = _by_prefix(_TABLES, _head(path))
-    return kind
+    return _by_prefix(_TABLES, _head(path))
 
 
 def _head(path: Path) -> bytes:
@@ -129,7 +128,7 @@ def _head(path: Path) -> bytes:
         return file.read(8)
 
 
-def _by_prefix(table: dict[bytes, Any], head: bytes) -> Any:
+def _by_prefix(table: dict[bytes, Entry], head: bytes) -> Entry | None:
     return next((value for prefix, value in table.items() if head.startswith(prefix)), None)
 
 

@@ -111,13 +111,18 @@ def _rows_in_remote_footer(listing: Listing, file: str) -> int:
 
 
 def _tail(listing: Listing, file: str, size: int) -> bytes:
+    from huggingface_hub.utils import (  # type: ignore[attr-defined]
+        build_hf_headers,
+        hf_raise_for_status,
+    )
+
     url = hub.hf_hub_url(listing.dataset, file, repo_type="dataset", revision=listing.commit)
     end = listing.sizes[file]
-    headers = hub.utils.build_hf_headers() | {"Range": f"bytes={max(end - size, 0)}-{end - 1}"}
+    headers = build_hf_headers() | {"Range": f"bytes={max(end - size, 0)}-{end - 1}"}
 
     def fetch() -> bytes:
         response = hub.get_session().get(url, headers=headers, timeout=_TIMEOUT)
-        hub.utils.hf_raise_for_status(response)
+        hf_raise_for_status(response)
         return response.content
 
     return _ask(listing.dataset, fetch)

@@ -46,13 +46,13 @@ class LocalSource:
     split: str | None = None
 
     def identity(self) -> dict[str, Any]:
-        sizes = [shard.file.stat().st_size for shard in self.shards]
+        sizes = [shard.file.stat().st_size // 10**6 for shard in self.shards]
         digests = []
-        with Progress("Fingerprinting", sum(sizes) // 10**6, "MB", visible=sum(sizes) > 1e9) as bar:
+        with Progress("Fingerprinting", sum(sizes), "MB", visible=sum(sizes) > 1000) as progress:
             for shard, size in zip(self.shards, sizes, strict=True):
                 with shard.file.open("rb") as file:
-                    digests.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[arg-type]
-                bar.advance(size // 10**6)
+                    digests.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
+                progress.advance(size)
         return {"content": fingerprint(digests)[:32]}
 
 
@@ -60,7 +60,8 @@ def open_local(name: str, split: str | None) -> LocalSource | None:
     """None if nothing on disk goes by this name."""
     if not (paths := _paths_called(name)):
         return None
-    files, taken = set(), None
+    files: set[Path] = set()
+    taken = None
     for path in paths:
         if path.is_dir():
             names, own_split = _of_split(path, _data_files(path), split)

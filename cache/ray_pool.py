@@ -32,6 +32,7 @@ class Task:
     name: str
     call: Call
     losses: int = 0
+    lost_at: float = 0.0
 
 
 @dataclass(eq=False)
@@ -41,7 +42,8 @@ class _Worker:
     """None once it is ready."""
     failed_starts: int
     """Of those that it replaces."""
-    placed: bool = False
+    heard_at: float = 0.0
+    """When it last replied. 0 while it waits for room."""
     calls: dict[Any, Task | None] = field(default_factory=dict)
     """By Ray's reference to the reply. None stands for a step of the start-up."""
 
@@ -130,7 +132,7 @@ class Pool:
         except self._ray.exceptions.RayError as error:
             self._replace(worker, self._reason(error))
             return None
-        worker.placed = True
+        worker.heard_at = time.monotonic()
         task, value = worker.calls.pop(done[0]), self._value(reply)
         if task:
             return task, value
@@ -153,6 +155,7 @@ class Pool:
 
     def _replace(self, worker: _Worker, reason: str) -> None:
         self._dismiss(worker)
+        self._last_placed = time.monotonic()
         failed_starts = worker.failed_starts + 1 if worker.start_up else 0
         if failed_starts == _ATTEMPTS:
             raise DraftcacheError(
@@ -161,7 +164,10 @@ class Pool:
             )
         tasks = [task for task in worker.calls.values() if task]
         for task in tasks:
-            task.losses += 1
+            # An idle worker may have died along with the last one, through no fault of the task.
+            if worker.heard_at > task.lost_at:
+                task.losses += 1
+            task.lost_at = time.monotonic()
             if task.losses == _ATTEMPTS:
                 raise DraftcacheError(
                     f"{_ATTEMPTS} workers were lost at work on {task.name}: {reason}.",
@@ -176,13 +182,14 @@ class Pool:
     def _reason(self, error: Exception) -> str:
         if isinstance(error, self._ray.exceptions.OutOfMemoryError):
             return "its node ran out of memory"
-        if "Traceback" in str(error):
+        raised = isinstance(error, self._ray.exceptions.RayTaskError)
+        if raised or getattr(error, "actor_init_failed", False):
             return last_line(error)
         return "its process or its node died"
 
     def _check_room(self) -> None:
         """Ray would let a worker wait for its resources forever."""
-        if any(worker.placed for worker in self._workers):
+        if any(worker.heard_at for worker in self._workers):
             self._last_placed = time.monotonic()
         waited, needs = time.monotonic() - self._last_placed, self._layout.describe_worker()
         if waited > SECONDS_WITHOUT_ROOM:

@@ -1,6 +1,5 @@
 """Caches on a real S3 server, against the same caches on disk."""
 
-import multiprocessing
 import os
 import random
 import signal
@@ -16,6 +15,7 @@ from draftcache.cache import open_cache
 from draftcache.core import remote
 from draftcache.core.errors import DamageError
 from draftcache.core.store import Store
+from support.caches import fork, wait
 from support.commands import run, summary
 from support.seaweedfs import KEY, SECRET, free_ports, s3_server
 from support.stores import StoreContract, files_in
@@ -91,10 +91,7 @@ def test_a_killed_run_resumes(out, tiny_prepared, tiny_cache):
         Store.create = create_or_die
         run("extract", tiny_prepared, "--out", out, *SETTINGS)
 
-    child = multiprocessing.get_context("fork").Process(target=die_before_the_second_commit)
-    child.start()
-    child.join()
-    assert child.exitcode == -signal.SIGKILL
+    assert wait(fork(die_before_the_second_commit)) == -signal.SIGKILL
     assert "unfinished" in run("verify", out, status=1).output
     resumed = summary("extract", tiny_prepared, "--out", out, *SETTINGS)
     assert resumed["shards_written"] == resumed["shards"] - 1

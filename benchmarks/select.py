@@ -1,6 +1,7 @@
 """`select` with the Nemotron mapping beside `datasets`, and how it scales without a mapping."""
 
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -69,9 +70,10 @@ def with_mapping(scratch):
     shards, ours, theirs = FOLDER / "shards", scratch / "ours.jsonl", scratch / "theirs.jsonl"
     peer = Path(__file__).parent / "peers" / "datasets_select.py"
     cold = {"HF_HOME": str(scratch / "hf"), "HF_HUB_OFFLINE": "1"}
-    baseline = measure(sys.executable, peer, shards, mapping, theirs, env=cold)
+    cores = os.cpu_count()
+    baseline = measure(sys.executable, peer, shards, mapping, theirs, threads=cores, env=cold)
     shutil.rmtree(scratch / "hf")
-    cost = draftcache("select", shards, "--mapping", mapping, "--out", ours)
+    cost = draftcache("select", shards, "--mapping", mapping, "--out", ours, threads=cores)
     if not same_rows(ours, theirs):
         sys.exit("select and the baseline wrote different rows.")
     heading(f"select: {cost.result['kept']:,} of {SHARDS * SHARD_ROWS:,} rows, by a mapping")

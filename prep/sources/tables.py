@@ -1,6 +1,7 @@
 """Rows of parquet and Arrow files, as JSON."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from ..rows import MAX_ROW_BYTES, TOO_LARGE, Fault
 
 Indices = NDArray[np.int64]
+Batches = Iterator[tuple[int, pa.RecordBatch]]  # Each with the index of its first row.
 _BATCH_BYTES = 2**21
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
@@ -28,12 +30,23 @@ def table_rows(
 ) -> Iterator[tuple[int, bytes | Fault]]:
     """Each row with its index; or just those at the sorted indices `wanted`."""
     batches = _parquet_batches(path, wanted) if kind == "parquet" else _arrow_batches(path)
-    for start, batch in batches:
-        if wanted is None:
+    if wanted is None:
+        for start, batch in batches:
             yield from enumerate(_as_json(batch), start)
-        elif len(indices := _between(wanted, start, start + len(batch))):
+        return
+    for start, batch in _read_ahead(batches):
+        if len(indices := _between(wanted, start, start + len(batch))):
             taken = batch.take(_arrow_indices(indices - start))
             yield from zip(indices.tolist(), _as_json(taken), strict=True)
+
+
+def _read_ahead(batches: Batches) -> Batches:
+    """Picking rows is mostly decompression, which a second thread can do in the meantime."""
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(next, batches, None)
+        while batch := coming.result():
+            coming = reader.submit(next, batches, None)
+            yield batch
 
 
 def _between(indices: Indices, start: int, stop: int) -> Indices:
@@ -45,7 +58,7 @@ def _arrow_indices(indices: Indices) -> pa.Array:
     return pa.Array.from_buffers(pa.int64(), len(indices), [None, pa.py_buffer(indices)])
 
 
-def _parquet_batches(path: Path, wanted: Indices | None) -> Iterator[tuple[int, pa.RecordBatch]]:
+def _parquet_batches(path: Path, wanted: Indices | None) -> Batches:
     # Buffered reads keep memory flat even where the whole file is one row group.
     with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
         stop = 0
@@ -60,7 +73,7 @@ def _parquet_batches(path: Path, wanted: Indices | None) -> Iterator[tuple[int, 
                 start += len(batch)
 
 
-def _arrow_batches(path: Path) -> Iterator[tuple[int, pa.RecordBatch]]:
+def _arrow_batches(path: Path) -> Batches:
     with pa.OSFile(str(path)) as file:
         has_footer = file.read(6) == b"ARROW1"
         file.seek(0)

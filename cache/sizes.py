@@ -7,7 +7,7 @@ Q8_GROUP = 32
 ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 # Mantissas don't compress. A sign and an exponent together come down to about this many bits.
-_SIGN_AND_EXPONENT_BITS = 3.9
+_SIGN_AND_EXPONENT_BITS = 4.05
 _MANTISSA_BITS = {"bfloat16": 7, "float16": 10, "float32": 23}
 _LOSSLESS_BYTES_A_SAMPLE = 100
 _BYTES_A_SAMPLE = 330

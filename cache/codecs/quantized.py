@@ -97,7 +97,7 @@ class Q8(Quantized):
     def _grouped(vectors: Tensor) -> Tensor:
         if missing := -vectors.shape[-1] % Q8_GROUP:
             vectors = F.pad(vectors, (0, missing))
-        return vectors.unflatten(-1, (-1, Q8_GROUP))
+        return torch.unflatten(vectors, -1, (-1, Q8_GROUP))
 
 
 class Q4(Quantized):

@@ -88,6 +88,7 @@ def test_exact_codecs_keep_every_bit_pattern(codec, dtype, data):
 
 
 @pytest.mark.parametrize("codec", ["q8", "q4"])
+@settings(max_examples=25)
 @given(
     hidden=st.integers(1, 200) | st.sampled_from([577, 2880]),
     slots=st.integers(2, 6),

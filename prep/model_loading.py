@@ -94,16 +94,17 @@ def _placement(
         return {}
     if device != torch.device("cuda") or torch.cuda.device_count() == 1:
         return {"device_map": {"": device}}
-    room = {
-        index: int(torch.cuda.mem_get_info(index)[0] * _SHARE_FOR_WEIGHTS)
-        for index in range(torch.cuda.device_count())
-    }
     # Quantised weights are counted at full size, so such a model may spread though it would fit.
-    size = load_skeleton(model, revision, trust_remote_code).num_parameters()
+    size = load_skeleton(model, revision, trust_remote_code).num_parameters() * dtype.itemsize
     first = torch.cuda.current_device()
-    if size * dtype.itemsize <= room[first]:
+    if size <= _room(first):
         return {"device_map": {"": first}}
-    return {"device_map": "balanced", "max_memory": room}
+    rooms = {gpu: _room(gpu) for gpu in range(torch.cuda.device_count())}
+    return {"device_map": "balanced", "max_memory": rooms}
+
+
+def _room(gpu: int) -> int:
+    return int(torch.cuda.mem_get_info(gpu)[0] * _SHARE_FOR_WEIGHTS)
 
 
 def _refuse_partial_load(model: str, report: dict[str, Any]) -> None:

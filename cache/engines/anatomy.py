@@ -47,7 +47,7 @@ def unsupported(model: nn.Module | str, reason: str) -> DraftcacheError:
     name = model if isinstance(model, str) else type(model).__name__
     return DraftcacheError(
         f"{name} can't be a verifier: {reason}.",
-        "Use a decoder-only model with one residual stream, a final norm and a linear head.",
+        "Use a decoder-only model with a final norm and a linear head.",
     )
 
 
@@ -65,7 +65,8 @@ def measure_norm(module: nn.Module, width: int) -> Norm:
     signs = 1 - 2 * (torch.arange(width) % 2).float()
     large, small = 2.0**12, 2.0**-10
     inputs = torch.stack([large * signs, 0 * signs, small * signs, large * signs.abs()])
-    saturated, bias, faint, constant = module(inputs[None])[0]
+    # Not through the module's hooks, which on several GPUs would move the inputs to one of them.
+    saturated, bias, faint, constant = type(module).forward(module, inputs[None])[0]
     weight = (saturated - bias) * signs
     damping = float((faint - bias).norm() / weight.norm())  # small / sqrt(small² + eps)
     centres = (constant - bias).norm() < weight.norm() / 2

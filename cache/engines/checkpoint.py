@@ -12,6 +12,8 @@ from transformers.utils.hub import cached_file
 from ...core.errors import DraftcacheError
 from ...prep.checkpoint import read_header
 
+_RENAMED = {"embed_out": "lm_head", "head": "lm_head"}
+
 
 def find_file(model: str, revision: str | None, name: str) -> Path | None:
     path = cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)
@@ -50,16 +52,17 @@ class Checkpoint:
         return spread[: shape[0], : shape[1]]
 
     def _key_for(self, name: str) -> str:
-        """Checkpoints nest wrappers such as `language_model` in other orders than modules do."""
-        parts = name.split(".")
+        """Checkpoints nest `language_model` otherwise than modules do, or have an older name."""
+        wanted = name.split(".")
+        parts = {key: [_RENAMED.get(p, p) for p in key.split(".")] for key in self._files}
         candidates = [
             key
-            for key in self._files
-            if key.split(".")[-2:] == parts[-2:] and not any(map(str.isdigit, key.split(".")))
+            for key, its in parts.items()
+            if its[-2:] == wanted[-2:] and not any(map(str.isdigit, its))
         ]
         if not candidates:
             raise self._unreadable(f"it has no plain tensor for {name}")
-        return min(candidates, key=lambda key: len(set(key.split(".")) ^ set(parts)))
+        return min(candidates, key=lambda key: len(set(parts[key]) ^ set(wanted)))
 
     def _tensor(self, key: str) -> Tensor:
         with safetensors.safe_open(self._path(self._files[key]), "pt") as file:

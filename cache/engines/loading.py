@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...prep.model_loading import Model, load_model
 from ..verifier import VerifierInfo
-from .anatomy import anatomy_of, unsupported
+from .anatomy import anatomy_of
 
 
 def load_verifier(
@@ -26,7 +26,8 @@ def load_verifier(
 class Captured:
     """The states of the latest forward pass, for the tokens that it was given."""
 
-    def __init__(self, taps: int) -> None:
+    def __init__(self, taps: int, streams_axis: int) -> None:
+        self._streams_axis = streams_axis
         self._slots: list[Tensor] = [torch.empty(0)] * (taps + 1)
 
     @property
@@ -47,11 +48,12 @@ class Captured:
     def _stacked(self, slots: list[Tensor]) -> Tensor:
         return torch.stack([slot.to(self.final) for slot in slots], dim=2)
 
-    def _record_tap(self, slot: int, block: nn.Module, args: Any, kwargs: Any) -> None:
+    def _record_tap(self, slot: int, _: nn.Module, args: Any, kwargs: Any) -> None:
         stream = args[0] if args else kwargs["hidden_states"]
-        if stream.ndim != 3:
-            raise unsupported(block, f"its residual stream has the shape {list(stream.shape)}")
-        self._slots[slot] = stream.clone()  # Some blocks add to their input in place.
+        if stream.ndim == 4:  # Several residual streams, of which vLLM too takes the mean.
+            self._slots[slot] = stream.mean(self._streams_axis)
+        else:
+            self._slots[slot] = stream.clone()  # Some blocks add to their input in place.
 
     def _record_final(self, _: nn.Module, __: Any, output: Any) -> None:
         self._slots[-1] = output[0]
@@ -61,7 +63,8 @@ class Captured:
 def capture(model: Model, layers: Sequence[int]) -> Iterator[Captured]:
     """Record the taps and `final` of each forward pass, with or without a KV cache."""
     anatomy = anatomy_of(model)
-    captured = Captured(len(layers))
+    streams_first = hasattr(anatomy.decoder, "altup_projections")  # As in Gemma 3n alone.
+    captured = Captured(len(layers), streams_axis=0 if streams_first else 2)
     with ExitStack() as hooks:
         for slot, layer in enumerate(layers):
             record = partial(captured._record_tap, slot)

@@ -53,7 +53,8 @@ def choose_method(stock: Forward, vocab_size: int) -> tuple[Method, str | None]:
 
 def _packed_methods(forwards: list[Forward]) -> Iterator[Method]:
     if input_device(forwards[0].model).type == "cuda":
-        yield Method("packed, with FlashAttention", partial(PackedWalk, forwards[0], flash=True))
+        for forward in forwards:
+            yield Method("packed, with FlashAttention", partial(PackedWalk, forward, flash=True))
     for forward in forwards:
         yield Method("packed", partial(PackedWalk, forward))
 
@@ -63,10 +64,12 @@ def _objection(
 ) -> str | None:
     try:
         found = _run(method, forest, budget)
+    except NotImplementedError as error:
+        return str(error).partition("\n")[0] or "its code can't take a packed batch"
     except Exception as error:  # The model's own code, meeting inputs that it was not made for.
-        return str(error).partition("\n")[0] or type(error).__name__
+        return f"its code fails on a packed batch, with {type(error).__name__}"
     same = all(are_same_states(found[index], states) for index, states in expected.items())
-    return None if same else "packing changes its states"
+    return None if same else "its states would change, as recurrent ones do"
 
 
 def _leak(method: Method, forest: Forest, forward: Forward) -> str | None:

@@ -7,6 +7,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -26,8 +27,9 @@ def main() -> None:
     except Exception as error:
         _send(replies, {"error": f"{type(error).__name__}: {error}"})
     finally:
-        if not requests.readline():  # The parent is gone, or done with us.
-            shutil.rmtree(setup["folder"], ignore_errors=True)
+        with suppress(OSError):
+            requests.read()  # The parent may be reading files until it hangs up, or is killed.
+        shutil.rmtree(setup["folder"], ignore_errors=True)
 
 
 def _send(replies: TextIO, message: dict[str, Any]) -> None:

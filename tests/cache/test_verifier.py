@@ -11,6 +11,7 @@ from draftcache.cache.engines.weights import _measure_linear, weights_of_checkpo
 from draftcache.cache.verifier import describe_verifier
 from draftcache.core import DraftcacheError, UsageError, devices
 from draftcache.prep import checkpoint
+from draftcache.prep.model_loading import _placement
 from support import verifiers
 from support.verifiers import assert_matches_plain_passes, engine_for, forest_of
 
@@ -196,3 +197,20 @@ def test_devices_that_are_not_there():
         devices.pick_device("gpu")
     with pytest.raises(DraftcacheError, match="no device cuda:99"):
         devices.pick_device("cuda:99")
+
+
+@pytest.mark.parametrize(
+    ("device", "free", "expected"),
+    [
+        ("cuda", [10**7, 10**7], {"device_map": {"": 0}}),
+        ("cuda", [10**5, 10**6], {"device_map": "balanced", "max_memory": {0: 85_000, 1: 850_000}}),
+        ("cuda:1", [10**5, 10**5], {"device_map": {"": torch.device("cuda:1")}}),
+    ],
+)
+def test_a_model_spreads_only_if_one_gpu_is_too_small(
+    original, device, free, expected, monkeypatch
+):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(free))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (free[gpu], 10**8))
+    assert _placement(str(original), None, torch.device(device), torch.bfloat16, False) == expected

@@ -70,6 +70,17 @@ ARCHITECTURES = {
     ),
     "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"] * 2}),
     "bloom": ("bloom", {}),
+    "gemma3n": (
+        "gemma3n_text",
+        {
+            "vocab_size_per_layer_input": tiny.VOCABULARY,
+            "hidden_size_per_layer_input": 8,
+            "num_kv_shared_layers": 0,
+            "laurel_rank": 8,
+            "activation_sparsity_pattern": [0.0] * 4,
+            **_ALTERNATING,
+        },
+    ),
 }
 
 
@@ -126,7 +137,10 @@ def plain_pass(model, tokens, layers=LAYERS):
     """transformers' own `hidden_states` [T, K, H] and logits [T, V] for one sample."""
     model(torch.zeros(1, 1, dtype=torch.long))  # Dynamic RoPE remembers a longer input.
     output = model(torch.as_tensor(tokens).long()[None], output_hidden_states=True)
-    return torch.stack([output.hidden_states[s][0] for s in layers], dim=1), output.logits[0]
+    taps = [output.hidden_states[layer] for layer in layers]
+    if taps[0].ndim == 4:  # Several streams, on the axis that is neither batch nor tokens.
+        taps = [tap.mean(2 if len(tap) == 1 else 0) for tap in taps]
+    return torch.cat(taps).transpose(0, 1), output.logits[0]
 
 
 def assert_matches_plain_passes(results, weights, model, segments, layers=LAYERS, within=2e-4):

@@ -8,6 +8,7 @@ import msgspec
 
 from ..core.console import Progress
 from ..core.errors import DamageError, DraftcacheError
+from ..core.store import Location
 from .accounting import Counts, Tally
 from .conversation import Conversation
 from .selection_file import SelectionManifest, manifest_path, read_manifest, sha256_of
@@ -64,8 +65,9 @@ def _traits(conversation: Conversation) -> Iterator[str]:
     return (name for name, holds in traits.items() if holds)
 
 
-def verify_selection(path: Path) -> list[str]:
+def verify_selection(file: Location) -> list[str]:
     """The damage found. The remedy is to run the command that wrote it again, with --overwrite."""
+    path = Path(file).expanduser()
     try:
         manifest = read_manifest(path)
     except DamageError as error:

@@ -134,6 +134,13 @@ def test_the_guides_own_test_vector(tmp_path):
     )
 
 
+def test_the_guides_form_feeds_prepare(tmp_path, tiny_verifier):
+    rows = [{"messages": row["messages"]} for row in chats(0, 3)]
+    source = write(tmp_path / "guide.jsonl", in_guide_form(tmp_path / "a", rows))
+    command = ("prepare", source, "--model", tiny_verifier, "--workers", 1)
+    assert summary(*command, "--out", tmp_path / "prepared")["kept"] == 3
+
+
 def test_the_guides_rules_for_odd_rows(tmp_path):
     rows = [
         {"messages": [user(" "), {"role": "tool", "content": "R"}]},

@@ -153,7 +153,7 @@ def test_select_imports_no_heavy_library(source, out):
 def test_verify_finds_each_kind_of_damage(suffix, source, out):
     out = out.with_suffix(suffix)
     select(source, out)
-    assert verify_selection(out) == []
+    run("verify", out)
     data = out.read_bytes()
     assert "checksum" in verify_selection(write(out, data[:9] + b"\x7f" + data[10:]))[0]
     assert "bytes" in verify_selection(write(out, data[:-1]))[0]

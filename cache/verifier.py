@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import msgspec
 import safetensors.torch
@@ -113,7 +113,7 @@ class VerifierWeights:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
-        tensors = safetensors.torch.load(data)
+        tensors: dict[str, Any] = safetensors.torch.load(data)
         tensors.setdefault("head", tensors["embedding"])
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         return cls(**tensors, **json.loads(header["__metadata__"]["verifier"]))

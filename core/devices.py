@@ -32,7 +32,7 @@ def pick_device(name: str | None = None) -> torch.device:
 def has_native_bfloat16(device: torch.device) -> bool:
     """Whether bfloat16 is done in hardware. Emulated, it is far slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     if device.type == "cpu":
         return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
     return True

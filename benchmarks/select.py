@@ -96,7 +96,7 @@ def without_mapping(scratch):
     ]
     from_jsonl = [draftcache("select", file, "--out", f"{file}.jsonl") for file in files]
     for form, (start_up, few, many) in (("parquet", from_parquet), ("JSON Lines", from_jsonl)):
-        work = [cost.cpu_seconds - start_up.cpu_seconds for cost in (few, many)]
+        work = [max(cost.cpu_seconds - start_up.cpu_seconds, 0.01) for cost in (few, many)]
         report(f"{form}: rate", counts[-1] / many.cpu_seconds, "rows/CPU s")
         report(f"{form}: CPU time after start-up", work[1] / work[0], "times", at_most=11)
         report(f"{form}: peak memory", many.peak_bytes / 1e6, "MB")

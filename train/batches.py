@@ -1,23 +1,14 @@
 """Samples packed end to end, with no padding."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from ..cache import Sample
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The shape and dtype of every batch of a run, an empty one's included."""
-
-    taps: int
-    hidden_size: int
-    dtype: torch.dtype
+from ..cache import Packed
 
 
 @dataclass(frozen=True)
@@ -31,25 +22,26 @@ class Batch:
     seed: int
 
     @classmethod
-    def of(cls, samples: Sequence[Sample], layout: Layout, seed: int = 0) -> Self:
-        def joined(parts: list[Tensor], dtype: torch.dtype, *row: int) -> Tensor:
-            return torch.cat([torch.empty(0, *row, dtype=dtype), *(p.to(dtype) for p in parts)])
+    def of(cls, parts: Sequence[Packed], dtype: torch.dtype, seed: int = 0) -> Self:
+        """`parts` has one entry a cache, and so never none, though they may all be empty."""
 
-        positions = joined([torch.arange(len(each.input_ids)) for each in samples], torch.int64)
+        def joined(tensors: list[Tensor]) -> Tensor:
+            return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+
+        lengths = joined([part.lengths for part in parts])
+        input_ids = joined([part.input_ids for part in parts])
+        starts = (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
+        positions = torch.arange(len(input_ids), device=input_ids.device) - starts
         return cls(
-            ids=tuple(each.id for each in samples),
-            input_ids=joined([each.input_ids for each in samples], torch.int64),
+            ids=tuple(name for part in parts for name in part.ids),
+            input_ids=input_ids,
             # Nothing predicts a first token. Clearing it also stops drafts at a sample's end.
-            loss_mask=joined([each.loss_mask for each in samples], torch.bool) & (positions > 0),
+            loss_mask=joined([part.loss_mask for part in parts]) & (positions > 0),
             positions=positions,
-            taps=joined([s.taps for s in samples], layout.dtype, layout.taps, layout.hidden_size),
-            final=joined([each.final for each in samples], layout.dtype, layout.hidden_size),
+            taps=joined([part.taps.to(dtype) for part in parts]),
+            final=joined([part.final.to(dtype) for part in parts]),
             seed=seed,
         )
-
-    def to(self, device: torch.device) -> Self:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(self, **{k: v.to(device) for k, v in values.items() if torch.is_tensor(v)})
 
     @cached_property
     def anchors(self) -> Tensor:

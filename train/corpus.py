@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import reduce
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from ..cache import Cache, Sample, open_cache
 from ..core.errors import DraftcacheError
 from ..core.store import Location, Store
-from .batches import Batch, Layout
+from .batches import Batch
 from .schedule import Planned
 
 _MOST_HELD_OUT = 500
@@ -23,15 +24,18 @@ _BATCHES_AHEAD = 4
 class Corpus:
     """Samples are numbered through the caches in the order given."""
 
-    def __init__(self, locations: Sequence[Location], taps: Sequence[int] | None) -> None:
+    def __init__(
+        self, locations: Sequence[Location], taps: Sequence[int] | None, device: torch.device
+    ) -> None:
         self.names = [str(Store(location)) for location in locations]
         self.caches = [open_cache(location) for location in locations]
         self.verifier = self.caches[0].manifest.verifier
         self.taps = tuple(sorted(set(taps or self.caches[0].manifest.layers)))
         for name, cache in zip(self.names, self.caches, strict=True):
             self._check_fits(name, cache)
-        dtype = reduce(torch.promote_types, (cache.dtype for cache in self.caches))
-        self.layout = Layout(len(self.taps), self.verifier.hidden_size, dtype)
+        # Every batch has this dtype, an empty one too.
+        self.dtype = reduce(torch.promote_types, (cache.dtype for cache in self.caches))
+        self._device = device
         self.lengths = np.concatenate([cache.lengths for cache in self.caches])
         self._starts = np.cumsum([0, *map(len, self.caches)])
 
@@ -51,14 +55,18 @@ class Corpus:
 
     def sample(self, number: int) -> Sample:
         cache, index = self._locate(number)
-        sample, stored = cache[index], cache.manifest.layers
-        if stored == self.taps:
-            return sample
-        return sample._replace(taps=sample.taps[:, [stored.index(tap) for tap in self.taps]])
+        return cache[index]
 
     def batch(self, planned: Planned) -> Batch:
-        samples = [self.sample(number) for number in planned.samples]
-        return Batch.of(samples, self.layout, planned.seed)
+        parts, numbers = [], planned.samples
+        for cache, (start, stop) in zip(self.caches, pairwise(self._starts), strict=True):
+            part = cache.packed(
+                numbers[(numbers >= start) & (numbers < stop)] - start, self._device
+            )
+            if (stored := cache.manifest.layers) != self.taps:
+                part = part._replace(taps=part.taps[:, [stored.index(tap) for tap in self.taps]])
+            parts.append(part)
+        return Batch.of(parts, self.dtype, planned.seed)
 
     def batches(self, plan: Iterable[Planned]) -> Iterator[Batch]:
         """In order, read a little ahead of their use."""

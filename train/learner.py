@@ -77,7 +77,7 @@ class Learner:
         self._optimizer.load_state(checkpoint.optimizer)
 
     def _score(self, module: torch.nn.Module, batch: Batch) -> Score:
-        device = self._ranks.device
-        with torch.autocast(device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
-            score: Score = module(batch.to(device), self._teacher)
+        device = self._ranks.device.type
+        with torch.autocast(device, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
+            score: Score = module(batch, self._teacher)
         return score

@@ -85,7 +85,7 @@ def _train(
     init = None
     if options.init:
         init = open_drafter(options.init, CacheManifest.read(Store(locations[0])).verifier)
-    corpus = Corpus(locations, init.config.taps if init else options.layers)
+    corpus = Corpus(locations, init.config.taps if init else options.layers, ranks.device)
     samples, held_out = corpus.split(options.held_out)
     _check_has_drafts(corpus, samples)
     recipe = _recipe(options, corpus.verifier.hidden_size, ranks.count)

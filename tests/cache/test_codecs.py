@@ -13,7 +13,7 @@ from draftcache.cache import ExtractOptions, extract, open_cache
 from draftcache.cache.codecs import CODECS
 from draftcache.cache.verification import verify_cache
 from draftcache.core import DraftcacheError
-from draftcache.train.batches import Batch, Layout
+from draftcache.train.batches import Batch
 from support.caches import (
     FakeEngine,
     fake_states,
@@ -66,7 +66,7 @@ def test_every_pairing_of_dtypes_gives_what_direct_casts_would(
     assert cache.dtype == samples[0].taps.dtype == samples[0].final.dtype == stored
     truth = torch.cat([fake_states(sample.input_ids) * scale for sample in samples])
     for trained in DTYPES:
-        found = states_of(Batch.of(samples, Layout(3, 64, trained)))
+        found = states_of(Batch.of([cache.packed([0, 1])], trained))
         direct = truth.to(computed).to(stored).to(trained)
         assert found.dtype == trained
         assert errors(direct, found).mean() <= BOUNDS[codec]

@@ -41,7 +41,7 @@ def test_all_stages_run_outside_the_checkout(source, tiny_verifier, tmp_path):
     python = home / "bin" / "python"
     install = [sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-deps"]
     call(*install, source(tmp_path), cwd=tmp_path)
-    # The dependencies are borrowed. Their folder's own .pth files, the checkout's too, are not read.
+    # The dependencies are borrowed. The .pth file that finds the checkout is not read.
     (packages,) = home.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(os.linesep.join(site.getsitepackages()))
     where = "import draftcache.cli; print(draftcache.cli.__file__)"

@@ -2,14 +2,13 @@
 
 import torch
 
-from draftcache.cache import Sample
+from draftcache.cache import Packed, Sample
 from draftcache.cache.verifier import VerifierWeights
-from draftcache.train.batches import Batch, Layout
+from draftcache.train.batches import Batch
 from draftcache.train.drafters import drafter_class
 from draftcache.train.losses import Teacher
 
 WIDTH, VOCABULARY, TAPS = 32, 96, (1, 2, 3)
-LAYOUT = Layout(len(TAPS), WIDTH, torch.float32)
 SHAPE = {
     "taps": TAPS,
     "verifier_layers": 4,
@@ -63,14 +62,17 @@ def sample(mask, seed=0):
         id=f"sample-{seed}",
         conversation=str(seed),
         input_ids=torch.randint(VOCABULARY, (len(mask),), generator=noise),
-        loss_mask=torch.tensor([flag == "1" for flag in mask]),
+        loss_mask=torch.tensor([flag == "1" for flag in mask], dtype=torch.bool),
         taps=torch.randn(len(mask), len(TAPS), WIDTH, generator=noise),
         final=torch.randn(len(mask), WIDTH, generator=noise),
     )
 
 
-def batch_of(*samples):
-    return Batch.of(samples, LAYOUT)
+def batch_of(*samples, dtype=torch.float32, seed=0):
+    lengths = torch.tensor([len(each.input_ids) for each in samples], dtype=torch.int64)
+    tensors = zip(*(each[2:] for each in samples or [sample("")]), strict=True)
+    packed = Packed([each.id for each in samples], lengths, *map(torch.cat, tensors))
+    return Batch.of([packed], dtype, seed)
 
 
 def gradients(drafter, batch, teacher):

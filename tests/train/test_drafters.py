@@ -3,7 +3,6 @@ import torch
 from torch.testing import assert_close
 
 from draftcache.core import DraftcacheError, UsageError
-from draftcache.train.batches import Batch, Layout
 from draftcache.train.drafters import DRAFTERS, attention
 from draftcache.train.drafters.layers import Rotary
 from support import drafter_oracles
@@ -106,9 +105,7 @@ def test_a_dflash_block_cannot_see_past_its_anchor():
 
 
 def test_dflash_draws_its_anchors_from_the_batch_seed():
-    batches = [
-        Batch.of([sample("0" + "1" * 40)], Layout(3, WIDTH, torch.float32), s) for s in (1, 1, 2)
-    ]
+    batches = [batch_of(sample("0" + "1" * 40), seed=s) for s in (1, 1, 2)]
     first, again, other = (batch.some_anchors(5).tolist() for batch in batches)
     assert first == again != other
     assert first == sorted(set(first) & set(range(1, 40)))
@@ -133,10 +130,10 @@ def test_a_wrong_count_of_taps_or_caches_is_an_error(name, more):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("masks", [(), ("0000",), ("0111",)])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_any_batch_has_the_layouts_dtype_and_gives_every_weight_a_gradient(
+def test_any_batch_has_the_runs_dtype_and_gives_every_weight_a_gradient(
     name, dtype, masks, autocast
 ):
-    drafter, batch = random_drafter(name), Batch.of([*map(sample, masks)], Layout(3, WIDTH, dtype))
+    drafter, batch = random_drafter(name), batch_of(*map(sample, masks), dtype=dtype)
     assert batch.taps.dtype == batch.final.dtype == dtype
     assert batch.taps.shape[1:] == (3, WIDTH)
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):

@@ -21,6 +21,7 @@ from draftcache.train.corpus import Corpus
 from draftcache.train.learner import Learner
 from draftcache.train.metrics import read_metrics
 from draftcache.train.saved import Run
+from draftcache.train.schedule import Planned
 from support import tiny
 from support.commands import run, summary
 
@@ -140,17 +141,16 @@ def test_bfloat16_arithmetic_trains_float32_weights(tiny_prepared, tmp_path, dty
 def poison(monkeypatch, is_bad):
     pack = Batch.of
 
-    def poisoned(samples, layout, seed):
-        bad = [
-            each._replace(taps=each.taps * torch.nan) if is_bad(each) else each for each in samples
-        ]
-        return pack(bad, layout, seed)
+    def poisoned(parts, dtype, seed):
+        batch = pack(parts, dtype, seed)
+        batch.taps.mul_(torch.nan if any(map(is_bad, batch.ids)) else 1)
+        return batch
 
     monkeypatch.setattr(Batch, "of", poisoned)
 
 
 def test_a_step_that_is_not_finite_is_named_and_skipped(tiny_cache, tmp_path, monkeypatch):
-    poison(monkeypatch, lambda sample: sample.id == "chat-7")
+    poison(monkeypatch, lambda name: name == "chat-7")
     flags = ("--epochs", 1, "--held-out", 0, "--batch-tokens", 400, "--json")
     result = run("train", tiny_cache, "--out", tmp_path, *flags)
     assert "'chat-7'" in result.stderr
@@ -159,7 +159,7 @@ def test_a_step_that_is_not_finite_is_named_and_skipped(tiny_cache, tmp_path, mo
 
 
 def test_a_run_with_no_finite_step_fails_and_saves_nothing(tiny_cache, tmp_path, monkeypatch):
-    poison(monkeypatch, lambda sample: True)
+    poison(monkeypatch, lambda name: True)
     with pytest.raises(DraftcacheError, match="no finite loss"):
         train(tiny_cache, tmp_path, options())
     assert not checkpoints.saved_steps(Store(tmp_path))
@@ -173,14 +173,16 @@ def test_a_run_with_nothing_to_draft_fails(tiny_verifier, tmp_path):
 
 def test_several_caches_share_one_split_and_one_dtype(tiny_cache, tiny_prepared, tmp_path):
     run("extract", tiny_prepared, "--out", tmp_path / "wide", "--layers", "1,2,4,5")
-    corpus = Corpus([tiny_cache, tmp_path / "wide"], (5, 2))
+    corpus = Corpus([tiny_cache, tmp_path / "wide"], (5, 2), torch.device("cpu"))
     samples, held_out = corpus.split(0.1)
     assert sorted([*samples, *held_out]) == list(range(80))
     seen, unseen = ({corpus.sample(n).conversation for n in part} for part in (samples, held_out))
     assert (len(unseen), seen & unseen) == (4, set())
-    assert corpus.layout.dtype == torch.float32
-    assert_close(corpus.sample(43).taps, corpus.sample(3).taps.bfloat16())
-    assert torch.equal(corpus.sample(3).taps, open_cache(tiny_cache)[3].taps[:, [0, 2]])
+    exact, rounded = corpus.batch(Planned(np.array([43, 3]))).taps.chunk(2)
+    assert torch.equal(exact, open_cache(tiny_cache)[3].taps[:, [0, 2]])
+    assert torch.equal(rounded, open_cache(tmp_path / "wide")[3].taps[:, [1, 3]].float())
+    for numbers in ([], [43]):
+        assert corpus.batch(Planned(np.array(numbers, dtype=int))).taps.dtype == torch.float32
     done = train([tiny_cache, tmp_path / "wide"], tmp_path / "run", options(layers=(5, 2)))
     assert done.train_samples == 76
     assert weights(tmp_path / "run")["fc.weight"].shape == (64, 128)

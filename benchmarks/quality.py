@@ -1,0 +1,220 @@
+"""One real run: SmolLM2-135M-Instruct on all of mtbench101, from chats to acceptance lengths.
+
+Each step's result is kept under out/bench/quality, so a run that was stopped goes on from there.
+Delete that folder to measure afresh.
+"""
+
+import functools
+import json
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from draftcache.cache import open_cache
+from draftcache.core.store import Store
+from draftcache.prep import SelectOptions
+from draftcache.prep.stream import open_selection
+from draftcache.prep.templates.chat import ChatTemplate
+from draftcache.prep.tokenizer import tokenizer_from_files
+from draftcache.train.prompts import held_out_dialogues, source_dialogues
+from draftcache.train.saved import Run
+
+from .harness import (
+    PEERS_PYTHON,
+    SMOLLM,
+    VLLM_PYTHON,
+    WORK,
+    corpus,
+    draftcache,
+    heading,
+    measure,
+    report,
+)
+from .replay import acceptance_length
+
+HERE = WORK / "quality"
+PEERS = Path(__file__).parent / "peers"
+CHATS = "conversations/mtbench101.jsonl"
+NEW_TOKENS = 128
+
+SMALL_DFLASH = "--set num_hidden_layers=2 --set block_size=8 --set max_anchors=256"
+RUNS = {
+    "eagle3": ("raw", ""),
+    "dflash": ("raw", f"--drafter dflash {SMALL_DFLASH} --draft-vocab 8192 --epochs 2"),
+    **{
+        f"{codec}-seed{seed}": (codec, f"--epochs 1 --seed {seed}")
+        for seed in (0, 1)
+        for codec in ("raw", "q4")
+    },
+}
+SERVED = ("eagle3", "dflash")
+# Each gets the CPU time of the run raw-seed0. The second has our vocabulary and batch size.
+SPECULATORS = {"speculators": (49_152, ""), "speculators-tuned": (8192, "--total-seq-len 1024")}
+PROMPT_SETS = {"held-out": 8, "mt_bench": 8, "gsm8k": 8}
+
+
+def kept(step):
+    @functools.wraps(step)
+    def from_disk_if_there(*arguments):
+        path = HERE / "results" / f"{'-'.join([step.__name__, *arguments])}.json"
+        if not path.exists():
+            text = json.dumps(step(*arguments))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+        return json.loads(path.read_text())
+
+    return from_disk_if_there
+
+
+@kept
+def caches():
+    prepared = draftcache("prepare", corpus(CHATS), "--model", SMOLLM, "--out", HERE / "prepared")
+    draftcache("extract", HERE / "prepared", "--out", HERE / "raw", threads=os.cpu_count())
+    draftcache("recode", HERE / "raw", "--codec", "q4", "--out", HERE / "q4")
+    return prepared.result
+
+
+@kept
+def trained(name):
+    codec, flags = RUNS[name]
+    cost = draftcache("train", HERE / codec, "--out", HERE / name, *flags.split())
+    return cost.result | {"cpu_seconds": cost.cpu_seconds}
+
+
+def held_out_rows():
+    """Their numbers in the source, and so in the cache, since each row became one sample."""
+    ids = {sample.id for sample in Run(Store(HERE / "raw-seed0")).held_out()}
+    rows = [json.loads(line) for line in corpus(CHATS).read_text().splitlines()]
+    assert len(rows) == len(open_cache(HERE / "raw"))
+    return [number for number, row in enumerate(rows) if row["id"] in ids]
+
+
+@kept
+def trained_by_speculators(name):
+    (vocabulary, flags), export = SPECULATORS[name], HERE / f"{name}-data"
+    draftcache(
+        *("export", HERE / "raw", "--format", "speculators", "--draft-vocab", vocabulary),
+        *("--out", export),
+    )
+    (export / "held-out.json").write_text(json.dumps(held_out_rows()))
+    return measure(
+        *(PEERS_PYTHON, PEERS / "speculators_train.py", export, *flags.split()),
+        *("--cpu-seconds", trained("raw-seed0")["cpu_seconds"]),
+        *("--held-out", export / "held-out.json", "--out", HERE / name),
+    ).result
+
+
+@kept
+def own_answers():
+    """A cache of the held-out conversations, as the verifier itself answers them."""
+    folder = HERE / "answers"
+    folder.mkdir(exist_ok=True)
+    (folder / "rows.txt").write_text("".join(f"{row}\n" for row in held_out_rows()))
+    draftcache(
+        *("regenerate", corpus(CHATS), "--mapping", folder / "rows.txt", "--model", SMOLLM),
+        *("--max-new-tokens", NEW_TOKENS, "--out", folder / "chats.jsonl"),
+    )
+    prepared = draftcache(
+        "prepare", folder / "chats.jsonl", "--model", SMOLLM, "--out", folder / "ids"
+    )
+    draftcache("extract", folder / "ids", "--out", folder / "cache")
+    return prepared.result
+
+
+@kept
+def replayed(name):
+    answers = HERE / "answers" / "cache"
+    return measure(sys.executable, "-m", "benchmarks.replay", HERE / name, answers).result
+
+
+def prompt_file(prompts):
+    """First turns alone, so that vLLM can be asked the very same."""
+    path = HERE / f"{prompts}.jsonl"
+    rows = [
+        json.loads(line) for line in corpus(f"prompts/{prompts}.jsonl").read_text().splitlines()
+    ]
+    spread = rows[:: len(rows) // PROMPT_SETS[prompts]]
+    path.write_text("".join(json.dumps(row | {"turns": row["turns"][:1]}) + "\n" for row in spread))
+    return path
+
+
+@kept
+def evaluated(name, prompts):
+    which = ("--limit", PROMPT_SETS[prompts])
+    if prompts != "held-out":
+        which = ("--prompts", HERE / f"{prompts}.jsonl")
+    return draftcache("eval", HERE / name, *which, "--max-new-tokens", NEW_TOKENS).result
+
+
+def prompt_ids(prompts):
+    run, asked = Run(Store(HERE / "eagle3")), []
+    if prompts == "held-out":
+        dialogues = held_out_dialogues(run.held_out()[: PROMPT_SETS[prompts]])
+    else:
+        tokenizer = tokenizer_from_files(run.verifier_files())
+        rows = open_selection(HERE / f"{prompts}.jsonl", SelectOptions())
+        dialogues = source_dialogues(
+            rows, ChatTemplate(tokenizer, run.manifest.template), tokenizer
+        )
+    for dialogue in dialogues:
+        dialogue.hold(lambda prompt: asked.append(prompt) or [])
+    return asked
+
+
+@kept
+def served(prompts):
+    exports, ids = [HERE / f"{name}-hf" for name in SERVED], HERE / f"{prompts}-ids.json"
+    ids.write_text(json.dumps(prompt_ids(prompts)))
+    script = (VLLM_PYTHON, PEERS / "vllm_acceptance.py", SMOLLM, ids, *exports)
+    results = measure(*script, "--max-new-tokens", NEW_TOKENS).result
+    return {name: each["acceptance_length"] for name, each in zip(SERVED, results, strict=True)}
+
+
+def measure_all():
+    caches()
+    for prompts in PROMPT_SETS.keys() - {"held-out"}:
+        prompt_file(prompts)
+    with ThreadPoolExecutor(os.cpu_count()) as cores:
+        list(cores.map(trained, RUNS))
+        own_answers()
+        for name in SERVED:
+            draftcache("export", HERE / name, "--format", "hf", "--out", HERE / f"{name}-hf")
+        jobs = [cores.submit(evaluated, name, each) for name in SERVED for each in PROMPT_SETS]
+        jobs += [cores.submit(served, prompts) for prompts in PROMPT_SETS]
+        jobs += [cores.submit(trained_by_speculators, name) for name in SPECULATORS]
+        for job in jobs:
+            job.result()
+        list(cores.map(replayed, [*RUNS, *SPECULATORS]))
+
+
+def length(*names):
+    return float(np.mean([acceptance_length(replayed(name)) for name in names]))
+
+
+def report_all():
+    heading(f"Acceptance length, from {caches()['tokens']:,} tokens of mtbench101")
+    for name in SERVED:
+        for prompts in PROMPT_SETS:
+            ours = evaluated(name, prompts)
+            assert ours["matches_verifier"]
+            target = 1.5 if (name, prompts) == ("eagle3", "held-out") else None
+            label = f"{name}, {prompts}, {ours['generated_tokens']:,} tokens"
+            report(f"{label}: eval", ours["acceptance_length"], at_least=target)
+            report(f"{label}: vLLM", served(prompts)[name])
+
+    heading(f"Replayed on {own_answers()['supervised_tokens']:,} held-out tokens of the verifier's")
+    for name in RUNS:
+        report(f"{name}, {trained(name)['cpu_seconds']:,.0f} CPU s", length(name))
+    for name in SPECULATORS:
+        report(f"{name}, {trained_by_speculators(name)['cpu_seconds']:,.0f} CPU s", length(name))
+        report(f"raw-seed0 against {name}", length("raw-seed0") / length(name), "times", at_least=1)
+    ratio = length("q4-seed0", "q4-seed1") / length("raw-seed0", "raw-seed1")
+    report("q4 against raw, over both seeds", ratio, "times", at_least=0.99)
+
+
+if __name__ == "__main__":
+    measure_all()
+    report_all()

@@ -10,8 +10,8 @@ from specforge.data.preprocessing import build_eagle3_dataset
 from transformers import AutoTokenizer
 
 path, model, max_length = sys.argv[1:]
-started = time.process_time()
 tokenizer = AutoTokenizer.from_pretrained(model)
+started = time.process_time()
 with Path(path).open(encoding="utf-8") as lines:
     chats = Dataset.from_list([{"conversations": json.loads(line)["messages"]} for line in lines])
 # Its `lfm` entry has ChatML's headers, and so fits SmolLM2.

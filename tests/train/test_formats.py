@@ -107,7 +107,8 @@ def test_what_the_verifier_has_is_left_out(format):
         tensors = exported(random_drafter(name, **changes), format)[1]
         return set(tensors) & {"embed_tokens.weight", "lm_head.weight", "d2t", "t2d"}
 
-    assert ends("eagle3") == {"lm_head.weight"}
+    needed = {"hf": set(), "speculators": {"embed_tokens.weight"}}[format]
+    assert ends("eagle3") == {"lm_head.weight"} | needed
     assert ends("dflash") == set()
     assert ends("dflash", draft_vocab_size=40) == {"lm_head.weight", "d2t", "t2d"}
 

@@ -100,6 +100,9 @@ class Eagle3Speculators(Eagle3Format, Speculators):
     NEUTRAL: ClassVar[Mapping[str, Any]] = {"transformer_layer_config.model_type": "llama"}
     TENSORS: ClassVar[Mapping[str, str]] = {"midlayer.": "layers.0."}
 
+    def left_to_the_verifier(self, trained: Trained) -> list[str]:
+        return []  # speculators would fill a missing embedding with whatever was in memory.
+
     def read_config(self, config: Json, verifier: VerifierInfo) -> Json:
         steps = speculative_tokens(config)
         return super().read_config(config, verifier) | ({"unroll_steps": steps} if steps else {})

@@ -1,0 +1,135 @@
+"""Trained drafters in a real vLLM, in float32, against `eval`."""
+
+import json
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+import safetensors.torch
+import torch
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from draftcache.train import EvalOptions, TrainOptions, evaluate, export_run, train
+from draftcache.train.decoding.acceptance import Greedy
+from draftcache.train.decoding.speculation import Speculator
+from draftcache.train.pairing import Pairing
+from support import tiny
+from support.commands import run
+from support.corpora import CHECKOUT
+from support.environments import VLLM_PYTHON, run_python
+
+PROMPTS, NEW_TOKENS = 12, 40
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+DFLASH = {"num_hidden_layers": 2, "block_size": 5, "mask_token_id": 9, "rope_theta": 300.0}
+RUNS = {
+    "eagle3": TrainOptions(layers=(1, 3, 6), draft_vocab=300, settings={"rope_scaling": YARN}),
+    "eagle3-options": TrainOptions(
+        draft_vocab=tiny.VOCABULARY,
+        settings={
+            "fc_norm": False,
+            "norm_output": False,
+            "norm_before_fc": True,
+            "norm_before_residual": True,
+            "partial_rotary_factor": 0.5,
+            "layer_types": ["sliding_attention"],
+            "sliding_window": 12,
+        },
+    ),
+    "dflash": TrainOptions(drafter="dflash", layers=(1, 4, 6), settings=DFLASH),
+    "dflash-options": TrainOptions(
+        drafter="dflash",
+        draft_vocab=300,
+        train_head=True,
+        settings=DFLASH | {"layer_types": ["sliding_attention"] * 2, "sliding_window": 12},
+    ),
+}
+# A run, a format, and how many tokens to draft.
+CASES = [
+    ("eagle3", "hf", 3),
+    ("eagle3-options", "speculators", 3),
+    ("dflash", "hf", 4),
+    ("dflash", "speculators", 2),
+    ("dflash-options", "speculators", 4),
+]
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(case[:2]))
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    """A verifier, its own greedy answers, and a cache of them."""
+    folder = tmp_path_factory.mktemp("serving")
+    verifier = tiny.save_verifier(folder / "verifier", head_dim=32)  # vLLM's least on a CPU.
+    model = AutoModelForCausalLM.from_pretrained(verifier)
+    tokenizer = AutoTokenizer.from_pretrained(verifier)
+    chats = [{"messages": row["messages"][1:2]} for row in tiny.conversations(PROMPTS)]
+    prompts, answers, rows = [], [], []
+    for chat in chats:
+        prompt = tokenizer.apply_chat_template(chat["messages"], add_generation_prompt=True)
+        ids, start = torch.tensor([prompt["input_ids"]]), len(prompt["input_ids"])
+        whole = model.generate(ids, do_sample=False, max_new_tokens=NEW_TOKENS)[0].tolist()
+        prompts.append(whole[:start])
+        answers.append(whole[start:])
+        rows.append({"input_ids": whole, "loss_mask": [0] * start + [1] * len(answers[-1])})
+    source = tiny.write_jsonl(folder / "answered.jsonl", rows)
+    run("prepare", source, "--model", verifier, "--out", folder / "prepared", "--workers", 1)
+    run("extract", folder / "prepared", "--out", folder / "cache", "--layers", "1,3,4,6")
+    chats = tiny.write_jsonl(folder / "chats.jsonl", chats)
+    return SimpleNamespace(folder=folder, chats=chats, prompts=prompts, answers=answers)
+
+
+@pytest.fixture(scope="module")
+def served(world):
+    folder, exports = world.folder, []
+    for name, options in RUNS.items():
+        brief = msgspec.structs.replace(options, max_steps=40, held_out=0, precision="float32")
+        train(folder / "cache", folder / name, brief)
+    for name, format, count in CASES:
+        exports.append(
+            f"{export_run(folder / name, folder / f'{name}-{format}', format).out}:{count}"
+        )
+    (folder / "prompts.json").write_text(json.dumps(world.prompts))
+    output = run_python(
+        VLLM_PYTHON,
+        CHECKOUT / "benchmarks" / "peers" / "vllm_acceptance.py",
+        *(folder / "verifier", folder / "prompts.json", *exports),
+        *("--max-new-tokens", NEW_TOKENS, "--kv-cache-bytes", 1 << 27),
+        *("--logits", folder / "logits.safetensors"),
+    )
+    logits = safetensors.torch.load_file(folder / "logits.safetensors")
+    results = zip(CASES, exports, json.loads(output.splitlines()[-1]), strict=True)
+    return {case: result | {"logits": logits[export]} for case, export, result in results}
+
+
+class Recording(Greedy):
+    def __init__(self):
+        self.logits = []
+
+    def draft(self, logits):
+        self.logits.append(logits)
+        return super().draft(logits)
+
+
+@each_case
+def test_draft_logits_are_ours_in_every_round(world, served, case):
+    name, _, count = case
+    pairing, rule = Pairing(world.folder / name, EvalOptions()), Recording()
+    speculator = Speculator(*pairing.load(), rule, count, pairing.template.stop_token_ids)
+    rounds = len(speculator.answer(world.prompts[0], NEW_TOKENS).accepted)
+    assert rounds > 5
+    theirs = served[case]["logits"][: rounds * count]
+    assert_close(theirs, torch.cat(rule.logits), atol=1e-3, rtol=0)
+
+
+@each_case
+def test_greedy_output_is_the_verifiers(world, served, case):
+    assert served[case]["outputs"] == world.answers
+
+
+@each_case
+def test_acceptance_length_is_what_eval_said(world, served, case):
+    name, _, count = case
+    options = EvalOptions(max_new_tokens=NEW_TOKENS, draft_tokens=count)
+    predicted = evaluate(world.folder / name, [str(world.chats)], options).acceptance_length
+    assert predicted > 1.5
+    assert served[case]["acceptance_length"] == pytest.approx(predicted, rel=0.02)

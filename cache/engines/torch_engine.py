@@ -100,12 +100,14 @@ class TorchEngine:
                 self._reset_rope(forest.end(leaf))
 
     def _walk(self, walk: Walk) -> Iterator[Result]:
-        """Stays one batch ahead, so that a GPU computes while the caller takes the last one."""
+        """A GPU stays one batch ahead, so that it computes while the caller takes the last one."""
         previous: Iterator[Result] = iter(())
         while not walk.finished:
             latest = self._step(walk)
             yield from previous
             previous = latest
+            if input_device(self._model).type == "cpu":
+                yield from previous
         yield from previous
 
     def _step(self, walk: Walk) -> Iterator[Result]:

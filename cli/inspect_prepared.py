@@ -14,7 +14,7 @@ from ..cache.estimate import estimate_cache
 from ..core.atomic import atomic_file
 from ..core.console import format_bytes, note, printable
 from ..core.store import Location
-from ..prep.inspection import PreparedReport, SampleText, report_on, sample_texts
+from ..prep.inspection import PreparedReport, SampleText, inspect_prepared, sample_texts
 from ..prep.prepared import Prepared, open_prepared
 
 _BAR_WIDTH = 40
@@ -35,7 +35,7 @@ def show(
         print_view(msgspec.to_builtins(chosen[0]) if as_json else sample_lines(chosen[0]))
     if chosen and not html:
         return
-    report, cache = report_on(prepared), _cache_to_come(prepared)
+    report, cache = inspect_prepared(path), _cache_to_come(prepared)
     if not chosen:
         fields = {"kind": "prepared", **msgspec.to_builtins(report), "cache": cache}
         print_view(fields if as_json else _report_lines(prepared, report, cache))

@@ -11,3 +11,4 @@ from .prepared import verify_prepared as verify_prepared
 from .reproduction import ReproduceSummary as ReproduceSummary
 from .selection_file import SelectSummary as SelectSummary
 from .selection_check import verify_selection as verify_selection
+from .inspection import inspect_prepared as inspect_prepared

@@ -10,7 +10,8 @@ import msgspec
 import numpy as np
 
 from ..core.errors import UsageError
-from .prepared import Counts, Prepared
+from ..core.store import Location
+from .prepared import Counts, Prepared, open_prepared
 from .tokenizer import tokenizer_from_files
 
 _MOST_BINS = 16
@@ -58,7 +59,9 @@ class SampleText(msgspec.Struct, frozen=True, kw_only=True):
     stretches: list[Stretch]
 
 
-def report_on(prepared: Prepared) -> PreparedReport:
+def inspect_prepared(location: Location) -> PreparedReport:
+    """Count what the prepared data at `location` holds."""
+    prepared = open_prepared(location)
     manifest, counts = prepared.manifest, prepared.contents.counts
     lengths: Counter[int] = Counter()
     for batch in prepared.batches():

@@ -195,7 +195,7 @@ def _tasks(rows: Iterator[RawRow]) -> Iterator[list[RawRow]]:
     size = 0
     for row in rows:
         task.append(row)
-        size += len(row.data) if isinstance(row.data, bytes) else 0
+        size += row.size()
         if size >= _BYTES_A_TASK or len(task) >= _ROWS_A_TASK:
             yield task
             task, size = [], 0

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
@@ -72,8 +72,8 @@ class PreparedWriter:
         self._adopt(commit)
 
     def counts(self) -> Counts:
-        totals = {name: self._totals[name] for name in _TOTALS}
-        return Counts(**msgspec.structs.asdict(self._tally.counts()) | totals)
+        totals: dict[str, Any] = {name: self._totals[name] for name in _TOTALS}
+        return Counts(**msgspec.structs.asdict(self._tally.counts()), **totals)
 
     def _adopt(self, commit: _Commit) -> None:
         self._commits += 1

@@ -176,7 +176,7 @@ class Oracle:
             rest = full.rpartition("<|im_start|>assistant\n")[2]  # It rewrote an earlier answer.
         else:
             # DeepSeek's templates garble every call after a conversation's first.
-            alone = self.render([user("?"), answer], tools)
+            alone = self.render([user("Well?"), answer], tools).partition("Well?")[2]
             rest = alone[alone.rindex(answer.content) if answer.content else call_start(alone) :]
             if prompt.rstrip().endswith(("<think>", "<|channel>thought")):
                 prompt = self.render([*history, assistant("@")], tools).rpartition("@")[0]
@@ -205,8 +205,9 @@ class Oracle:
 
 
 def call_start(text):
-    *_, last = re.finditer(r"\n?<tool_call>|<\|tool_call(_start\|)?>|<｜tool▁calls▁begin｜>", text)
-    return last.start()
+    return re.search(
+        r"\n?<tool_call>|<\|tool_call(_start\|)?>|<｜tool▁calls▁begin｜>", text
+    ).start()
 
 
 @pytest.fixture(scope="module", params=STOCK)
@@ -239,6 +240,17 @@ def test_tools(oracle):
             oracle.product.samples(WITH_TOOLS, TOOLS)
     else:
         oracle.check([SYSTEM, *WITH_TOOLS], TOOLS)
+
+
+def test_parallel_calls(oracle):
+    (first, first_result), (second, second_result) = calls("Oslo", 1), calls("Lima", 2)
+    both = assistant("", tool_calls=first.tool_calls + second.tool_calls)
+    messages = [user("Two cities?"), both, first_result, second_result, assistant("Wet.")]
+    if is_in(oracle.name, f"{HAS_NO_TOOL_CALLS} gptoss llama3_[12]"):
+        with pytest.raises(Refusal, match="tool call"):
+            oracle.product.samples(messages, TOOLS)
+    else:
+        oracle.check(messages, TOOLS)
 
 
 def test_reasoning(oracle):

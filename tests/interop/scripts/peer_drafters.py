@@ -1,0 +1,163 @@
+"""Drafts with SpecForge's and speculators' own classes, from our exports and from their own.
+
+Runs in the peers' environment: peer_drafters.py FOLDER VERIFIER ANCHOR
+FOLDER holds input_ids.json and exports/. This adds saved/, and logits.safetensors for both.
+Each peer picks its taps from a live verifier, by its own reading of the checkpoint's layer ids.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+os.environ["TORCHDYNAMO_DISABLE"] = "1"
+
+import safetensors.torch
+import torch
+from specforge.modeling.auto import AutoDraftModel
+from speculators import SpeculatorModel, SpeculatorModelConfig
+from speculators.losses import resolve_loss_config
+from speculators.train.cli import create_transformer_layer_config
+from speculators.train.config.schema import TrainConfig
+from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
+
+STEPS = 3
+FOLDER, VERIFIER_PATH, ANCHOR = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+torch.set_grad_enabled(False)
+VERIFIER = AutoModelForCausalLM.from_pretrained(VERIFIER_PATH)
+IDS = torch.tensor([json.loads((FOLDER / "input_ids.json").read_text())])
+STREAMS = VERIFIER(IDS, output_hidden_states=True).hidden_states
+
+
+def taps(streams):
+    return torch.cat([STREAMS[stream] for stream in streams], dim=-1)
+
+
+def spread(logits, d2t):
+    ids = torch.arange(logits.shape[-1]) + (0 if d2t is None else d2t)
+    whole = torch.full((len(logits), VERIFIER.config.vocab_size), -torch.inf)
+    return whole.index_copy(1, ids, logits)
+
+
+def specforge_eagle3(model):
+    layers = model.config.eagle_config["eagle_aux_hidden_state_layer_ids"]
+    state = model.project_hidden_states(taps(layer + 1 for layer in layers)[:, :ANCHOR])
+    mask = torch.full((1, 1, ANCHOR, ANCHOR), -torch.inf).triu(1)
+    cache, logits = [[], []], []
+    for step in range(STEPS):
+        embedded = VERIFIER.model.embed_tokens(IDS[:, 1 + step : 1 + step + ANCHOR])
+        state = model.backbone(embedded, state, cache, mask, torch.arange(ANCHOR)[None])
+        logits.append(model.compute_logits(state)[0, -1])
+        if getattr(model.config, "norm_output", False):  # Servers do this; its trainer does not.
+            state = model.norm(state)
+    return spread(torch.stack(logits), model.d2t)
+
+
+def specforge_dflash(model):
+    block = torch.full((1, model.block_size), model.mask_token_id)
+    block[0, 0] = IDS[0, ANCHOR]
+    drafted = model(
+        position_ids=torch.arange(ANCHOR + model.block_size)[None],
+        noise_embedding=VERIFIER.model.embed_tokens(block),
+        target_hidden=taps(layer + 1 for layer in model.target_layer_ids)[:, :ANCHOR],
+    )
+    return VERIFIER.lm_head(drafted[0, 1:])
+
+
+def speculators_logits(model):
+    seen, states = [], taps(model.target_layer_ids)
+    model.lm_head.register_forward_hook(lambda _, __, logits: seen.append(logits[0]))
+    if model.config.speculators_model_type == "eagle3":
+        model(states[:, :-1], IDS[:, 1:], torch.zeros_like(IDS[:, 1:]), ttt_steps=STEPS)
+        return spread(torch.stack([step[ANCHOR - 1] for step in seen]), model.d2t)
+    only_the_anchor = (torch.arange(IDS.shape[1]) == ANCHOR)[None]
+    loss = resolve_loss_config("kl_div", "eager")
+    documents = torch.zeros_like(IDS)
+    model(states, IDS, only_the_anchor, STREAMS[-1], documents, loss_config=loss, max_anchors=1)
+    return spread(seen[0][1:], model.d2t)
+
+
+def logits_of(model):
+    if isinstance(model, SpeculatorModel):
+        return speculators_logits(model)
+    return specforge_dflash(model) if hasattr(model, "block_size") else specforge_eagle3(model)
+
+
+def load(folder):
+    if folder.name.endswith("speculators"):
+        config = SpeculatorModelConfig.from_pretrained(folder)
+        config.transformer_layer_config._attn_implementation = "sdpa"
+        return SpeculatorModel.from_pretrained(folder, config=config)
+    model, found = AutoDraftModel.from_pretrained(folder, output_loading_info=True)
+    assert set(found["missing_keys"]) <= {"embed_tokens.weight"}, found
+    assert not found["unexpected_keys"], found
+    if hasattr(model, "midlayer"):  # Its from_pretrained leaves any checkpoint's RoPE tables empty.
+        model.midlayer.self_attn._init_rope()
+    return model
+
+
+def every_third_token():
+    t2d = torch.arange(VERIFIER.config.vocab_size) % 3 == 1
+    return t2d, t2d.nonzero()[:, 0] - torch.arange(int(t2d.sum()))
+
+
+def new_in_speculators(kind, *flags):
+    """With the defaults of its command line."""
+    t2d, d2t = every_third_token()
+    flags = [*flags, "--speculator-type", kind, "--verifier-name-or-path", VERIFIER_PATH]
+    told = TrainConfig.resolve([*flags, "--draft-vocab-size", str(len(d2t))]).flatten()
+    blocks = create_transformer_layer_config(
+        VERIFIER_PATH, told["num_layers"], told["draft_arch"], None, told["sliding_window"], []
+    )
+    told["draft_attn_impl"] = "sdpa"
+    return SpeculatorModel.registry[kind].from_training_args(blocks, t2d, d2t, **told)
+
+
+def new_in_specforge(config_class, **settings):
+    shared = ("vocab_size", "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+    sizes = {name: getattr(VERIFIER.config, name) for name in shared}
+    model = AutoDraftModel.from_config(config_class(**sizes, intermediate_size=96, **settings))
+    if hasattr(model, "embed_tokens"):
+        model.embed_tokens.weight.copy_(VERIFIER.model.embed_tokens.weight)
+        model.embed_tokens.requires_grad_(False)
+        model.t2d, model.d2t = every_third_token()
+    return model
+
+
+def their_own():
+    yield "eagle3-speculators", new_in_speculators("eagle3", "--target-layer-ids", "1", "3", "6")
+    flags = ("--target-layer-ids", "2", "5", "--mask-token-id", "9", "--block-size", "4")
+    yield "dflash-speculators", new_in_speculators("dflash", *flags)
+    eagle3 = new_in_specforge(
+        LlamaConfig,
+        architectures=["LlamaForCausalLMEagle3"],
+        num_hidden_layers=1,
+        draft_vocab_size=len(every_third_token()[1]),
+        eagle_config={"eagle_aux_hidden_state_layer_ids": [0, 2, 5]},
+    )
+    yield "eagle3-specforge", eagle3
+    dflash = new_in_specforge(
+        Qwen3Config,
+        architectures=["DFlashDraftModel"],
+        num_hidden_layers=2,
+        block_size=4,
+        num_target_layers=VERIFIER.config.num_hidden_layers,
+        dflash_config={"mask_token_id": 9, "target_layer_ids": [1, 4]},
+    )
+    yield "dflash-specforge", dflash
+
+
+def main():
+    torch.manual_seed(0)
+    logits = {f"exports/{path.name}": logits_of(load(path)) for path in FOLDER.glob("exports/*")}
+    for name, model in their_own():
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight += 0.1 * torch.randn_like(weight)
+        model.save_pretrained(FOLDER / "saved" / name, max_shard_size="200KB")
+        logits[f"saved/{name}"] = logits_of(model)
+    safetensors.torch.save_file(logits, FOLDER / "logits.safetensors")
+
+
+if __name__ == "__main__":
+    main()

@@ -65,14 +65,24 @@ def same_rows(ours, theirs):
         return all(json.loads(a) == json.loads(b) for a, b in zip_longest(left, right))
 
 
+def warm(folder):
+    """So that neither side pays for bringing the shards in from the disk."""
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            while file.read(2**20):
+                pass
+
+
 def with_mapping(scratch):
     mapping = corpus("nemotron_mapping.bin")
     shards, ours, theirs = FOLDER / "shards", scratch / "ours.jsonl", scratch / "theirs.jsonl"
     peer = Path(__file__).parent / "peers" / "datasets_select.py"
     cold = {"HF_HOME": str(scratch / "hf"), "HF_HUB_OFFLINE": "1"}
     cores = os.cpu_count()
+    warm(shards)
     baseline = measure(sys.executable, peer, shards, mapping, theirs, threads=cores, env=cold)
     shutil.rmtree(scratch / "hf")
+    warm(shards)
     cost = draftcache("select", shards, "--mapping", mapping, "--out", ours, threads=cores)
     if not same_rows(ours, theirs):
         sys.exit("select and the baseline wrote different rows.")

@@ -29,3 +29,5 @@ class Conversation(msgspec.Struct, frozen=True, omit_defaults=True):
     id: str
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
+    category: str | None = None
+    """The row's own, by which `eval` reports."""

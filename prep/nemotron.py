@@ -12,8 +12,8 @@ import msgspec
 
 from ..core.console import Progress
 from .accounting import Rejection, Tally
-from .parsing.values import Unusable, decode
-from .rows import Fault, RawRow
+from .parsing.values import Unusable, value_of
+from .rows import RawRow
 from .stream import Selection
 
 _ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant"}
@@ -33,9 +33,7 @@ def guide_lines(selection: Selection, tally: Tally) -> Iterator[bytes]:
 
 
 def _line(raw: RawRow, position: int) -> tuple[bytes, list[str]]:
-    if isinstance(raw.data, Fault):
-        raise Unusable(raw.data.reason, raw.data.detail)
-    row = decode(raw.data)
+    row = value_of(raw.data)
     given = (row.get("conversations") or row.get("messages")) if isinstance(row, dict) else None
     messages = list(filter(None, map(_message, given))) if isinstance(given, list) else []
     if not given or not messages:

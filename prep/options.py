@@ -19,9 +19,7 @@ class SelectOptions(Options, frozen=True, kw_only=True):
         Path | None,
         option("Take the rows that this file numbers, in its order.", metavar="FILE"),
     ] = None
-    limit: Annotated[Annotated[int, msgspec.Meta(ge=1)] | None, option("Read this many rows.")] = (
-        None
-    )
+    limit: Annotated[int | None, option("Read this many rows.", ge=1)] = None
     seed: Annotated[int | None, option("Shuffle all sources together, before --limit.")] = None
     dedupe: Annotated[bool, option("Drop exact repeats of a conversation.")] = False
     messages_field: Annotated[

@@ -14,7 +14,9 @@ import tomli_w
 from ..core.atomic import atomic_file
 from ..core.errors import DraftcacheError, UsageError
 from .selection_file import refuse_inputs
+from .sources.census import rows_and_sha256
 from .sources.hub import HubSource
+from .sources.local import LocalSource
 from .sources.opening import BUNDLED, SAMPLE
 from .sources.source import Source
 from .stream import Selection
@@ -34,6 +36,8 @@ class RecipeSource(_Table, frozen=True):
     revision: str | None = None
     split: str | None = None
     rows: int | None = None
+    sha256: Sha256 | None = None
+    """Of all its rows, selected or not. On the hub, the revision does this job."""
 
     def __post_init__(self) -> None:
         if bool(self.dataset) == bool(self.path):
@@ -133,11 +137,24 @@ def publish(
             file.write(data)
 
 
+def refuse_output_among_sources(out: Path, selection: Selection) -> None:
+    """It would be one of the source's files by the time that the recipe is used."""
+    for source in selection.sources:
+        if isinstance(source, LocalSource) and source.would_read(out):
+            raise UsageError(
+                f"{out} would become part of the source {source.name}, which the recipe pins.",
+                "Choose an --out outside it.",
+            )
+
+
 def _pinned(source: Source, folder: Path) -> RecipeSource:
     if isinstance(source, HubSource):
         return RecipeSource(dataset=source.name, revision=source.commit, split=source.split)
+    rows, sha256 = rows_and_sha256(source)
     if source.name == SAMPLE:
-        return RecipeSource(dataset=SAMPLE)
+        return RecipeSource(dataset=SAMPLE, rows=rows, sha256=sha256)
     given = Path(source.name).expanduser()
     relative = os.path.relpath(given.parent.resolve() / given.name, folder.resolve())
-    return RecipeSource(path=Path(relative).as_posix(), split=source.split)
+    return RecipeSource(
+        path=Path(relative).as_posix(), split=source.split, rows=rows, sha256=sha256
+    )

@@ -18,6 +18,7 @@ from .options import SelectOptions
 from .recipe import Recipe, RecipeMapping, RecipeSource, find_recipe, read_recipe
 from .selection import conversation_lines
 from .selection_file import Contents, SelectionFile, SelectionManifest, SelectSummary, sha256_of
+from .sources.census import rows_and_sha256
 from .sources.hub_client import notes_folder
 from .sources.local import open_local
 from .sources.opening import open_dataset
@@ -96,12 +97,24 @@ def _open_sources(pinned: list[RecipeSource], folder: Path, copies: Sequence[str
         copies = [str(Path(copies[0], _base_name(source))) for source in pinned]
     sources = [_open(source, folder, copy) for source, copy in zip_longest(pinned, copies)]
     for source, expected in zip(sources, pinned, strict=True):
-        if expected.rows is not None and (rows := Shards(source.shards).count()) != expected.rows:
-            raise DraftcacheError(
-                f"{source.name} has {rows:,} rows, where the recipe expects {expected.rows:,}.",
-                _SAME_SOURCE,
-            )
+        _check_source(source, expected)
     return sources
+
+
+def _check_source(source: Source, expected: RecipeSource) -> None:
+    if expected.sha256:
+        rows, sha256 = rows_and_sha256(source)
+    elif expected.rows is not None:
+        rows, sha256 = Shards(source.shards).count(), ""
+    else:
+        return
+    if expected.rows not in (None, rows):
+        how = f"It has {rows:,} rows, where the recipe expects {expected.rows:,}"
+    elif expected.sha256 and sha256 != expected.sha256.lower():
+        how = f"Their SHA-256 is {sha256}, not {expected.sha256}"
+    else:
+        return
+    raise DraftcacheError(f"In {source.name}, the rows have changed. {how}.", _SAME_SOURCE)
 
 
 def _open(source: RecipeSource, folder: Path, copy: str | None) -> Source:

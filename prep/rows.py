@@ -1,5 +1,7 @@
 """A source's row before it is parsed, and the limits on one."""
 
+from typing import Any
+
 import msgspec
 
 MAX_ROW_BYTES = 32 * 2**20  # About eight million tokens.
@@ -19,7 +21,7 @@ class Place(msgspec.Struct, frozen=True, omit_defaults=True):
         return f"{self.file}, row {self.row}" + (f" (line {self.line})" if self.line else "")
 
 
-class Fault(msgspec.Struct, frozen=True):
+class Fault(msgspec.Struct, frozen=True, array_like=True):
     """Why a row can't be used: a reason to count it under, and the particulars."""
 
     reason: str
@@ -30,9 +32,16 @@ TOO_LARGE = Fault("too large", f"The row is larger than {MAX_ROW_BYTES // 2**20}
 TOO_DEEP = Fault("nested too deeply", f"The row nests more than {MAX_NESTING} levels deep.")
 
 
-class RawRow(msgspec.Struct, frozen=True):
+Data = bytes | dict[str, Any] | Fault
+"""The text of a JSON row, or the cells of a table's row as JSON values."""
+
+
+class RawRow(msgspec.Struct, frozen=True, array_like=True):
     number: int
     """The row's place among all the sources' rows, from 0: what a mapping holds."""
     place: Place
-    data: bytes | Fault
-    """The row as JSON, whatever kind of file it came from."""
+    data: Data
+
+    def size(self) -> int:
+        """In bytes, roughly."""
+        return len(msgspec.msgpack.encode(self.data))

@@ -8,7 +8,7 @@ from ..core.console import Progress
 from ..core.store import Location
 from .accounting import Rejection, Tally
 from .options import SelectOptions
-from .recipe import check_recipe_path, publish
+from .recipe import check_recipe_path, publish, refuse_output_among_sources
 from .selection_file import SelectionFile, SelectionManifest, SelectSummary
 from .selection_formats import as_line
 from .stream import Selection, Sources, open_selection
@@ -29,6 +29,8 @@ def select(
     output = SelectionFile(out)
     recipe = None if save_recipe is None else check_recipe_path(Path(save_recipe).expanduser())
     selection = open_selection(sources, options)
+    if recipe:
+        refuse_output_among_sources(output.path, selection)
     wanted = SelectionManifest(command="select", inputs=selection.identity, sources=selection.names)
     contents = output.claim(wanted, selection.local_files, overwrite=overwrite)
     if contents and not recipe:

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from .conversation import Conversation
 
 _ROW_GROUP_BYTES = 8 * 2**20
+_BYTES_A_WRITE = 2**18
 _FUNCTION = pa.struct({"name": pa.string(), "arguments": pa.string()})
 _CALL = pa.struct({"id": pa.string(), "type": pa.string(), "function": _FUNCTION})
 _MESSAGE = pa.struct(
@@ -26,7 +27,14 @@ _MESSAGE = pa.struct(
     }
 )
 # Tools are JSON text, because no one column type fits every tool's parameters.
-_SCHEMA = pa.schema({"id": pa.string(), "messages": pa.list_(_MESSAGE), "tools": pa.string()})
+_SCHEMA = pa.schema(
+    {
+        "id": pa.string(),
+        "messages": pa.list_(_MESSAGE),
+        "tools": pa.string(),
+        "category": pa.string(),
+    }
+)
 
 
 def as_line(conversation: Conversation) -> bytes:
@@ -34,28 +42,32 @@ def as_line(conversation: Conversation) -> bytes:
 
 
 def _write_jsonl(file: BinaryIO, lines: Iterable[bytes]) -> None:
-    file.writelines(lines)
+    file.writelines(map(b"".join, _in_groups(lines, _BYTES_A_WRITE)))
 
 
 def _write_parquet(file: BinaryIO, lines: Iterable[bytes]) -> None:
     with pq.ParquetWriter(file, _SCHEMA, compression="zstd", use_dictionary=False) as writer:
-        for rows in _row_groups(lines):
-            writer.write_table(pa.Table.from_pylist(rows, _SCHEMA))
+        for group in _in_groups(lines, _ROW_GROUP_BYTES):
+            writer.write_table(pa.Table.from_pylist([*map(_cells, group)], _SCHEMA))
 
 
-def _row_groups(lines: Iterable[bytes]) -> Iterator[list[dict[str, Any]]]:
-    rows, size = [], 0
+def _cells(line: bytes) -> dict[str, Any]:
+    row: dict[str, Any] = msgspec.json.decode(line)
+    if "tools" in row:
+        row["tools"] = msgspec.json.encode(row["tools"]).decode()
+    return row
+
+
+def _in_groups(lines: Iterable[bytes], group_bytes: int) -> Iterator[list[bytes]]:
+    group, size = [], 0
     for line in lines:
-        row = msgspec.json.decode(line)
-        if "tools" in row:
-            row["tools"] = msgspec.json.encode(row["tools"]).decode()
-        rows.append(row)
+        group.append(line)
         size += len(line)
-        if size >= _ROW_GROUP_BYTES:
-            yield rows
-            rows, size = [], 0
-    if rows:
-        yield rows
+        if size >= group_bytes:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
 
 WRITERS: dict[str, Callable[[BinaryIO, Iterable[bytes]], None]] = {

@@ -62,8 +62,8 @@ class Selection:
 
     def rows(self) -> Iterator[RawRow]:
         if self._order is None:
-            return self._shards.in_turn(self.options.limit)
-        return self._shards.in_order(self._order)
+            return self._shards.in_turn(self.options.limit, self.parser.columns)
+        return self._shards.in_order(self._order, self.parser.columns)
 
     def screened(self) -> Iterator[Parsed | Rejection]:
         """Each row as a conversation with a distinct id, or as the reason why it is none."""

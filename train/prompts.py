@@ -40,7 +40,7 @@ def source_dialogues(
 ) -> list[Dialogue]:
     """A prompt wherever an answer is due. The data's answer, or else the verifier's, is history."""
 
-    def dialogue(conversation: Conversation, category: str | None) -> Dialogue:
+    def dialogue(conversation: Conversation) -> Dialogue:
         def hold(ask: Ask) -> None:
             history: list[Message] = []
             for message, following in zip_longest(conversation.messages, conversation.messages[1:]):
@@ -52,12 +52,12 @@ def source_dialogues(
                         text = str(tokenizer.decode(answer, skip_special_tokens=True))
                         history.append(Message("assistant", text))
 
-        return Dialogue(conversation.id, category, hold)
+        return Dialogue(conversation.id, conversation.category, hold)
 
     tally, dialogues = Tally(strict=selection.options.strict), []
     for parsed in selection.conversations(tally):
         assert parsed.conversation is not None
-        dialogues.append(dialogue(parsed.conversation, parsed.category))
+        dialogues.append(dialogue(parsed.conversation))
     tally.require_kept()
     if tally.rejected:
         note("\n".join(tally.counts().lines()))

@@ -14,4 +14,5 @@ rows = datasets.load_dataset("parquet", data_files=files, split="train")
 with out.open("w", encoding="utf-8") as file:
     for row in rows.select(np.fromfile(mapping, "<i4")):
         messages = [message for message in row["messages"] if message["content"]]
-        file.write(json.dumps({"id": row["uuid"], "messages": messages}, ensure_ascii=False) + "\n")
+        kept = {"id": row["uuid"], "messages": messages, "category": row["category"]}
+        file.write(json.dumps(kept, ensure_ascii=False) + "\n")

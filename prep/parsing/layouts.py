@@ -2,13 +2,16 @@
 
 from typing import Any
 
-from .messages import SPEAKERS, TEXTS
-from .values import Fields, Unusable, brief, fields_of, first, fold, is_blank, unwrapped
+from ..conversation import Message
+from .messages import SPEAKERS, TEXTS, read_message
+from .values import Fields, Unusable, as_json, brief, fields_of, first, fold, is_blank, unwrapped
 
 MESSAGE_LISTS = ("messages", "conversations", "conversation")
 _QUESTIONS = ("prompt", "instruction", "question")
+_INPUTS = ("input", "context")
 _ANSWERS = ("output", "response", "completion", "answer")
-_SYSTEM_PROMPTS = ("system", "system_prompt")
+SYSTEM_PROMPTS = ("system", "system_prompt")
+LAYOUT_FIELDS = (*MESSAGE_LISTS, "turns", *_QUESTIONS, *_INPUTS, "history", *_ANSWERS)
 
 
 def find_messages(row: Fields, field: str | None) -> list[Any]:
@@ -35,10 +38,12 @@ def looks_like_message(value: Any) -> bool:
     return bool(speaks) and names.isdisjoint(MESSAGE_LISTS)
 
 
-def find_system_prompt(row: Fields) -> str | None:
-    """One that stands beside the messages."""
-    prompt = first(row, _SYSTEM_PROMPTS)
-    return prompt if isinstance(prompt, str) and not is_blank(prompt) else None
+def find_system_message(row: Fields) -> Message | None:
+    """One that stands beside the messages, as text or as parts."""
+    if not (prompt := first(row, SYSTEM_PROMPTS)):
+        return None
+    message = read_message({"role": "system", "content": prompt}, {"system": "system"})
+    return message if message and not is_blank(message.content) else None
 
 
 def _named_messages(row: Fields, field: str) -> list[Any]:
@@ -74,16 +79,19 @@ def _turns(turns: Any) -> list[Any]:
 
 
 def _exchange(row: Fields, question: Any) -> list[Any]:
-    """A prompt and perhaps its answer, with Alpaca's `input` and `history`."""
-    given = row.get("input", "")
-    if type(given) in (int, float):
-        given = str(given)
-    if isinstance(question, str) and isinstance(given, str) and given != question:
-        question = "\n\n".join(text for text in (question, given) if not is_blank(text))
+    """A prompt and perhaps its answer, with Alpaca's `input` and `history` or Dolly's `context`."""
+    if isinstance(question, str):
+        question = _with_inputs(question, row)
     messages = [*_history(row.get("history")), *_as_messages("user", question)]
     if (answer := first(row, _ANSWERS)) is not None:
         messages += _as_messages("assistant", answer)
     return messages
+
+
+def _with_inputs(question: str, row: Fields) -> str:
+    given = (row[name] for name in _INPUTS if row.get(name) not in (None, [], {}, question))
+    texts = [question, *(each if isinstance(each, str) else as_json(each) for each in given)]
+    return "\n\n".join(text for text in texts if not is_blank(text))
 
 
 def _history(history: Any) -> list[Any]:

@@ -37,7 +37,7 @@ _REASONING = ("reasoning_content", "thinking", "reasoning")
 _WEIGHTS = ("weight", "loss_weight", "loss")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA = ("image", "audio", "video")
-_MEDIA_FIELDS = frozenset(kind + ending for kind in _MEDIA for ending in ("", "s", "_url"))
+MEDIA_FIELDS = frozenset(kind + ending for kind in _MEDIA for ending in ("", "s", "_url"))
 
 
 def role_table(extra: Mapping[str, str]) -> Roles:
@@ -53,7 +53,7 @@ def role_table(extra: Mapping[str, str]) -> Roles:
 
 
 def refuse_media(fields: Fields) -> None:
-    for name in sorted(_MEDIA_FIELDS.intersection(fields)):
+    for name in sorted(MEDIA_FIELDS.intersection(fields)):
         if unwrapped(fields[name]):
             raise _media(name)
 
@@ -169,7 +169,7 @@ def _tool_result(content: Any) -> str:
 
 
 def _is_part(value: Any) -> bool:
-    return isinstance(value, dict) and str(value.get("type")) in {*_TEXT_PARTS, *_MEDIA_FIELDS}
+    return isinstance(value, dict) and str(value.get("type")) in {*_TEXT_PARTS, *MEDIA_FIELDS}
 
 
 def _media(kind: str) -> Unusable:

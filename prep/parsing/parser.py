@@ -7,13 +7,19 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from ..accounting import Rejection
-from ..conversation import Conversation, Message
-from ..rows import Fault, Place, RawRow
-from .layouts import MESSAGE_LISTS, find_messages, find_system_prompt
-from .messages import refuse_media, role_table
-from .tools import read_tools
+from ..conversation import Conversation
+from ..rows import Place, RawRow
+from .layouts import (
+    LAYOUT_FIELDS,
+    MESSAGE_LISTS,
+    SYSTEM_PROMPTS,
+    find_messages,
+    find_system_message,
+)
+from .messages import MEDIA_FIELDS, refuse_media, role_table
+from .tools import TOOL_FIELDS, read_tools
 from .turns import arrange
-from .values import Fields, Unusable, brief, decode, fields_of, first, label, unwrapped
+from .values import Fields, Unusable, brief, fields_of, first, fold, label, unwrapped, value_of
 
 _IDS = ("id", "conversation_id", "uuid", "question_id", "prompt_id")
 _canonical_json = msgspec.json.Encoder(order="deterministic").encode
@@ -26,6 +32,11 @@ class Tokens(msgspec.Struct, frozen=True):
     loss_mask: list[Literal[0, 1]]
 
 
+_FIELDS_READ = frozenset(
+    (*LAYOUT_FIELDS, *SYSTEM_PROMPTS, *TOOL_FIELDS, *MEDIA_FIELDS, *_IDS, "category")
+).union(Tokens.__struct_fields__)
+
+
 class Parsed(msgspec.Struct, frozen=True, kw_only=True):
     """A usable row. It has either a conversation or tokens."""
 
@@ -35,7 +46,6 @@ class Parsed(msgspec.Struct, frozen=True, kw_only=True):
     conversation: Conversation | None = None
     tokens: Tokens | None = None
     repairs: tuple[str, ...] = ()
-    category: str | None = None
 
     @property
     def digest(self) -> str:
@@ -59,12 +69,16 @@ class Parser:
         self._roles = role_table(roles or {})
 
     def __call__(self, raw: RawRow) -> Parsed | Rejection:
-        if isinstance(raw.data, Fault):
-            return Rejection(raw.place, raw.data.reason, raw.data.detail)
         try:
-            return self._parse(raw, unwrapped(decode(raw.data)))
+            return self._parse(raw, unwrapped(value_of(raw.data)))
         except Unusable as error:
             return Rejection(raw.place, error.fault.reason, error.fault.detail)
+
+    def columns(self, names: list[str]) -> list[str]:
+        """Those of a table's columns that parsing needs. A rejection may have to list them all."""
+        if self._field or not any(fold(name) in MESSAGE_LISTS for name in names):
+            return names
+        return [name for name in names if fold(name) in _FIELDS_READ]
 
     def _parse(self, raw: RawRow, value: Any) -> Parsed:
         if not isinstance(value, dict | list):
@@ -76,16 +90,15 @@ class Parser:
             return Parsed(id=row_id, number=raw.number, place=raw.place, tokens=_tokens(row))
         refuse_media(row)
         messages, repairs = arrange(find_messages(row, field), self._roles)
-        if messages[0].role != "system" and (system_prompt := find_system_prompt(row)):
-            messages.insert(0, Message("system", system_prompt))
-        conversation = Conversation(row_id, messages, read_tools(row))
+        if messages[0].role != "system" and (system := find_system_message(row)):
+            messages.insert(0, system)
+        conversation = Conversation(row_id, messages, read_tools(row), label(row.get("category")))
         return Parsed(
             id=row_id,
             number=raw.number,
             place=raw.place,
             conversation=conversation,
             repairs=tuple(sorted(repairs)),
-            category=label(row.get("category")),
         )
 
 

@@ -14,6 +14,8 @@ from .values import (
     unwrapped,
 )
 
+TOOL_FIELDS = ("tools", "functions", "metadata")
+
 
 def read_tools(row: Fields) -> list[Fields] | None:
     given = first(row, ("tools", "functions"))

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from ..rows import MAX_NESTING, TOO_DEEP, Fault
+from ..rows import MAX_NESTING, TOO_DEEP, Data, Fault
 
 Fields = dict[str, Any]
 
@@ -15,6 +15,12 @@ class Unusable(Exception):
 
     def __init__(self, reason: str, detail: str) -> None:
         self.fault = Fault(reason, detail)
+
+
+def value_of(data: Data) -> Any:
+    if isinstance(data, Fault):
+        raise Unusable(data.reason, data.detail)
+    return decode(data) if isinstance(data, bytes) else data
 
 
 def decode(data: bytes | str) -> Any:

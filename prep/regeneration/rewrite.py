@@ -31,7 +31,7 @@ class Rewrite:
         self.repairs = set(parsed.repairs)
         self.answers = 0
         self.failure: Failure | None = None
-        self._id, self._journal = parsed.id, journal
+        self._original, self._journal = parsed.conversation, journal
         self._old = deque(parsed.conversation.messages)
         self._copy_context()
 
@@ -46,7 +46,7 @@ class Rewrite:
 
     @property
     def conversation(self) -> Conversation:
-        return Conversation(self._id, self.messages, self.tools)
+        return replace(self._original, messages=self.messages)
 
     def recall(self) -> Message | None:
         """The answer that an earlier run got to this prompt."""

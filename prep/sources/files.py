@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from ...core.errors import DamageError, DraftcacheError
-from ..rows import Fault, Place
+from ..rows import Data, Place
 from .json_rows import json_rows
-from .tables import Indices, count_rows, table_rows
+from .tables import Columns, Indices, count_rows, table_rows
 
 Entry = TypeVar("Entry")
 Read = Callable[[int], bytes]
@@ -38,12 +38,12 @@ _BYTE_ORDER_MARKS = {
 
 
 def read_rows(
-    path: Path, name: str, wanted: Indices | None = None
-) -> Iterator[tuple[Place, bytes | Fault]]:
+    path: Path, name: str, columns: Columns = list, wanted: Indices | None = None
+) -> Iterator[tuple[Place, Data]]:
     """All of a file's rows, or those at the sorted, distinct indices `wanted`."""
     with _reading(name):
         if kind := _table_kind(path):
-            for index, data in table_rows(path, kind, wanted):
+            for index, data in table_rows(path, kind, columns, wanted):
                 yield Place(name, index + 1), data
             return
         indices = None if wanted is None else map(int, wanted)

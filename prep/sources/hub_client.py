@@ -19,6 +19,7 @@ from ...core.console import note, warn
 from ...core.errors import DamageError, DraftcacheError
 from ...core.manifest import fingerprint
 from .files import row_count
+from .hub_blobs import fetch_blob
 
 Answer = TypeVar("Answer")
 
@@ -63,6 +64,7 @@ def list_dataset(dataset: str, revision: str) -> Listing:
 
 def download(listing: Listing, file: str) -> Path:
     def fetch() -> str:
+        fetch_blob(listing.dataset, listing.commit, file)
         return hub.hf_hub_download(
             listing.dataset, file, repo_type="dataset", revision=listing.commit
         )
@@ -134,6 +136,8 @@ def _ask(dataset: str, request: Callable[[], Answer]) -> Answer:
     while True:
         try:
             return request()
+        except DraftcacheError:
+            raise
         except Exception as error:  # The client's HTTP library differs between its versions.
             status = _status(error)
             if not (status == 429 or status >= 500) or (pause := next(pauses, None)) is None:
@@ -190,7 +194,7 @@ def _explained(dataset: str, error: Exception) -> DraftcacheError:
     return Unreachable(
         f"Could not reach the hub for {dataset}, which is not on disk or fully cached: {why}.",
         "Check the name, the network, HF_ENDPOINT and HF_HUB_OFFLINE, and run the command again: "
-        "finished downloads are kept. Or give the path of a local copy.",
+        "downloads resume. Or give the path of a local copy.",
     )
 
 

@@ -3,12 +3,14 @@
 import glob
 import hashlib
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import xxhash
+from fsspec.utils import glob_translate
 
 from ...core.console import Progress, note
 from ...core.errors import DraftcacheError
@@ -54,6 +56,18 @@ class LocalSource:
                     digests.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
                 progress.advance(size)
         return {"content": fingerprint(digests)[:32]}
+
+    def would_read(self, new_file: Path) -> bool:
+        """Whether its folder or glob would take in a data file that is yet to be written."""
+        given, new_file = Path(self.name).expanduser().resolve(), new_file.resolve()
+        if not given.exists():
+            return bool(re.match(glob_translate(given.as_posix()), new_file.as_posix()))
+        if not new_file.is_relative_to(given):
+            return False
+        name = new_file.relative_to(given).as_posix()
+        if self.split is None:
+            return not is_bookkeeping(name)
+        return self.split in splits_by_name([name]) or bool(named_after(self.split, [name]))
 
 
 def open_local(name: str, split: str | None) -> LocalSource | None:
@@ -116,6 +130,9 @@ def _of_split(folder: Path, names: list[str], split: str | None) -> tuple[list[s
         split = default_split(str(folder), splits)
         note(f"Taking the split {split} of {folder}.")
     if split is None:
+        if len(splits) > 1:
+            listed = ", ".join(sorted(splits))
+            note(f"Reading all the splits of {folder} ({listed}). --split takes just one.")
         return names, None
     if chosen := splits.get(split) or named_after(split, names):
         return chosen, split

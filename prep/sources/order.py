@@ -17,7 +17,7 @@ from ...core.errors import DraftcacheError
 from ..rows import RawRow
 from .files import read_rows, row_count
 from .source import Shard
-from .tables import Indices
+from .tables import Columns, Indices
 
 Result = TypeVar("Result")
 _AT_ONCE = 8
@@ -60,31 +60,31 @@ class Shards:
             return limit
         return rows if len(shards) == len(self._shards) else None
 
-    def in_turn(self, limit: int | None) -> Iterator[RawRow]:
+    def in_turn(self, limit: int | None, columns: Columns) -> Iterator[RawRow]:
         _fetch(self._shards if limit is None else self._stated_prefix(limit)[0])
         number = 0
         for shard in self._shards:
-            for place, data in read_rows(shard.path(), shard.name):
+            for place, data in read_rows(shard.path(), shard.name, columns):
                 yield RawRow(number, place, data)
                 number += 1
                 if number == limit:
                     return
 
-    def in_order(self, numbers: Indices) -> Iterator[RawRow]:
+    def in_order(self, numbers: Indices, columns: Columns) -> Iterator[RawRow]:
         """Each shard is read once, front to back. The rows wait in a temporary file."""
         distinct, slots = np.unique(numbers, return_inverse=True)
         offsets = array("q", [0])
         encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(RawRow).decode
         with _spill_file() as spill:
             with Progress("Gathering", len(distinct), "rows") as progress:
-                for row in progress.track(self._ascending(distinct)):
+                for row in progress.track(self._ascending(distinct, columns)):
                     offsets.append(offsets[-1] + spill.write(encode(row)))
             spill.flush()
             for slot in map(int, slots):
                 start, stop = offsets[slot : slot + 2]
                 yield decode(os.pread(spill.fileno(), stop - start, start))
 
-    def _ascending(self, numbers: Indices) -> Iterator[RawRow]:
+    def _ascending(self, numbers: Indices, columns: Columns) -> Iterator[RawRow]:
         groups = np.split(numbers, numbers.searchsorted(self._starts[1:]))
         needed = [
             each for each in zip(self._shards, self._starts, groups, strict=False) if len(each[2])
@@ -92,7 +92,7 @@ class Shards:
         _fetch([shard for shard, _, _ in needed])
         for shard, start, group in needed:
             found = 0
-            for place, data in read_rows(shard.path(), shard.name, group - start):
+            for place, data in read_rows(shard.path(), shard.name, columns, group - start):
                 yield RawRow(start + place.row - 1, place, data)
                 found += 1
             if found != len(group):

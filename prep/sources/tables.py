@@ -1,9 +1,10 @@
-"""Rows of parquet and Arrow files, as JSON."""
+"""Rows of parquet and Arrow files, as JSON values."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -11,12 +12,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from ..rows import MAX_ROW_BYTES, TOO_LARGE, Fault
+from ..rows import MAX_ROW_BYTES, TOO_LARGE, Data, Fault
 
+Item = TypeVar("Item")
 Indices = NDArray[np.int64]
+Columns = Callable[[list[str]], list[str]]  # Chooses among a table's columns, by name.
 Batches = Iterator[tuple[int, pa.RecordBatch]]  # Each with the index of its first row.
 _BATCH_BYTES = 2**21
-_encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
 def count_rows(path: Path, kind: str) -> int:
@@ -26,27 +28,37 @@ def count_rows(path: Path, kind: str) -> int:
 
 
 def table_rows(
-    path: Path, kind: str, wanted: Indices | None
-) -> Iterator[tuple[int, bytes | Fault]]:
+    path: Path, kind: str, columns: Columns, wanted: Indices | None
+) -> Iterator[tuple[int, Data]]:
     """Each row with its index; or just those at the sorted indices `wanted`."""
-    batches = _parquet_batches(path, wanted) if kind == "parquet" else _arrow_batches(path)
+    if kind == "parquet":
+        batches = _parquet_batches(path, columns, wanted)
+    else:
+        batches = (
+            (start, batch.select(columns(batch.schema.names)))
+            for start, batch in _arrow_batches(path)
+        )
     if wanted is None:
         for start, batch in batches:
-            yield from enumerate(_as_json(batch), start)
-        return
-    for start, batch in _read_ahead(batches):
+            yield from enumerate(_rows(batch), start)
+    else:
+        for indices, batch in _read_ahead(_picked(batches, wanted)):
+            yield from zip(indices.tolist(), _rows(batch), strict=True)
+
+
+def _picked(batches: Batches, wanted: Indices) -> Iterator[tuple[Indices, pa.RecordBatch]]:
+    for start, batch in batches:
         if len(indices := _between(wanted, start, start + len(batch))):
-            taken = batch.take(_arrow_indices(indices - start))
-            yield from zip(indices.tolist(), _as_json(taken), strict=True)
+            yield indices, batch.take(_arrow_indices(indices - start))
 
 
-def _read_ahead(batches: Batches) -> Batches:
+def _read_ahead(items: Iterator[Item]) -> Iterator[Item]:
     """Picking rows is mostly decompression, which a second thread can do in the meantime."""
     with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(next, batches, None)
-        while batch := coming.result():
-            coming = reader.submit(next, batches, None)
-            yield batch
+        coming = reader.submit(next, items, None)
+        while item := coming.result():
+            coming = reader.submit(next, items, None)
+            yield item
 
 
 def _between(indices: Indices, start: int, stop: int) -> Indices:
@@ -58,17 +70,18 @@ def _arrow_indices(indices: Indices) -> pa.Array:
     return pa.Array.from_buffers(pa.int64(), len(indices), [None, pa.py_buffer(indices)])
 
 
-def _parquet_batches(path: Path, wanted: Indices | None) -> Batches:
+def _parquet_batches(path: Path, columns: Columns, wanted: Indices | None) -> Batches:
     # Buffered reads keep memory flat even where the whole file is one row group.
     with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-        stop = 0
+        names, stop = columns(file.schema_arrow.names), 0
         for number in range(file.num_row_groups):
             group = file.metadata.row_group(number)
             start, stop = stop, stop + group.num_rows
             if wanted is not None and not len(_between(wanted, start, stop)):
                 continue
             size = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
-            for batch in file.iter_batches(min(max(size, 1), 1024), [number], use_threads=False):
+            size = min(max(size, 1), 1024)
+            for batch in file.iter_batches(size, [number], names, use_threads=False):
                 yield start, batch
                 start += len(batch)
 
@@ -87,19 +100,21 @@ def _arrow_batches(path: Path) -> Batches:
             start += len(batch)
 
 
-def _as_json(batch: pa.RecordBatch) -> list[bytes | Fault]:
+def _rows(batch: pa.RecordBatch) -> list[Data]:
     try:
-        rows = [_encode(_plain(row)) for row in batch.to_pylist()]
-    except (ValueError, OverflowError, TypeError) as error:
+        rows = [_plain(row) for row in batch.to_pylist()]
+    except (ValueError, OverflowError, TypeError, RecursionError) as error:
         if len(batch) > 1:
-            return [row for index in range(len(batch)) for row in _as_json(batch.slice(index, 1))]
+            return [row for index in range(len(batch)) for row in _rows(batch.slice(index, 1))]
         reason = "bad text" if isinstance(error, UnicodeError) else "unreadable value"
         return [Fault(reason, f"{error}.")]
-    return [row if len(row) <= MAX_ROW_BYTES else TOO_LARGE for row in rows]
+    if batch.get_total_buffer_size() <= MAX_ROW_BYTES:
+        return rows
+    return [row if len(msgspec.json.encode(row)) <= MAX_ROW_BYTES else TOO_LARGE for row in rows]
 
 
 def _plain(value: Any) -> Any:
-    """Drop the nulls that a table puts wherever one row lacks a field that another has."""
+    """As JSON would hold it, less the nulls that a table puts where a row lacks another's field."""
     if type(value) is dict:
         return {
             name: item if type(item) is str else _plain(item)
@@ -107,11 +122,14 @@ def _plain(value: Any) -> Any:
             if item is not None
         }
     if type(value) is list:
-        is_map = value and type(value[0]) is tuple
-        return _plain(dict(value)) if is_map else [_plain(item) for item in value]
+        if value and type(value[0]) is tuple:  # A map.
+            return _plain({str(_plain(key)): item for key, item in value})
+        return [_plain(item) for item in value]
     if type(value) is bytes:
         try:
             return value.decode()
         except UnicodeDecodeError:
             return {"bytes": len(value)}
-    return value
+    if type(value) is float and not math.isfinite(value):
+        return None
+    return msgspec.to_builtins(value, enc_hook=str)

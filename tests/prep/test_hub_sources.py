@@ -130,6 +130,31 @@ def test_a_cut_download_resumes_where_it_stopped(hub):
     assert hub.ranges[-1][1] >= len(FILES[SHARDS[0]]) // 2 - 64
 
 
+@pytest.fixture
+def half_downloaded(hub, tmp_path):
+    """A run that got half of the first shard before the hub went bad."""
+    hub.failures.append(Failure("file", 200, times=1))
+    hub.before_download = lambda: hub.failures.append(Failure("file", 502))
+    assert "HTTP 502" in refusal(NAME, "--limit", 10)
+    hub.failures.clear()
+    hub.before_download = lambda: None
+    (partial,) = tmp_path.rglob("*.incomplete")
+    return partial
+
+
+def test_a_later_run_resumes_a_cut_download(hub, half_downloaded):
+    held = half_downloaded.stat().st_size
+    assert numbers(NAME, limit=10) == list(range(10))
+    assert (hub.downloads, hub.ranges[-1]) == ([SHARDS[0]], (SHARDS[0], held))
+    assert not half_downloaded.exists()
+
+
+def test_a_damaged_half_is_found_out_and_fetched_again(half_downloaded):
+    write(half_downloaded, bytes(half_downloaded.stat().st_size))
+    assert "checksum" in refusal(NAME, "--limit", 10)
+    assert numbers(NAME, limit=10) == list(range(10))
+
+
 @pytest.mark.parametrize("route", ["info", "tree", "file"])
 @pytest.mark.parametrize("status", [429, 500, 503])
 def test_a_passing_fault_is_waited_out(hub, route, status, pauses):

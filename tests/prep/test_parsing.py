@@ -201,7 +201,7 @@ def test_tokens_are_taken_only_from_rows_without_messages():
 def test_a_worker_process_can_be_sent_the_parser_and_a_row():
     raw = RawRow(0, Place("file", 1), b'{"question_id": 0, "category": "math", "turns": ["Q"]}')
     parser, raw = pickle.loads(pickle.dumps((Parser(), raw)))
-    assert (parser(raw).id, parser(raw).category) == ("0", "math")
+    assert (parser(raw).id, parser(raw).conversation.category) == ("0", "math")
 
 
 MEDIA = "images, audio or video"
@@ -252,3 +252,43 @@ def test_a_public_files_function_calls_and_observations_become_calls_and_results
                 assert function | {"arguments": arguments} == json.loads(turn["value"])
             else:
                 assert message == {"role": roles[turn["from"]], "content": turn["value"]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "question"),
+    [
+        ({"context": "The text."}, "Q\n\nThe text."),
+        ({"input": "One", "context": "Two"}, "Q\n\nOne\n\nTwo"),
+        ({"input": {"city": "Zürich"}}, 'Q\n\n{"city": "Zürich"}'),
+        ({"input": 0, "context": []}, "Q\n\n0"),
+        ({"input": "Q", "context": ""}, "Q"),
+    ],
+)
+def test_what_an_instruction_refers_to_stays_with_it(fields, question):
+    row = {"instruction": "Q", "response": "A", **fields}
+    assert parse(row).conversation.messages[0].content == question
+
+
+def test_a_system_prompt_beside_the_messages_may_be_parts():
+    row = {"system": [{"type": "text", "text": "Be brief."}], "prompt": "Q"}
+    first = parse(row).conversation.messages[0]
+    assert (first.role, first.content) == ("system", "Be brief.")
+
+
+def test_no_column_is_left_unread_that_parsing_looks_at(monkeypatch):
+    asked = set()
+
+    class Spy(dict):
+        def get(self, name, default=None):
+            asked.add(name)
+            return super().get(name, default)
+
+        def __contains__(self, name):
+            asked.add(name)
+            return super().__contains__(name)
+
+    monkeypatch.setattr("draftcache.prep.parsing.parser.fields_of", Spy)
+    for row in ({"question": "Q"}, {"input_ids": [1], "loss_mask": [1]}):
+        parse(row)
+    assert {"messages", "answer", "metadata", "loss_mask"} < asked
+    assert Parser().columns([*asked, "Images", "licence"]) == [*asked, "Images"]

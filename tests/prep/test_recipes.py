@@ -1,6 +1,7 @@
 import hashlib
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -72,6 +73,35 @@ def test_changed_rows_fail_and_leave_no_output(change, published, tmp_path):
     result = run("reproduce", published / "r" / "r.toml", "--out", "b.jsonl", status=1)
     assert "rows have changed" in result.stderr
     assert not (tmp_path / "b.jsonl").exists()
+
+
+def test_a_change_to_a_row_that_was_not_selected_fails_but_another_format_does_not(tmp_path):
+    rows = [row | {"score": n / 2 if n else 0} for n, row in enumerate(chats(0, 5))]
+    rows[3]["messages"][0]["name"] = "only here"
+    source, recipe = write(tmp_path / "a.jsonl", jsonl(rows)), tmp_path / "r.toml"
+    run("select", source, "--limit", 2, "--out", tmp_path / "b.jsonl", "--save-recipe", recipe)
+    write(tmp_path / "copy" / "0.parquet", parquet(rows[:4]))
+    write(tmp_path / "copy" / "1.json", json.dumps(rows[4:], indent=2))
+    assert reproduce(recipe, tmp_path / "c.jsonl", source=tmp_path / "copy").matched
+    for changed in (jsonl(rows).replace(b"Answer 4", b"Answer 9"), jsonl(rows[:4])):
+        write(source, changed)
+        result = run("reproduce", recipe, "--out", tmp_path / "d.jsonl", status=1)
+        assert "rows have changed" in result.stderr
+
+
+@pytest.mark.parametrize("source", [".", "*.jsonl"])
+def test_no_recipe_is_saved_that_its_own_output_would_break(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path / "data" / "a.jsonl", jsonl(chats(0, 2))).parent)
+    command = ("select", source, "--save-recipe", "r.toml", "--out")
+    assert "part of the source" in run(*command, "b.jsonl", status=2).stderr
+    run(*command, "../b.jsonl")
+    assert reproduce("r.toml", "../c.jsonl").matched
+
+
+def test_a_recipe_of_version_1_still_opens_and_matches(tmp_path):
+    """Never regenerate that folder: people hold recipes like it."""
+    folder = Path(__file__).with_name("recipe_version1")
+    assert reproduce(folder / "recipe.toml", tmp_path / "a.jsonl").matched
 
 
 def test_a_changed_mapping_is_refused(published):

@@ -17,7 +17,7 @@ from support.rows import assistant, chats, jsonl, read_jsonl, user, write
 CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"z": None, "a": 1.5}}}
 RICH = [
-    {"id": "turns", "messages": [user("One"), user("Two", follow_up=True)]},
+    {"id": "turns", "messages": [user("One"), user("Two", follow_up=True)], "category": "math"},
     {
         "id": "<script>\x1b[2J",
         "messages": [
@@ -99,6 +99,19 @@ def test_an_output_reads_back_to_the_same_conversations(suffix, tmp_path, out):
     assert read_jsonl(out) == RICH
     if suffix == ".parquet":
         assert pq.read_table(between)["messages"][1][3]["content"].as_py() == "A"
+
+
+@pytest.mark.parametrize(("suffix", "form"), [(".jsonl", "json"), (".parquet", "parquet")])
+def test_an_output_opens_in_datasets_and_polars(suffix, form, tmp_path, out):
+    datasets, polars = pytest.importorskip("datasets"), pytest.importorskip("polars")
+    out = out.with_suffix(suffix)
+    select(write(tmp_path / "a", jsonl(RICH)), out)
+    in_datasets = getattr(datasets.Dataset, f"from_{form}")(str(out), cache_dir=str(tmp_path))
+    in_polars = polars.read_ndjson(out) if form == "json" else polars.read_parquet(out)
+    for first, second in (in_datasets, in_polars.to_dicts()):
+        assert (first["id"], first["category"]) == ("turns", "math")
+        assert [each["content"] for each in second["messages"]][1:] == ["", "", "A"]
+        assert second["messages"][1]["tool_calls"] == [CALL]
 
 
 def test_a_rerun_does_nothing_even_if_the_source_moved(source, out):

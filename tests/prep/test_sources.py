@@ -7,6 +7,8 @@ import json
 import lzma
 import os
 import tracemalloc
+from datetime import date
+from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.feather
@@ -224,3 +226,41 @@ def test_a_shuffle_keeps_its_rows_on_disk(tmp_path):
     tracemalloc.stop()
     assert count == 1500
     assert peak < path.stat().st_size / 4
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_cells_that_json_lacks_are_read_as_json_would_hold_them(seed, tmp_path):
+    arguments = pa.array([[(1, b"x")]], pa.map_(pa.int8(), pa.binary()))
+    call = pa.StructArray.from_arrays([pa.array(["f"]), arguments], ["name", "arguments"])
+    table = pa.table(
+        {
+            "id": [float("nan")],
+            "prompt": ["Q"],
+            "input": [{"day": date(2020, 1, 2), "price": Decimal("1.50")}],
+            "tools": call,
+        }
+    )
+    pq.write_table(table, tmp_path / "a")
+    (row,) = screened(tmp_path / "a", seed=seed)
+    assert row["id"] == "row-0"
+    assert row["messages"][0]["content"] == 'Q\n\n{"day": "2020-01-02", "price": "1.50"}'
+    assert row["tools"][0]["function"]["arguments"] == {"1": "x"}
+
+
+def test_a_tables_row_beyond_the_size_limit_costs_only_itself(tmp_path, monkeypatch):
+    monkeypatch.setattr("draftcache.prep.sources.tables.MAX_ROW_BYTES", 100)
+    rows = [{"prompt": "Q"}, {"prompt": "x" * 100}]
+    kept, rejection = screened(write(tmp_path / "a", parquet(rows)))
+    assert (kept["id"], rejection.reason) == ("row-0", "too large")
+
+
+def test_a_table_with_no_known_column_has_them_all_listed(tmp_path):
+    (rejection,) = screened(write(tmp_path / "a", parquet([{"id": 1, "dialog": "Q"}])))
+    assert '["id", "dialog"]' in rejection.detail
+
+
+def test_mixing_a_folders_splits_is_said(tmp_path, capsys):
+    for name in ("train.jsonl", "test.jsonl"):
+        write(tmp_path / name, jsonl(chats(0, 1)))
+    assert len(screened(tmp_path)) == 2
+    assert "(test, train)" in " ".join(capsys.readouterr().err.split())

@@ -29,7 +29,7 @@ from .harness import PEERS_PYTHON, SMOLLM, WORK, corpus, heading, measure, repor
 HERE = WORK / "train"
 CONVERSATIONS = {"eagle3": 24, "dflash": 8}
 VOCABULARY = {"eagle3": 8192, "dflash": 49_152}
-BATCH_TOKENS = 1024
+BATCH_TOKENS = 1024  # speculators' EAGLE-3 is slower at both half and twice this.
 ANCHORS_A_SAMPLE = 32
 
 # Both default to Muon, but torch's is always in bfloat16, which other CPUs only emulate.

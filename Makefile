@@ -1,17 +1,23 @@
+OUT ?= out/default
+# What earlier stages in OUT were given, so that a later `make` need not say it again.
+-include $(wildcard $(OUT)/.*.mk)
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 DATA ?= draftcache:sample
-OUT ?= out/default
 RECIPE ?= sample
 PYTHON ?= python3
 
 BIN := .venv/bin
 DRAFTCACHE := $(BIN)/draftcache
 INSTALLED := .venv/.installed
+PEERS := .venv-vllm/.installed .venv-peers/.installed
 FOLDERS := cli train cache prep core mappings
 TORCH := $(shell grep '^torch==' constraints.txt)
 
-# ARGS goes to the stage that you name. PREPARE_ARGS and the like also reach the stages before it.
-args = $($(1)_ARGS) $(if $(filter $@,$(MAKECMDGOALS)),$(ARGS))
+# ARGS goes to the stage that you name. PREPARE_ARGS, EXTRACT_ARGS and TRAIN_ARGS reach any stage.
+args = $(or $(if $(filter $@,$(MAKECMDGOALS)),$(ARGS)),$($(1)_ARGS))
+setting = '$(1) ?= $(subst ','\'',$(filter-out --overwrite --json,$(2)))'
+remember = $(if $(filter --dry-run --help,$(call args,$(1))),,\
+	@printf '%s\n' $(call setting,$(1)_ARGS,$(call args,$(1))) $(2) > $(OUT)/.$@.mk)
 
 .NOTPARALLEL:
 .PHONY: help install demo prepare extract train eval reproduce test check test-interop \
@@ -19,20 +25,24 @@ args = $($(1)_ARGS) $(if $(filter $@,$(MAKECMDGOALS)),$(ARGS))
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-14s %s\n", $$1, $$2}' Makefile
+	@echo 'Variables: MODEL, DATA, OUT, and ARGS for the target that you name.'
 
 install: $(INSTALLED) ## Set up .venv
 
 demo: ## Run every stage on the bundled sample
-	@$(MAKE) --no-print-directory eval OUT=out/demo
+	@$(MAKE) --no-print-directory eval OUT=out/demo ARGS="--max-new-tokens 64"
 
 prepare: $(INSTALLED) ## DATA to token ids and loss masks, in OUT/prepared
 	$(DRAFTCACHE) prepare $(DATA) --model $(MODEL) --out $(OUT)/prepared $(call args,PREPARE)
+	$(call remember,PREPARE,$(call setting,MODEL,$(MODEL)) $(call setting,DATA,$(DATA)))
 
 extract: prepare ## Then cache MODEL's hidden states, in OUT/cache
 	$(DRAFTCACHE) extract $(OUT)/prepared --out $(OUT)/cache $(call args,EXTRACT)
+	$(call remember,EXTRACT)
 
 train: extract ## Then train a drafter, in OUT/run
 	$(DRAFTCACHE) train $(OUT)/cache --out $(OUT)/run $(call args,TRAIN)
+	$(call remember,TRAIN)
 
 eval: train ## Then measure its acceptance length on held-out prompts
 	$(DRAFTCACHE) eval $(OUT)/run $(call args,EVAL)
@@ -51,17 +61,17 @@ check: $(INSTALLED) ## Lint, format, types and layers
 	cd build/typing && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p draftcache
 	$(BIN)/lint-imports
 
-test-interop: $(INSTALLED) .venv-vllm/.installed .venv-peers/.installed ## Slow tests against other programs
+test-interop: $(INSTALLED) $(PEERS) .venv-seaweedfs/.installed ## Slow tests against other programs
 	$(BIN)/pytest -q -n 2 --dist loadfile tests/interop $(ARGS)
 
 BENCH ?= select prepare cache extract train
-bench: $(INSTALLED) .venv-vllm/.installed .venv-peers/.installed ## Speed and size beside the peers; BENCH picks stages
+bench: $(INSTALLED) $(PEERS) ## Speed and size beside the peers; BENCH picks stages
 	@for stage in $(BENCH); do $(BIN)/python -m benchmarks.$$stage || exit; done
 
 bench-gpu: ## Check and time the CUDA paths, with the Python at hand if there is no .venv
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
-bench-quality: $(INSTALLED) .venv-vllm/.installed .venv-peers/.installed ## Acceptance lengths from one real run
+bench-quality: $(INSTALLED) $(PEERS) ## Acceptance lengths from one real run
 	$(BIN)/python -m benchmarks.quality $(ARGS)
 
 # torch goes in first and alone, so that no other package picks a build of it.
@@ -86,4 +96,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(new_environment)
 	$(@D)/bin/pip install -q -r requirements/peers.txt
 	$(@D)/bin/pip install -q --no-deps -r requirements/peers-bare.txt
+	@touch $@
+
+# An S3 server. Without the ./, micromamba would take the folder for an environment's name.
+.venv-seaweedfs/.installed:
+	micromamba create -q -y -p ./$(@D) -c conda-forge seaweedfs=4.18
 	@touch $@

@@ -42,18 +42,20 @@ NEW_TOKENS = 128
 
 SMALL_DFLASH = "--set num_hidden_layers=2 --set block_size=8 --set max_anchors=256"
 RUNS = {
-    "eagle3": ("raw", ""),
-    "dflash": ("raw", f"--drafter dflash {SMALL_DFLASH} --draft-vocab 8192 --epochs 2"),
+    "eagle3": ("raw", "--epochs 2"),
+    "dflash": ("raw", f"--drafter dflash {SMALL_DFLASH} --draft-vocab 8192 --epochs 1"),
     **{
-        f"{codec}-seed{seed}": (codec, f"--epochs 1 --seed {seed}")
+        f"{codec}-seed{seed}": (codec, f"--max-steps 100 --seed {seed}")
         for seed in (0, 1)
         for codec in ("raw", "q4")
     },
 }
 SERVED = ("eagle3", "dflash")
-# Each gets the CPU time of the run raw-seed0. The second has our vocabulary and batch size.
-SPECULATORS = {"speculators": (49_152, ""), "speculators-tuned": (8192, "--total-seq-len 1024")}
-PROMPT_SETS = {"held-out": 8, "mt_bench": 8, "gsm8k": 8}
+# By draft vocabulary: its own default, and ours. Each gets the CPU time of the run raw-seed0.
+SPECULATORS = {"speculators": 49_152, "speculators-8192": 8192}
+# Its default of 8,192 tokens would leave it a handful of steps. At this size it is fastest.
+SPECULATORS_BATCH = 1024
+PROMPT_SETS = {"held-out": 6, "mt_bench": 8, "gsm8k": 5}
 
 
 def kept(step):
@@ -94,14 +96,14 @@ def held_out_rows():
 
 @kept
 def trained_by_speculators(name):
-    (vocabulary, flags), export = SPECULATORS[name], HERE / f"{name}-data"
+    vocabulary, export = SPECULATORS[name], HERE / f"{name}-data"
     draftcache(
         *("export", HERE / "raw", "--format", "speculators", "--draft-vocab", vocabulary),
         *("--out", export),
     )
     (export / "held-out.json").write_text(json.dumps(held_out_rows()))
     return measure(
-        *(PEERS_PYTHON, PEERS / "speculators_train.py", export, *flags.split()),
+        *(PEERS_PYTHON, PEERS / "speculators_train.py", export, "--total-seq-len", SPECULATORS_BATCH),
         *("--cpu-seconds", trained("raw-seed0")["cpu_seconds"]),
         *("--held-out", export / "held-out.json", "--out", HERE / name),
     ).result

@@ -19,7 +19,7 @@ _NUMBER = "[0-9]" * 7
 SHARD_FILES = f"shards/{_NUMBER}-{'[0-9a-f]' * 16}.safetensors"
 SHARD_RECORDS = f"shards/{_NUMBER}.json"
 DAMAGE_MARKS = f"shards/{_NUMBER}.damaged"
-_SAVED_BY_TRANSFORMERS = (
+SAVED_BY_TRANSFORMERS = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -58,7 +58,7 @@ class CacheManifest(Manifest, frozen=True, kw_only=True):
         INDEX,
         VERIFIER_RECORD,
         WEIGHTS,
-        *(VERIFIER_FOLDER + name for name in _SAVED_BY_TRANSFORMERS),
+        *(VERIFIER_FOLDER + name for name in SAVED_BY_TRANSFORMERS),
         SHARD_RECORDS,
         SHARD_FILES,
         DAMAGE_MARKS,

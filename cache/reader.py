@@ -117,6 +117,10 @@ class Cache:
         """A sample's `input_ids` and `loss_mask`, without reading its states."""
         return _tokens(self._record(number)[1])
 
+    def id_of(self, number: int) -> str:
+        """A sample's `id`, without reading its states."""
+        return self._record(number)[1].id
+
     def verifier_weights(self) -> VerifierWeights:
         """The verifier's embedding, head and final norm."""
         return VerifierWeights.from_bytes(self._verifier().weights.read(self._store))

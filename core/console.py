@@ -102,7 +102,7 @@ class Progress:
         elapsed = time.monotonic() - self._started
         rate = (self._done - self._resumed_from) / max(elapsed, 1e-9)
         count = f"{self._done:,}" if self._total is None else f"{self._done:,}/{self._total:,}"
-        parts = [f"{count} {self._unit}", f"{rate:,.{0 if rate >= 100 else 1}f}/s"]
+        parts = [f"{count} {self._unit}", f"{rate:,.0f}/s" if rate >= 100 else f"{rate:#.3g}/s"]
         if finished:
             parts.append(f"took {format_seconds(elapsed)}")
         elif self._total is not None and rate > 0:

@@ -1,5 +1,8 @@
 """Where to compute, and in which dtype."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from .errors import DraftcacheError, UsageError
@@ -64,3 +67,11 @@ def dtype_named(name: str) -> torch.dtype:
 
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+@contextmanager
+def explaining_out_of_memory(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise DraftcacheError("The device ran out of memory.", remedy) from error

@@ -15,7 +15,7 @@ from .store import Store
 MANIFEST = "manifest.json"
 _FORMAT_PREFIX = "draftcache."
 _ENDING = re.compile(rb'\n "checksum": "[0-9a-f]{64}"\n}\n$')
-_RESTORE = "Restore it from a copy, or make the output again with --overwrite."
+_RESTORE = "Restore it from a copy, or redo the output from the start with --overwrite."
 
 
 def fingerprint(value: object) -> str:
@@ -82,6 +82,8 @@ _KINDS = {
     "prepared": "prepared data",
     "cache": "a cache",
     "run": "a training run",
+    "run-export": "an exported drafter",
+    "cache-export": "an exported cache",
 }
 
 

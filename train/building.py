@@ -2,6 +2,7 @@
 
 import json
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,6 @@ from .drafters.base import Drafter
 from .drafters.config import FIXED, shape_like
 from .options import TrainOptions
 from .saved import SavedDrafter
-from .schedule import Numbers
-from .vocabulary import count_tokens, frequent_tokens
 
 
 def drafter_name(options: TrainOptions, init: SavedDrafter | None) -> str:
@@ -30,10 +29,8 @@ def build_drafter(
     options: TrainOptions,
     init: SavedDrafter | None,
     corpus: Corpus,
-    samples: Numbers,
     verifier: VerifierWeights,
-    *,
-    visible: bool,
+    frequent_tokens: Callable[[], Tensor],
 ) -> Drafter[Any]:
     kind, overrides = drafter_class(drafter_name(options, init)), _overrides(options)
     if init:
@@ -43,7 +40,9 @@ def build_drafter(
     else:
         fields = _merged(_fields_for(kind, corpus, options), overrides)
         config = kind.config_class.checked(fields)  # Before the slow count, to fail early.
-        vocabulary = _vocabulary(kind, options, corpus, samples, visible)
+        asked, whole = options.draft_vocab, config.vocab_size
+        narrows = asked < whole if asked else kind.narrows_vocabulary
+        vocabulary = frequent_tokens() if narrows else torch.arange(whole)
         config = msgspec.structs.replace(config, draft_vocab_size=len(vocabulary))
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(options.seed)
@@ -67,15 +66,6 @@ def _fields_for(kind: type[Drafter[Any]], corpus: Corpus, options: TrainOptions)
             info.vocab_size,
         ),
     }
-
-
-def _vocabulary(
-    kind: type[Drafter[Any]], options: TrainOptions, corpus: Corpus, samples: Numbers, visible: bool
-) -> Tensor:
-    size, whole = options.draft_vocab, corpus.verifier.vocab_size
-    if size >= whole if size else not kind.narrows_vocabulary:
-        return torch.arange(whole)
-    return frequent_tokens(count_tokens(corpus, samples, visible=visible), size)
 
 
 def _check_agrees(options: TrainOptions, init: SavedDrafter) -> None:

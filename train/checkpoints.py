@@ -1,7 +1,6 @@
 """A run's checkpoints. The two newest are kept, so that one can stand in for the other."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Container
 from typing import NamedTuple
 
 import safetensors.torch
@@ -10,16 +9,16 @@ from torch import Tensor
 from ..core.console import warn
 from ..core.errors import DamageError
 from ..core.store import Store
-from .run import Files, tensor_bytes
+from .run import CHECKPOINT_FILES, Files, damage_in, tensor_bytes
 
 _KEPT = 2
-_RECORD = re.compile(r"checkpoints/step-(\d+)\.json")
 
 
 class Checkpoint(NamedTuple):
     step: int
     weights: dict[str, Tensor]
     optimizer: dict[str, Tensor]
+    """Empty after a run's last step."""
 
 
 def record_name(step: int) -> str:
@@ -28,25 +27,31 @@ def record_name(step: int) -> str:
 
 def saved_steps(store: Store) -> list[int]:
     """Newest first."""
-    records = (_RECORD.fullmatch(name) for name in store.glob("checkpoints/step-*.json"))
-    return sorted((int(record[1]) for record in records if record), reverse=True)
+    return sorted(map(_step_of, store.glob(CHECKPOINT_FILES[0])), reverse=True)
 
 
 def save(store: Store, checkpoint: Checkpoint) -> None:
-    step = checkpoint.step
-    parts: Mapping[str, Mapping[str, Tensor]] = {
-        "weights": checkpoint.weights,
-        "optimizer": checkpoint.optimizer,
-    }
-    files = {_part_name(step, part): tensor_bytes(tensors) for part, tensors in parts.items()}
+    step, parts = (
+        checkpoint.step,
+        {"weights": checkpoint.weights, "optimizer": checkpoint.optimizer},
+    )
+    files = {_part_name(step, part): tensor_bytes(each) for part, each in parts.items() if each}
     Files.commit(store, record_name(step), files)
+    _keep_only(store, saved_steps(store)[:_KEPT])
 
-    # Any later ones are damaged, or the run would have resumed from them.
-    kept = [saved for saved in saved_steps(store) if saved <= step][:_KEPT]
-    stems = tuple(record_name(saved).removesuffix("json") for saved in kept)
-    for name in store.glob("checkpoints/step-*"):  # A record sorts before its tensors.
-        if not name.startswith(stems):
-            store.delete(name)
+
+def discard_damaged(store: Store, *, even_all: bool) -> None:
+    damage = {step: damage_in(store, record_name(step)) for step in saved_steps(store)}
+    sound = [step for step, faults in damage.items() if not faults]
+    if damage and not sound and not even_all:
+        raise DamageError(
+            f"No checkpoint can be resumed: {damage[max(damage)][0]}",
+            "Restore it from a copy, or add --overwrite to train again from the start.",
+        )
+    for step, faults in damage.items():
+        if faults:
+            warn(f"{faults[0]} The checkpoint of step {step:,} is discarded.")
+    _keep_only(store, sound)
 
 
 def newest(store: Store, *, with_optimizer: bool) -> Checkpoint | None:
@@ -56,14 +61,24 @@ def newest(store: Store, *, with_optimizer: bool) -> Checkpoint | None:
             optimizer = _load(store, step, "optimizer") if with_optimizer else {}
             return Checkpoint(step, _load(store, step, "weights"), optimizer)
         except DamageError as error:
-            warn(f"{error.cause} Passing over the checkpoint of step {step}.")
+            warn(f"{error.cause} Passing over the checkpoint of step {step:,}.")
     return None
 
 
+def _keep_only(store: Store, steps: Container[int]) -> None:
+    for name in (name for pattern in CHECKPOINT_FILES for name in store.glob(pattern)):
+        if _step_of(name) not in steps:
+            store.delete(name)
+
+
 def _load(store: Store, step: int, part: str) -> dict[str, Tensor]:
-    data = Files.at(store, record_name(step)).read(store, _part_name(step, part))
-    return safetensors.torch.load(data)
+    files, name = Files.at(store, record_name(step)), _part_name(step, part)
+    return safetensors.torch.load(files.read(store, name)) if name in files.checksums else {}
 
 
 def _part_name(step: int, part: str) -> str:
     return f"{record_name(step).removesuffix('json')}{part}.safetensors"
+
+
+def _step_of(name: str) -> int:
+    return int(name.removeprefix("checkpoints/step-").partition(".")[0])

@@ -1,24 +1,41 @@
 """One or more caches as one data set, and its held-out split."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import reduce
 from itertools import pairwise
+from typing import TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..cache import Cache, Sample, open_cache
+from ..cache import Cache, open_cache
+from ..core.console import warn
 from ..core.errors import DraftcacheError
 from ..core.store import Location, Store
 from .batches import Batch
 from .schedule import Planned
 
 _MOST_HELD_OUT = 500
-_BATCHES_AHEAD = 4
+_BATCHES_AHEAD = 3
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+def read_ahead(read: Callable[[Key], Value], keys: Iterable[Key], count: int) -> Iterator[Value]:
+    """`map`, with the next few read in threads."""
+    with ThreadPoolExecutor(count) as readers:
+        ahead: deque[Future[Value]] = deque()
+        for key in keys:
+            ahead.append(readers.submit(read, key))
+            if len(ahead) > count:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
 
 
 class Corpus:
@@ -29,6 +46,9 @@ class Corpus:
     ) -> None:
         self.names = [str(Store(location)) for location in locations]
         self.caches = [open_cache(location) for location in locations]
+        self.fingerprints = tuple(cache.fingerprint for cache in self.caches)
+        if len(set(self.fingerprints)) < len(self.caches):
+            warn("The same cache is given more than once, so each epoch repeats its samples.")
         self.verifier = self.caches[0].manifest.verifier
         self.taps = tuple(sorted(set(taps or self.caches[0].manifest.layers)))
         for name, cache in zip(self.names, self.caches, strict=True):
@@ -53,9 +73,9 @@ class Corpus:
         cache, index = self._locate(number)
         return cache.tokens(index)
 
-    def sample(self, number: int) -> Sample:
+    def id_of(self, number: int) -> str:
         cache, index = self._locate(number)
-        return cache[index]
+        return cache.id_of(index)
 
     def batch(self, planned: Planned) -> Batch:
         parts, numbers = [], planned.samples
@@ -69,15 +89,7 @@ class Corpus:
         return Batch.of(parts, self.dtype, planned.seed)
 
     def batches(self, plan: Iterable[Planned]) -> Iterator[Batch]:
-        """In order, read a little ahead of their use."""
-        with ThreadPoolExecutor(_BATCHES_AHEAD) as readers:
-            ahead: deque[Future[Batch]] = deque()
-            for planned in plan:
-                ahead.append(readers.submit(self.batch, planned))
-                if len(ahead) > _BATCHES_AHEAD:
-                    yield ahead.popleft().result()
-            while ahead:
-                yield ahead.popleft().result()
+        return read_ahead(self.batch, plan, _BATCHES_AHEAD)
 
     def _locate(self, number: int) -> tuple[Cache, int]:
         which = int(np.searchsorted(self._starts, number, side="right")) - 1

@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 from ..core.console import Progress, warn
-from ..core.devices import name_of
+from ..core.devices import explaining_out_of_memory, name_of
 from ..core.errors import DraftcacheError, UsageError
 from ..core.store import Location
 from ..prep.options import SelectOptions
@@ -63,7 +63,10 @@ def evaluate(
         rule = Sampling(options.temperature, generator)
     count, stops = options.draft_tokens or module.depth, pairing.template.stop_token_ids
     trial = _Trial(Speculator(verifier, module, rule, count, stops), options.max_new_tokens)
-    with Progress("Decoding", len(dialogues), "conversations") as progress:
+    with (
+        Progress("Decoding", len(dialogues), "conversations") as progress,
+        explaining_out_of_memory("Use shorter prompts, or make more GPUs visible."),
+    ):
         for dialogue in dialogues:
             trial.hold(dialogue)
             progress.advance(detail=f"acceptance length {_length(trial.accepted):.2f}")

@@ -1,6 +1,6 @@
 """One update of a drafter's weights, and its score on data that it doesn't learn from."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ..cache.verifier import VerifierWeights
+from ..core.devices import dtype_named
 from .batches import Batch
 from .checkpoints import Checkpoint
 from .drafters.base import Drafter
@@ -26,23 +27,27 @@ class Learner:
         verifier: VerifierWeights,
         recipe: Recipe,
         ranks: Ranks,
-        dtype: torch.dtype,
     ) -> None:
+        dtype = dtype_named(recipe.precision)
         self._drafter, self._ranks, self._dtype = drafter.to(ranks.device), ranks, dtype
         self._teacher = Teacher(verifier, drafter.vocabulary, recipe.loss, dtype)
         self._weights = drafter.trained_weights()
         self._optimizer = Optimizer(self._weights, recipe, dtype)
+        self._batches_a_step = recipe.batches_a_step // ranks.count
         self._replica = ranks.replicate(drafter)
 
-    def learn(self, batches: Sequence[Batch], rate: float) -> tuple[Score, float]:
-        """All ranks' score and the gradient's norm. If that is not finite, nothing was updated."""
+    def learn(self, batches: Iterator[Batch], rate: float) -> tuple[Score, float]:
+        """Take one step's batches, and give all ranks' score and the gradient's norm.
+
+        If that norm is not finite, nothing was updated.
+        """
         self._drafter.zero_grad()
         score = Score.nothing(self._drafter.depth, self._ranks.device)
-        for batch in batches:
-            replica = self._replica
-            waits = isinstance(replica, DistributedDataParallel) and batch is not batches[-1]
-            with replica.no_sync() if waits else nullcontext():
-                scored = self._score(replica, batch)
+        replica = self._replica
+        for left in reversed(range(self._batches_a_step)):
+            waits = left and isinstance(replica, DistributedDataParallel)
+            with replica.no_sync() if waits else nullcontext():  # type: ignore[operator]
+                scored = self._score(replica, next(batches))
                 scored.loss.backward()
             score = score.plus(scored)
         score = Score(*self._ranks.sum(*score))

@@ -1,16 +1,24 @@
 """Opens whatever a user names as a drafter."""
 
+from dataclasses import replace
+
 from ..cache.verifier import VerifierInfo
+from ..core.console import warn
 from ..core.manifest import MANIFEST
 from ..core.store import Location, Store
 from .formats import read_checkpoint
+from .formats.files import CONFIG
+from .run import BASE
 from .saved import Run, SavedDrafter
+
+_ENDS = {"embed_tokens.weight", "lm_head.weight"}
 
 
 def open_run(location: Location) -> Run | None:
-    """None for what can only be a server's checkpoint, such as a hub id."""
+    """None for a server's checkpoint. Any other stage's output is refused by name."""
     store = Store(location)
-    return Run(store) if store.exists(MANIFEST) and not store.exists("config.json") else None
+    is_checkpoint = store.exists(CONFIG) and not store.exists(BASE)
+    return Run(store) if store.exists(MANIFEST) and not is_checkpoint else None
 
 
 def open_drafter(location: Location, verifier: VerifierInfo) -> SavedDrafter:
@@ -18,3 +26,15 @@ def open_drafter(location: Location, verifier: VerifierInfo) -> SavedDrafter:
     saved = run.drafter()[0] if run else read_checkpoint(location, verifier)
     saved.check_fits(verifier)
     return saved
+
+
+def open_to_tune(location: Location, verifier: VerifierInfo) -> SavedDrafter:
+    """What a run only borrowed from its verifier is borrowed anew, since this may be another."""
+    saved, run = open_drafter(location, verifier), open_run(location)
+    if run is None or run.manifest.verifier.weights == verifier.weights:
+        return saved
+    warn(f"{run.store} was trained for another verifier, {run.manifest.verifier.model}.")
+    borrowed = _ENDS - {*run.manifest.own_ends}
+    if run.manifest.recipe.train_head:
+        borrowed.discard("lm_head.weight")
+    return replace(saved, tensors={k: v for k, v in saved.tensors.items() if k not in borrowed})

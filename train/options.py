@@ -7,7 +7,7 @@ from ..core.errors import UsageError
 from ..core.options import Options, option
 from .drafters import DEFAULT_DRAFTER, DRAFTERS
 
-DEFAULT_EPOCHS = 4
+DEFAULT_EPOCHS = 3
 
 Device = Annotated[str | None, option("cpu, cuda or cuda:N. Default: CUDA if there is a GPU.")]
 TrustRemoteCode = Annotated[bool, option("Run the code that comes with the verifier.")]
@@ -29,8 +29,8 @@ class TrainOptions(Options, frozen=True, kw_only=True):
     draft_vocab: Annotated[
         int | None,
         option(
-            "Draft from this many frequent tokens. Default: for eagle3 32,000, or 8,192 where "
-            "that covers the data; for dflash all.",
+            "Draft from this many frequent tokens. Default: for eagle3 those seen ten times, "
+            "from 8,192 to 32,000; for dflash all.",
             ge=2,
         ),
     ] = None

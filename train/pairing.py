@@ -46,9 +46,10 @@ class Pairing:
         device, saved = self._device, self.saved
         precision = self._options.precision or ("float32" if device.type == "cpu" else None)
         dtype = compute_dtype(device, self.info.dtype, asked=precision)
-        model = load_verifier(self.info, device, dtype, self._options.trust_remote_code)
+        trust = self._options.trust_remote_code
+        model = load_verifier(self.info, device, dtype, trust)
         verifier = Verifier(model, saved.config.taps)
-        shared = None if self.run else weights_of_model(model, self.info)
+        shared = None if self.run else weights_of_model(model, self.info, trust)
         drafter = drafter_class(saved.drafter).restored(saved.config, saved.tensors, shared)
         return verifier, drafter.to(verifier.device, dtype).requires_grad_(False)
 

@@ -4,12 +4,15 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..core.errors import DraftcacheError
+from ..core.errors import DraftcacheError, UsageError
+
+_LONGEST_WAIT = timedelta(hours=1)  # The leader alone writes and checks files of many gigabytes.
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,12 @@ class Ranks:
                 distributed.all_reduce(tensor)
         return list(tensors)
 
+    def check_agree(self, value: int, cause: str) -> None:
+        values = torch.zeros(self.count, dtype=torch.int64, device=self.device)
+        values[self.rank] = value
+        if (self.sum(values)[0] != value).any():
+            raise DraftcacheError(cause, "Give --out a folder that all machines share.")
+
     @contextmanager
     def leader_first(self) -> Iterator[None]:
         """The others run the block once the leader has, and stop if it failed there."""
@@ -53,17 +62,38 @@ class Ranks:
 
 @contextmanager
 def join_ranks(device: torch.device) -> Iterator[Ranks]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    together = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if device.type == "cuda":
+        if together:
+            device = _own_gpu(device)
+        elif (
+            device.index is None
+        ):  # The current GPU is each thread's own, and threads read batches.
+            device = torch.device("cuda", torch.cuda.current_device())
+        torch.cuda.set_device(device)
+    if not together:
         yield Ranks(0, 1, device)
         return
-    if device.type == "cuda":
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.cuda.set_device(device)
     ours = not distributed.is_initialized()
     if ours:
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
-        yield Ranks(distributed.get_rank(), distributed.get_world_size(), device)
-    finally:
-        if ours:
-            distributed.destroy_process_group()
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        distributed.init_process_group(backend, timeout=_LONGEST_WAIT)
+    yield Ranks(distributed.get_rank(), distributed.get_world_size(), device)
+    # Not after an error: it would wait for the other ranks, and the error would go unseen.
+    if ours:
+        distributed.destroy_process_group()
+
+
+def _own_gpu(asked: torch.device) -> torch.device:
+    if asked.index is not None:
+        raise UsageError(
+            f"--device {asked} would put all ranks on one GPU.",
+            "Leave it out, and choose GPUs with CUDA_VISIBLE_DEVICES.",
+        )
+    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if index >= count:
+        raise UsageError(
+            f"There are more ranks on this machine than its {count} GPUs.",
+            "Lower --nproc-per-node.",
+        )
+    return torch.device("cuda", index)

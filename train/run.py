@@ -8,6 +8,7 @@ import safetensors.torch
 import xxhash
 from torch import Tensor
 
+from ..cache.manifest import SAVED_BY_TRANSFORMERS
 from ..cache.verifier import VerifierInfo
 from ..core.errors import DamageError
 from ..core.manifest import Manifest, Record
@@ -18,13 +19,20 @@ BASE = "base.json"
 FROZEN = "frozen.safetensors"
 HELD_OUT = "held-out.json"
 VERIFIER_FOLDER = "verifier/"
+# A record comes before its tensors, so that it is also deleted before them.
+CHECKPOINT_FILES = tuple(
+    f"checkpoints/step-{'[0-9]' * 8}.{ending}"
+    for ending in ("json", "weights.safetensors", "optimizer.safetensors")
+)
 
 
 class Recipe(msgspec.Struct, frozen=True, kw_only=True):
-    """The options that decide the weights, with every default worked out."""
+    """The options that decide the weights, with their defaults worked out."""
 
     loss: str
     train_head: bool
+    draft_vocab: int | None
+    """As asked for. The config has the size that came of it."""
     epochs: int | None
     max_steps: int | None
     batch_tokens: int
@@ -34,7 +42,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     learning_rate: float
     held_out: float
     seed: int
-    precision: str | None
+    precision: str
 
 
 class RunManifest(Manifest, frozen=True, kw_only=True):
@@ -43,8 +51,8 @@ class RunManifest(Manifest, frozen=True, kw_only=True):
         BASE,
         FROZEN,
         HELD_OUT,
-        f"{VERIFIER_FOLDER}*",
-        "checkpoints/step-*",
+        *(VERIFIER_FOLDER + name for name in SAVED_BY_TRANSFORMERS),
+        *CHECKPOINT_FILES,
         "metrics.jsonl",
         "metrics.png",
         "tensorboard/events.out.tfevents.*",

@@ -5,28 +5,28 @@ import torch
 from torch import Tensor
 
 from ..core.console import Progress
-from .corpus import Corpus
+from .corpus import Corpus, read_ahead
+from .ranks import Ranks
 from .schedule import Numbers
 
-_USUAL_SIZE = 32_000
-_SMALL_SIZE = 8_192
-_COVERAGE_THAT_SUFFICES = 0.98
+_SMALLEST, _LARGEST = 8_192, 32_000
+_OFTEN_ENOUGH_TO_LEARN = 10
+_READS_AT_ONCE = 16
 
 
-def count_tokens(corpus: Corpus, samples: Numbers, *, visible: bool = True) -> Numbers:
-    """How often each token is supervised in these samples."""
+def count_tokens(corpus: Corpus, samples: Numbers, ranks: Ranks) -> Numbers:
+    """How often each token is supervised in these samples. The ranks share the work."""
     counts = np.zeros(corpus.verifier.vocab_size, dtype=np.int64)
-    with Progress("Counting tokens", len(samples), "samples", visible=visible) as progress:
-        for number in progress.track(samples):
-            input_ids, loss_mask = corpus.tokens(number)
+    ours = samples[ranks.rank :: ranks.count]
+    with Progress("Counting tokens", len(ours), "samples", visible=ranks.leads) as progress:
+        for input_ids, loss_mask in progress.track(read_ahead(corpus.tokens, ours, _READS_AT_ONCE)):
             np.add.at(counts, input_ids.numpy()[loss_mask.numpy()], 1)
-    return counts
+    return ranks.sum(torch.from_numpy(counts).to(ranks.device))[0].cpu().numpy()
 
 
 def frequent_tokens(counts: Numbers, size: int | None) -> Tensor:
     """In order of id. Ties, and so any shortfall, go to the lowest ids."""
-    by_frequency = np.argsort(-counts, kind="stable")
     if size is None:
-        covered = counts[by_frequency[:_SMALL_SIZE]].sum()
-        size = _SMALL_SIZE if covered >= _COVERAGE_THAT_SUFFICES * counts.sum() else _USUAL_SIZE
-    return torch.from_numpy(np.sort(by_frequency[:size]))
+        learnable = int((counts >= _OFTEN_ENOUGH_TO_LEARN).sum())
+        size = min(max(learnable - learnable % 128, _SMALLEST), _LARGEST)
+    return torch.from_numpy(np.sort(np.argsort(-counts, kind="stable")[:size]))

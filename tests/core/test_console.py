@@ -26,6 +26,6 @@ def test_a_log_gets_the_rate_and_time_left_of_this_run_alone(capsys, monkeypatch
         now[0] = 20.0
         progress.advance(99, detail="going well")
     assert capsys.readouterr().err.splitlines() == [
-        "Reading: 600/1,000 rows, 5.0/s, 0:01:20 left, going well",
-        "Reading: 600/1,000 rows, 5.0/s, took 0:00:20, going well",
+        "Reading: 600/1,000 rows, 5.00/s, 0:01:20 left, going well",
+        "Reading: 600/1,000 rows, 5.00/s, took 0:00:20, going well",
     ]

@@ -46,7 +46,7 @@ def random_drafter(name, **changes):
         config, verifier_weights(config.vocab_size, config.hidden_size), vocabulary
     )
     for weight in drafter.trained_weights().values():
-        weight.data += 0.15 * torch.randn_like(weight)
+        weight.data = (weight.ndim == 1) + 0.15 * torch.randn_like(weight)
     return drafter
 
 

@@ -132,7 +132,7 @@ def test_only_16_bit_arithmetic_has_near_ties_and_they_hide_no_fault(dtype, verd
             self.dtype = dtype
 
         def read(self, tokens):
-            return Reading(torch.tensor([[20.0, 19.875, 15.0]]), None)
+            return Reading(torch.tensor([[20.0, 19.875, 15.0, 10.0, -100.0]]), None)
 
     found = retrace(Fixed(), [0], [0, 1, 0, 2])
     assert [(each.position, each.gap) for each in found] == [(1, 0.125), (3, 5.0)]

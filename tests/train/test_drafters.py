@@ -58,14 +58,20 @@ def test_decoding_gives_the_training_logits(name, changes):
 
 
 @each_drafter
-def test_which_rows_get_gradient_at_each_step(name):
-    #                     row  0123456789          row 10 on
+def test_which_rows_get_gradient_at_each_step(name, monkeypatch):
     drafter, batch = random_drafter(name), batch_of(sample("0011110011"), sample("1110", 1))
-    drafted = torch.randn(len(batch.anchors), 3, WIDTH, requires_grad=True)
-    head = drafter.lm_head.weight
-    teacher_for(drafter).score(drafted, head, batch, batch.anchors, torch.ones(3)).loss.backward()
-    learning = drafted.grad.abs().sum(-1) > 0
-    assert [batch.anchors[step].tolist() for step in learning.T] == [[2, 3, 4, 8, 11], [2, 3], [2]]
+    unroll, seen = drafter.unroll, []
+
+    def watched(batch, rows):
+        seen.extend([rows, unroll(batch, rows)])
+        seen[-1].retain_grad()
+        return seen[-1]
+
+    monkeypatch.setattr(drafter, "unroll", watched)
+    drafter(batch, teacher_for(drafter)).loss.backward()
+    anchors, learning = seen[0], seen[1].grad.abs().sum(-1) > 0
+    # Step k of the draft from an anchor predicts the token at anchor + k + 1.
+    assert [anchors[step].tolist() for step in learning.T] == [[2, 3, 4, 8, 11], [2, 3], [2]]
 
 
 @each_drafter
@@ -169,7 +175,9 @@ def test_yarn_turns_as_it_does_in_transformers():
         ("eagle3", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1.0}}, "can't use"),
         ("eagle3", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1.0}}, "not valid"),
         ("eagle3", {"rope_parameters": {"rope_theta": 1.0, "factor": 4}}, "rope_type"),
-        ("eagle3", {"rope_parameters": {"rope_theta": "big"}}, "rope_theta"),
+        ("eagle3", {"rope_parameters": {"rope_theta": "big"}}, "above 0"),
+        ("eagle3", {"rope_parameters": {"rope_type": "yarn", "beta_fsat": 1}}, "Remove beta_fsat"),
+        ("eagle3", {"rope_parameters": {"rope_theta": 1, "partial_rotary_factor": 0.1}}, "0.25"),
         ("dflash", {"layer_types": ["full_attention"] * 3}, "2 entries"),
         ("dflash", {"layer_types": ["sliding_attention"] * 2}, "need a sliding_window"),
         ("dflash", {"mask_token_id": 96}, "below the vocabulary"),

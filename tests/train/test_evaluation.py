@@ -120,7 +120,8 @@ def test_every_file_of_a_run_is_checked(trained, tmp_path):
         assert str(name) in run("verify", copy, status=1).stderr
 
 
-def test_mistakes_are_named_before_the_verifier_loads(trained, tiny_cache, tmp_path):
+def test_mistakes_are_named_before_the_verifier_loads(trained, tiny_cache, tmp_path, monkeypatch):
+    monkeypatch.delattr("draftcache.train.pairing.load_verifier")
     assert "describes a cache" in run("eval", tiny_cache, status=1).stderr
     assert (
         "gone.jsonl" in run("eval", trained, "--prompts", tmp_path / "gone.jsonl", status=1).stderr

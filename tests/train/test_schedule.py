@@ -19,7 +19,8 @@ def schedule_of(lengths, **changes):
         "learning_rate": 1e-3,
         "held_out": 0.0,
         "seed": 0,
-        "precision": None,
+        "precision": "float32",
+        "draft_vocab": None,
     }
     return Schedule(np.arange(len(lengths)), np.array(lengths), Recipe(**settings | changes))
 
@@ -56,6 +57,6 @@ def test_the_draft_vocabulary_is_the_frequent_tokens_in_id_order():
     assert frequent_tokens(counts, 5).tolist() == [0, 1, 4, 5, 6]
 
 
-def test_the_draft_vocabulary_is_small_only_where_that_covers_the_data():
-    assert len(frequent_tokens(np.ones(50_000, dtype=np.int64), None)) == 32_000
-    assert len(frequent_tokens((np.arange(50_000) < 8000).astype(np.int64), None)) == 8192
+def test_the_draft_vocabulary_grows_with_the_tokens_that_are_seen_often():
+    counts = (np.where(np.arange(50_000) < often, 10, 9) for often in (100, 12_801, 40_000))
+    assert [len(frequent_tokens(each, None)) for each in counts] == [8192, 12_800, 32_000]

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from draftcache.cache import open_cache
 from draftcache.core import DraftcacheError
 from draftcache.core.store import Store
-from draftcache.train import TrainOptions, checkpoints, train
+from draftcache.train import TrainOptions, checkpoints, train, verify_run
 from draftcache.train.batches import Batch
 from draftcache.train.corpus import Corpus
 from draftcache.train.learner import Learner
@@ -63,9 +63,11 @@ def test_training_needs_no_verifier_and_a_rerun_does_nothing(tiny_verifier, tmp_
     assert summary(*command)["resumed_from"] == 0
     assert summary(*command)["resumed_from"] == 2
     assert "recipe.seed was 0, and is now 1" in run(*command, "--seed", 1, status=1).stderr
-    (tmp_path / "run" / "notes.txt").write_text("mine")
+    mine = ("notes.txt", "config.json", "verifier/model.safetensors", "checkpoints/step-500.pt")
+    for name in mine:
+        (tmp_path / "run" / name).write_text("mine")
     assert summary(*command, "--seed", 1, "--overwrite")["resumed_from"] == 0
-    assert (tmp_path / "run" / "notes.txt").exists()
+    assert all((tmp_path / "run" / name).exists() for name in mine)
     assert "--model" in run("eval", tmp_path / "run", status=1).stderr
 
 
@@ -83,7 +85,7 @@ def test_six_steps_a_kill_and_four_more_equal_ten(tiny_cache, tmp_path, drafter)
 
     child = multiprocessing.get_context("fork").Process(target=die_in_step_eight)
     child.start()
-    child.join()
+    child.join(300)
     assert child.exitcode == -signal.SIGKILL
     shutil.copytree(tmp_path / "killed", tmp_path / "cut")
     newest = tmp_path / "cut" / "checkpoints" / "step-00000006.optimizer.safetensors"
@@ -97,16 +99,16 @@ def test_six_steps_a_kill_and_four_more_equal_ten(tiny_cache, tmp_path, drafter)
 
 
 def test_two_ranks_equal_one_process_even_when_one_has_nothing(tiny_cache, tmp_path):
-    # Three batches an epoch, so the second rank's batch is empty in every other step.
+    # An epoch is one step of three batches and an empty one, which falls to the second rank.
     tokens = int(open_cache(tiny_cache).lengths.sum() / 2.8)
-    flags = ["--batch-tokens", tokens, "--epochs", 2, "--precision", "float32"]
-    alone = summary("train", tiny_cache, "--out", tmp_path / "one", *flags, "--accumulate", 2)
-    assert summary("train", tiny_cache, "--out", tmp_path / "each", *flags)["steps"] == 6
+    flags = ["--batch-tokens", tokens, "--epochs", 3, "--precision", "float32"]
+    assert summary("train", tiny_cache, "--out", tmp_path / "each", *flags)["steps"] == 9
+    alone = summary("train", tiny_cache, "--out", tmp_path / "one", *flags, "--accumulate", 4)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
     launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    launcher += ["--local-addr", "127.0.0.1", "-m", "draftcache.cli"]
+    launcher += ["--local-addr", "127.0.0.1", "-m", "draftcache.cli", "train", tiny_cache]
     done = subprocess.run(
-        [*map(str, [*launcher, "train", tiny_cache, "--out", tmp_path / "two", *flags, "--json"])],
+        [*map(str, [*launcher, "--out", tmp_path / "two", *flags, "--accumulate", 2, "--json"])],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         timeout=300,
@@ -114,9 +116,12 @@ def test_two_ranks_equal_one_process_even_when_one_has_nothing(tiny_cache, tmp_p
     )
     assert done.returncode == 0, done.stderr.decode()
     together = json.loads(done.stdout)
-    assert together["steps"] == alone["steps"] == 4
+    assert together["steps"] == alone["steps"] == 3
     assert together["held_out"]["loss"] == pytest.approx(alone["held_out"]["loss"], rel=1e-4)
     assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=1e-5, rtol=0)
+    # One process may take the run over.
+    again = summary("train", tiny_cache, "--out", tmp_path / "two", *flags, "--accumulate", 4)
+    assert again["resumed_from"] == 3
 
 
 def test_accumulating_equals_one_large_batch(tiny_cache, tmp_path):
@@ -176,7 +181,7 @@ def test_several_caches_share_one_split_and_one_dtype(tiny_cache, tiny_prepared,
     corpus = Corpus([tiny_cache, tmp_path / "wide"], (5, 2), torch.device("cpu"))
     samples, held_out = corpus.split(0.1)
     assert sorted([*samples, *held_out]) == list(range(80))
-    seen, unseen = ({corpus.sample(n).conversation for n in part} for part in (samples, held_out))
+    seen, unseen = ({corpus.id_of(n) for n in part} for part in (samples, held_out))
     assert (len(unseen), seen & unseen) == (4, set())
     exact, rounded = corpus.batch(Planned(np.array([43, 3]))).taps.chunk(2)
     assert torch.equal(exact, open_cache(tiny_cache)[3].taps[:, [0, 2]])
@@ -240,6 +245,49 @@ def test_init_starts_from_a_run(tiny_cache, tmp_path):
     assert (
         "made with eagle3" in run("train", tiny_cache, "--out", tmp_path, *flags, status=2).stderr
     )
+
+
+def test_init_for_another_verifier_takes_that_ones_embedding_and_head(tiny_cache, tmp_path):
+    train(tiny_cache, tmp_path / "first", options(max_steps=1))
+    other = tiny.save_verifier(tmp_path / "verifier", seed=1)
+    cache = cache_of(tmp_path / "data", tiny.conversations(3), other)
+    train(cache, tmp_path / "second", options(init=str(tmp_path / "first"), max_steps=1))
+    found, verifier = weights(tmp_path / "second"), open_cache(cache).verifier_weights()
+    assert torch.equal(found["embed_tokens.weight"], verifier.embedding)
+    assert torch.equal(found["lm_head.weight"], verifier.head)
+
+
+def test_no_input_can_be_trained_over(tiny_cache, tiny_verifier, tmp_path):
+    train(tiny_cache, tmp_path, options(max_steps=1))
+    for out, init, message in (
+        (tmp_path, str(tmp_path), "would destroy it"),
+        (tiny_cache, None, "describes a cache"),
+        (tiny_verifier, None, "holds a model"),
+    ):
+        before = sorted(out.rglob("*"))
+        with pytest.raises(DraftcacheError, match=message):
+            train(tiny_cache, out, options(init=init), overwrite=True)
+        assert sorted(out.rglob("*")) == before
+
+
+def test_damage_never_restarts_a_run_unasked(tiny_cache, tmp_path):
+    settings = options(save_every=2)
+    train(tiny_cache, tmp_path, settings)
+    (tmp_path / "checkpoints" / "step-00000002.optimizer.safetensors").unlink()
+    assert train(tiny_cache, tmp_path, settings).resumed_from == 3
+    assert verify_run(tmp_path) == []
+    (tmp_path / "checkpoints" / "step-00000003.weights.safetensors").write_bytes(b"")
+    with pytest.raises(DraftcacheError, match="--overwrite to train again"):
+        train(tiny_cache, tmp_path, settings)
+    assert train(tiny_cache, tmp_path, settings, overwrite=True).resumed_from == 0
+
+
+def test_running_out_of_memory_names_the_remedy(tiny_cache, tmp_path, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Learner, "learn", exhausted)
+    assert "--batch-tokens" in run("train", tiny_cache, "--out", tmp_path, status=1).stderr
 
 
 def test_a_second_run_in_one_folder_is_refused(tiny_cache, tmp_path):

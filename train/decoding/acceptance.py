@@ -21,7 +21,7 @@ class Sampling:
     """Rejection sampling: whatever is drafted, the output has the verifier's distribution."""
 
     def __init__(self, temperature: float, generator: torch.Generator) -> None:
-        self._temperature, self._generator = temperature, generator
+        self._temperature, self._generator = max(temperature, 1e-30), generator  # float32's range.
         self._drafted_from: list[Tensor] = []
 
     def choose(self, logits: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from .verifier import Verifier
 
 # A 16-bit verifier's logits move by a few roundings with the number of tokens that it reads.
-_ROUNDINGS_IN_A_TIE = 4
+_ROUNDINGS_IN_A_TIE = 3
 
 
 class Disagreement(NamedTuple):
@@ -29,8 +29,10 @@ def retrace(verifier: Verifier, prompt: Sequence[int], answer: Sequence[int]) ->
     for position, token in enumerate(answer):
         logits = verifier.read(torch.tensor(unread, device=verifier.device)).logits[0]
         if int(logits.argmax()) != token:
-            gap = float(logits.max() - logits[token])
-            rounding = torch.finfo(verifier.dtype).eps * float(logits.abs().max())
+            top = float(logits.max())
+            gap = top - float(logits[token])
+            # An offset can bring the top logit near zero, and leave its noise as it was.
+            rounding = torch.finfo(verifier.dtype).eps * max(abs(top), top - float(logits.median()))
             is_near_tie = verifier.dtype.itemsize == 2 and gap <= _ROUNDINGS_IN_A_TIE * rounding
             found.append(Disagreement(position, gap, is_near_tie))
         unread = [token]

@@ -10,9 +10,10 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from ...cache.engines.anatomy import Model
 from ...cache.engines.loading import capture
+from ...core.devices import name_of
 from ...core.errors import DraftcacheError
+from ...prep.model_loading import Model
 
 
 class Reading(NamedTuple):
@@ -45,6 +46,11 @@ class Verifier:
             cache = {self._cache_argument: self._cache}
             output = self._model(tokens[None], use_cache=True, logits_to_keep=logits, **cache)
         found = output.logits[0, -logits:].float()
+        if not found.amax(-1).isfinite().all():
+            raise DraftcacheError(
+                f"The verifier's logits are not finite in {name_of(self.dtype)}.",
+                "Use --precision bfloat16 or float32.",
+            )
         return Reading(found.to(self.device), seen.taps[0].to(self.device))
 
     def try_out(self, tokens: Tensor) -> Reading:

@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from .config import DrafterConfig
@@ -21,6 +22,8 @@ from .layers import RMSNorm, Rotary, linear
 # Small groups waste little on masked keys; large ones keep a GPU busy.
 _QUERIES_A_GROUP = {"cpu": 96, "accelerator": 1024}
 _MOST_KEYS_KEPT_FOR_BACKWARD = 4096
+# Not cuDNN's, which plans afresh for each shape, and nearly every group has a new one.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class KeysValues(NamedTuple):
@@ -138,15 +141,11 @@ class Attention(nn.Module):
 
 def _masked_attention(queries: Tensor, seen: KeysValues, mask: Tensor) -> Tensor:
     """[queries, heads, head_dim] in and out."""
-    if queries.is_cpu and queries.dtype != torch.float32:  # Its 16-bit kernel is the slower one.
-        with torch.autocast("cpu", enabled=False):
-            wide = KeysValues(*(part.float() for part in seen))
-            return _masked_attention(queries.float(), wide, mask).to(queries.dtype)
-    # Key-value heads stand in for the batch, and are shared by a view. With a mask, `enable_gqa`
-    # would take CUDA off its fused kernels and onto a dense score matrix.
-    grouped = queries.unflatten(1, (seen.keys.shape[1], -1)).permute(1, 2, 0, 3)
-    keys, values = (
-        part.transpose(0, 1)[:, None].expand(-1, grouped.shape[1], -1, -1) for part in seen
-    )
-    mixed = F.scaled_dot_product_attention(grouped, keys, values, attn_mask=mask)
-    return mixed.permute(2, 0, 1, 3).flatten(1, 2)
+    dtype = torch.float32 if queries.is_cpu else queries.dtype  # On a CPU, that kernel is faster.
+    # With a mask, `enable_gqa` would take CUDA off its fused kernels and onto a dense matrix.
+    share = queries.shape[1] // seen.keys.shape[1]
+    keys, values = (part.repeat_interleave(share, dim=1) for part in seen)
+    q, k, v = (part.to(dtype).transpose(0, 1)[None] for part in (queries, keys, values))
+    with sdpa_kernel(_KERNELS), torch.autocast(queries.device.type, enabled=False):
+        mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+    return mixed[0].transpose(0, 1).to(queries.dtype)

@@ -81,11 +81,20 @@ class Drafter(nn.Module, ABC, Generic[Config]):
         drafter._adopt(
             {
                 "d2t": offsets,
-                "norm.weight": verifier.norm_weight.float() * verifier.logit_scale,
+                # Halved, so that the first guesses are unsure rather than surely wrong.
+                "norm.weight": verifier.norm_weight.float() * verifier.logit_scale / 2,
                 **_shared_with(verifier, offsets),
             }
         )
+        with torch.no_grad():
+            drafter.initialise()
         return drafter
+
+    def initialise(self) -> None:
+        """Set the weights that training should start from. Blocks begin as the identity."""
+        for name, weight in self.named_parameters():
+            if name.endswith(("o_proj.weight", "down_proj.weight")):
+                weight.zero_()
 
     @classmethod
     def restored(

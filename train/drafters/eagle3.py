@@ -70,6 +70,16 @@ class Eagle3(Drafter[Eagle3Config]):
     def depth(self) -> int:
         return self.config.unroll_steps
 
+    def initialise(self) -> None:
+        super().initialise()
+        # The state starts as the deepest tap, which the head can all but read already.
+        width, attention = self.config.hidden_size, self.midlayer.self_attn
+        self.fc.weight.mul_(0.1)[:, -width:] += torch.eye(width)
+        # The next token gets in only through attention, so each row starts out attending to itself.
+        keys = attention.k_proj.weight.mul_(2).unflatten(0, (-1, self.config.head_dim))
+        share = self.config.num_attention_heads // len(keys)
+        attention.q_proj.weight.copy_(keys.repeat_interleave(share, dim=0).flatten(0, 1))
+
     def remember(self, taps: Tensor, following: Tensor, positions: Tensor) -> Context:
         return [self._context(self._fuse(taps), following, positions)]
 

@@ -7,8 +7,17 @@ from torch.nn import functional as F
 from ...core.errors import UsageError
 from .config import DrafterConfig
 
-# Scalings that change with the sequence's length would differ between training and serving.
-_ROPE_SCALINGS = ("linear", "llama3", "yarn")
+_ORIGINAL, _SHARE = "original_max_position_embeddings", "partial_rotary_factor"
+# Other types change with the sequence's length, and so would differ between training and serving.
+_ROPE_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", _ORIGINAL, "low_freq_factor", "high_freq_factor"),
+    "yarn": (
+        *("factor", _ORIGINAL, "attention_factor", "beta_fast", "beta_slow"),
+        *("mscale", "mscale_all_dim", "truncate"),
+    ),
+}
 
 
 class RMSNorm(nn.Module):
@@ -59,15 +68,18 @@ class Rotary:
 def _frequencies(config: DrafterConfig) -> tuple[Tensor, float]:
     rope = config.rope_parameters
     kind = rope.get("rope_type", "default")
-    theta, share = rope.get("rope_theta"), rope.get("partial_rotary_factor", 1.0)
-    unused = rope.keys() - {"rope_type", "rope_theta", "partial_rotary_factor"}
-    in_range = all(isinstance(x, int | float) and x > 0 for x in (theta, share)) and share <= 1
-    if not in_range or (unused if kind == "default" else kind not in _ROPE_SCALINGS):
-        raise UsageError(
-            f"A drafter can't use the RoPE settings {rope}.",
-            "They need a rope_theta above 0, any partial_rotary_factor from 0 to 1, and for other "
-            f"keys a rope_type among {', '.join(_ROPE_SCALINGS)}.",
-        )
+    theta, share = rope.get("rope_theta"), rope.get(_SHARE, 1.0)
+    problem = None
+    if not isinstance(kind, str) or kind not in _ROPE_KEYS:
+        problem = f"rope_type must be one of {', '.join(_ROPE_KEYS)}"
+    elif unknown := rope.keys() - {"rope_type", "rope_theta", _SHARE, *_ROPE_KEYS[kind]}:
+        problem = f"Remove {min(unknown)}, or give the rope_type that it belongs to"
+    elif not (isinstance(theta, int | float) and theta > 0):
+        problem = "rope_theta must be a number above 0"
+    elif not (isinstance(share, int | float) and 2 <= share * config.head_dim <= config.head_dim):
+        problem = f"{_SHARE} must be from {2 / config.head_dim:g} to 1"
+    if problem:
+        raise UsageError(f"A drafter can't use the RoPE settings {rope}.", f"{problem}.")
     if kind == "default":
         width = int(config.head_dim * share)
         return 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, device="cpu") / width), 1.0

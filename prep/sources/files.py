@@ -85,11 +85,8 @@ def open_text(path: Path) -> Iterator[Read]:
     with closing(opener(path)) as file:
         head = file.read(4096)
         encoding = _wide_encoding(head)
-        if not encoding and (b"\0" in head[:64] or head.startswith(tuple(_TABLES))):
-            raise DraftcacheError(
-                f"{path} is not a kind of file that draftcache reads.",
-                "Give parquet, Arrow, JSON or JSON Lines. Only the last two may be compressed.",
-            )
+        if not encoding:
+            _refuse_other_kinds(path, head.removeprefix(codecs.BOM_UTF8))
         pending = [head.removeprefix(codecs.BOM_UTF8)]
 
         def read(size: int) -> bytes:
@@ -98,6 +95,20 @@ def open_text(path: Path) -> Iterator[Read]:
         utf8 = _transcoded(read, encoding) if encoding else read
         has_old_mac_lines = b"\r" in head.rstrip(b"\r\0") and b"\n" not in head
         yield (lambda size: utf8(size).replace(b"\r", b"\n")) if has_old_mac_lines else utf8
+
+
+def _refuse_other_kinds(path: Path, head: bytes) -> None:
+    """Read as JSON, their lines would count as broken rows and move the numbers of all others."""
+    if head.startswith(b"version https://git-lfs"):
+        raise DraftcacheError(
+            f"{path} is a Git LFS pointer, and not the data itself.", "Run `git lfs pull` there."
+        )
+    is_csv = path.suffix.lower() in (".csv", ".tsv") and head.lstrip()[:1] not in b"{["
+    if is_csv or b"\0" in head[:64] or head.startswith(tuple(_TABLES)):
+        raise DraftcacheError(
+            f"{path} is not a kind of file that draftcache reads.",
+            "Give parquet, Arrow, JSON or JSON Lines. Only the last two may be compressed.",
+        )
 
 
 def _wide_encoding(head: bytes) -> str | None:

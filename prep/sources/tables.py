@@ -49,7 +49,7 @@ def table_rows(
 def _picked(batches: Batches, wanted: Indices) -> Iterator[tuple[Indices, pa.RecordBatch]]:
     for start, batch in batches:
         if len(indices := _between(wanted, start, start + len(batch))):
-            yield indices, batch.take(_arrow_indices(indices - start))
+            yield indices, _take(batch, indices - start)
 
 
 def _read_ahead(items: Iterator[Item]) -> Iterator[Item]:
@@ -65,9 +65,13 @@ def _between(indices: Indices, start: int, stop: int) -> Indices:
     return indices[indices.searchsorted(start) : indices.searchsorted(stop)]
 
 
-def _arrow_indices(indices: Indices) -> pa.Array:
+def _take(batch: pa.RecordBatch, indices: Indices) -> pa.RecordBatch:
     # pa.array() would import pandas, which takes longer than many a selection.
-    return pa.Array.from_buffers(pa.int64(), len(indices), [None, pa.py_buffer(indices)])
+    array = pa.Array.from_buffers(pa.int64(), len(indices), [None, pa.py_buffer(indices)])
+    try:
+        return batch.take(array)
+    except pa.ArrowNotImplementedError:  # For string views, which polars writes.
+        return pa.concat_batches([batch.slice(index, 1) for index in indices.tolist()])
 
 
 def _parquet_batches(path: Path, columns: Columns, wanted: Indices | None) -> Batches:
@@ -102,7 +106,9 @@ def _arrow_batches(path: Path) -> Batches:
 
 def _rows(batch: pa.RecordBatch) -> list[Data]:
     try:
-        rows = [_plain(row) for row in batch.to_pylist()]
+        rows: list[Data] = batch.to_pylist()
+        if not all(map(_is_all_text, batch.columns)):
+            rows = [_plain(row) for row in rows]
     except (ValueError, OverflowError, TypeError, RecursionError) as error:
         if len(batch) > 1:
             return [row for index in range(len(batch)) for row in _rows(batch.slice(index, 1))]
@@ -111,6 +117,17 @@ def _rows(batch: pa.RecordBatch) -> list[Data]:
     if batch.get_total_buffer_size() <= MAX_ROW_BYTES:
         return rows
     return [row if len(msgspec.json.encode(row)) <= MAX_ROW_BYTES else TOO_LARGE for row in rows]
+
+
+def _is_all_text(array: pa.Array) -> bool:
+    """Then it is plain already, as most chat tables are."""
+    if array.null_count:
+        return False
+    if isinstance(array, pa.StructArray):
+        return all(map(_is_all_text, array.flatten()))
+    if pa.types.is_list(array.type):
+        return _is_all_text(array.values)
+    return isinstance(array, pa.StringArray | pa.LargeStringArray)
 
 
 def _plain(value: Any) -> Any:

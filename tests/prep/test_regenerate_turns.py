@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from contextlib import closing
 
 import msgspec
 import pytest
@@ -55,6 +56,13 @@ WITH_TOOLS = [
     user("thanks"),
     says("old bye"),
 ]
+
+
+def test_a_row_keeps_its_id_and_category():
+    parsed = parse({"id": "x", "category": "math", "prompt": "q"})
+    with closing(Journal(":memory:")) as journal:
+        conversation = rewrite.Rewrite(0, parsed, journal).conversation
+    assert (conversation.id, conversation.category) == ("x", "math")
 
 
 def test_prompts_get_answers():

@@ -73,7 +73,7 @@ def train_ours(drafter):
         settings={"max_anchors": anchors_a_batch()} if drafter == "dflash" else None,
         batch_tokens=BATCH_TOKENS,
         optimizer=OPTIMIZER,
-        precision=PRECISION,
+        compute_dtype=PRECISION,
         loss="kl",
         held_out=0,
         epochs=1,

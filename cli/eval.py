@@ -1,3 +1,5 @@
+"""`draftcache eval`"""
+
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -50,7 +52,7 @@ def command(
 def _lines(summary: "EvalSummary") -> Iterator[str]:
     yield (
         f"Generated {summary.generated_tokens:,} tokens for {summary.prompts:,} prompts in "
-        f"{summary.precision}: {summary.tokens_per_second:,.1f} tokens/s with the drafter, "
+        f"{summary.compute_dtype}: {summary.tokens_per_second:,.1f} tokens/s with the drafter, "
         f"{summary.tokens_per_second_without_drafter:,.1f} without."
     )
     if summary.matches_verifier:

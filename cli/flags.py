@@ -43,15 +43,13 @@ def _flag(field: msgspec.structs.FieldInfo) -> Callable[[Command], Command]:
     settings: dict[str, Any] = {"help": meta.description, "metavar": (meta.extra or {})["metavar"]}
     if field.required:
         settings["required"] = True
-    elif field.default not in (None, msgspec.NODEFAULT, ()):
-        settings |= {"default": field.default, "show_default": True}
+    elif field.default not in (None, msgspec.NODEFAULT):
+        settings |= {"default": field.default, "show_default": field.default is not False}
     if (settings["metavar"] or "").startswith("["):  # As in --ray [ADDRESS]. Left out, it is auto.
         settings |= {"is_flag": False, "flag_value": "auto"}
     match _value_type(types.type_info(field.type)):
         case types.BoolType():
-            if field.default is not False:
-                flag = f"{flag}/--no-{flag.removeprefix('--')}"
-            settings |= {"is_flag": True, "default": field.default}
+            settings["is_flag"] = True
         case types.IntType():
             settings["type"] = int
         case types.FloatType():

@@ -1,3 +1,5 @@
+"""`draftcache inspect`"""
+
 import importlib
 from pathlib import Path
 
@@ -18,5 +20,6 @@ from .outputs import kind_at
 @json_flag
 def command(path: str, sample: int | None, html: Path | None, as_json: bool) -> None:
     """Show what a selection, prepared data, a cache or a run holds."""
-    view = importlib.import_module(f".inspect_{kind_at(path)}", __package__)
+    kind = kind_at(path, ("selection", "prepared", "cache", "run"))
+    view = importlib.import_module(f".inspect_{kind}", __package__)
     view.show(path, sample=sample, html=html, as_json=as_json)

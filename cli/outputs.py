@@ -1,24 +1,18 @@
 """Tells which stage wrote a path, for the commands that take any stage's output."""
 
-from typing import Literal
+from collections.abc import Collection
 
 from ..core.errors import DraftcacheError
-from ..core.manifest import kind_of
+from ..core.manifest import KINDS, kind_of
 from ..core.store import Store
 
-Kind = Literal["selection", "prepared", "cache", "run"]
-_FOLDERS: tuple[Kind, ...] = ("prepared", "cache", "run")
 
-
-def kind_at(path: str) -> Kind:
+def kind_at(path: str, known: Collection[str]) -> str:
     store = Store(path)
-    if store.folder and store.folder.is_file():
-        return "selection"
-    found = kind_of(store)
-    for kind in _FOLDERS:
-        if kind == found:
-            return kind
-    raise DraftcacheError(
-        f"{store} holds draftcache's {found} output, which this command doesn't read.",
-        "Give a selection, prepared data, a cache or a run.",
-    )
+    kind = "selection" if store.folder and store.folder.is_file() else kind_of(store)
+    if kind not in known:
+        raise DraftcacheError(
+            f"{store} holds {KINDS.get(kind, kind)}, which this command doesn't read.",
+            f"Give {' or '.join(KINDS[each] for each in known)}.",
+        )
+    return kind

@@ -1,3 +1,5 @@
+"""`draftcache train`"""
+
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING

@@ -1,9 +1,11 @@
+"""`draftcache verify`"""
+
 import click
 
 from ..core.console import note
 from ..core.errors import DamageError, UsageError
 from .flags import json_flag
-from .outputs import Kind, kind_at
+from .outputs import kind_at
 from .report import finish
 
 _RERUN = "Run the command that made it again: that rebuilds what is damaged or missing."
@@ -24,9 +26,9 @@ def command(
     trust_remote_code: bool,
     as_json: bool,
 ) -> None:
-    """Check a selection, prepared data, a cache or a run. Exits with 1 on damage."""
+    """Check a selection, prepared data, a cache, a run or an exported drafter."""
     try:
-        kind = kind_at(path)
+        kind = kind_at(path, ("selection", "prepared", "cache", "run", "run-export"))
     except DamageError as error:
         return _conclude({"damage": [error.cause]}, [error.cause], error.remedy, as_json)
     if kind == "cache":
@@ -46,10 +48,10 @@ def command(
     return _conclude({"damage": damage}, damage, _RERUN, as_json)
 
 
-def _damage_in(kind: Kind, path: str) -> list[str]:
+def _damage_in(kind: str, path: str) -> list[str]:
     from .. import prep, train
 
-    if kind == "run":
+    if kind in ("run", "run-export"):
         return train.verify_run(path)
     return prep.verify_prepared(path) if kind == "prepared" else prep.verify_selection(path)
 

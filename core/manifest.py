@@ -42,8 +42,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
         kind = fields["format"].removeprefix(_FORMAT_PREFIX)
         if kind != cls.KIND:
             raise DraftcacheError(
-                f"{where} describes {_KINDS.get(kind, kind)}, "
-                f"where {_KINDS.get(cls.KIND, cls.KIND)} is needed.",
+                f"{where} describes {KINDS.get(kind, kind)}, "
+                f"where {KINDS.get(cls.KIND, cls.KIND)} is needed.",
                 "Check the path: `draftcache inspect` shows what a folder holds.",
             )
         if fields["version"] > cls.VERSION:
@@ -77,7 +77,7 @@ class Manifest(Record, frozen=True, kw_only=True):
 
 AnyManifest = TypeVar("AnyManifest", bound=Manifest)
 
-_KINDS = {
+KINDS = {
     "selection": "a selection",
     "prepared": "prepared data",
     "cache": "a cache",
@@ -88,7 +88,7 @@ _KINDS = {
 
 
 def kind_of(store: Store) -> str:
-    """Which stage's output a folder holds: `prepared`, `cache` or `run`."""
+    """Which stage's output a folder holds, as named in `KINDS`."""
     fields = _checked_fields(_manifest_bytes(store), store.describe(MANIFEST))
     return str(fields["format"]).removeprefix(_FORMAT_PREFIX)
 

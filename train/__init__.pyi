@@ -8,3 +8,4 @@ from .options import EvalOptions as EvalOptions
 from .options import TrainOptions as TrainOptions
 from .training import TrainSummary as TrainSummary
 from .training import train as train
+from .metrics import Metrics as Metrics

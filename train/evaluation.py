@@ -42,7 +42,7 @@ class EvalSummary(msgspec.Struct, frozen=True, kw_only=True):
     generated_tokens: int
     tokens_per_second: float
     tokens_per_second_without_drafter: float
-    precision: str
+    compute_dtype: str
 
 
 def evaluate(
@@ -159,7 +159,7 @@ class _Trial:
             generated_tokens=self.tokens,
             tokens_per_second=self.tokens / self.seconds_with,
             tokens_per_second_without_drafter=self.tokens / self.seconds_without,
-            precision=name_of(self.speculator.verifier.dtype),
+            compute_dtype=name_of(self.speculator.verifier.dtype),
         )
 
 

@@ -5,8 +5,11 @@ from typing import Any
 import msgspec
 
 from ..core.errors import DamageError
+from ..core.manifest import kind_of
 from ..core.store import Location, Store
 from .checkpoints import record_name, saved_steps
+from .exporting import RunExportManifest
+from .formats.files import CHECKSUMS
 from .metrics import Metrics, read_metrics
 from .run import BASE, Recipe, RunManifest, damage_in
 
@@ -42,9 +45,11 @@ def inspect_run(location: Location) -> RunReport:
 
 
 def verify_run(location: Location) -> list[str]:
-    """The damage found, a sentence a file."""
+    """The damage found in a run or in its export, a sentence a file."""
     store = Store(location)
     try:
+        if kind_of(store) == RunExportManifest.KIND:
+            return damage_in(store, CHECKSUMS)
         steps = RunManifest.read(store).steps
     except DamageError as error:
         return [error.cause]

@@ -68,7 +68,7 @@ class TrainOptions(Options, frozen=True, kw_only=True):
         float, option("The share of conversations to keep for evaluation, up to 500.", ge=0, lt=1)
     ] = 0.05
     seed: Annotated[int, option("Sets the first weights and the order.", ge=0, lt=2**32)] = 0
-    precision: Annotated[
+    compute_dtype: Annotated[
         Literal["bfloat16", "float32"] | None,
         option("Arithmetic over the float32 weights. Default: bfloat16 where it is native."),
     ] = None
@@ -100,7 +100,7 @@ class EvalOptions(Options, frozen=True, kw_only=True):
         int | None, option("Tokens to draft in a round. Default: as many as in training.", ge=1)
     ] = None
     sampling_seed: Annotated[int, option("Sets the draws above temperature 0.", ge=0, lt=2**32)] = 0
-    precision: Annotated[
+    compute_dtype: Annotated[
         Literal["bfloat16", "float16", "float32"] | None,
         option("Default: the verifier's own on a GPU, and float32, which is exact, on a CPU."),
     ] = None

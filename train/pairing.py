@@ -44,7 +44,7 @@ class Pairing:
 
     def load(self) -> tuple[Verifier, Drafter[Any]]:
         device, saved = self._device, self.saved
-        precision = self._options.precision or ("float32" if device.type == "cpu" else None)
+        precision = self._options.compute_dtype or ("float32" if device.type == "cpu" else None)
         dtype = compute_dtype(device, self.info.dtype, asked=precision)
         trust = self._options.trust_remote_code
         model = load_verifier(self.info, device, dtype, trust)

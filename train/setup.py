@@ -109,5 +109,5 @@ def _recipe(options: TrainOptions, hidden_size: int, ranks: Ranks) -> Recipe:
         learning_rate=options.learning_rate or (rate / 10 if options.init else rate),
         held_out=options.held_out,
         seed=options.seed,
-        precision=name_of(compute_dtype(ranks.device, asked=options.precision)),
+        precision=name_of(compute_dtype(ranks.device, asked=options.compute_dtype)),
     )

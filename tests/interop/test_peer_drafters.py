@@ -15,7 +15,7 @@ from support.checkpoints import decoded_logits, load
 from support.environments import PEERS_PYTHON, run_python
 
 ANCHOR = 20
-BRIEF = {"max_steps": 4, "batch_tokens": 256, "learning_rate": 0.05, "precision": "float32"}
+BRIEF = {"max_steps": 4, "batch_tokens": 256, "learning_rate": 0.05, "compute_dtype": "float32"}
 DFLASH = {"num_hidden_layers": 2, "block_size": 4, "mask_token_id": 9, "rope_theta": 300.0}
 RUNS = {
     "eagle3": {"draft_vocab": 60},

@@ -82,7 +82,7 @@ def world(tmp_path_factory):
 def served(world):
     folder, exports = world.folder, []
     for name, options in RUNS.items():
-        brief = msgspec.structs.replace(options, max_steps=40, held_out=0, precision="float32")
+        brief = msgspec.structs.replace(options, max_steps=40, held_out=0, compute_dtype="float32")
         train(folder / "cache", folder / name, brief)
     for name, format, count in CASES:
         exports.append(

@@ -86,8 +86,8 @@ def test_sampling_is_seeded_and_makes_no_claim_to_match(trained, asked):
 
 
 def test_bfloat16_matches_but_for_near_ties(trained):
-    found = summary("eval", trained, "--precision", "bfloat16", *SHORT)
-    assert (found["matches_verifier"], found["precision"]) == (True, "bfloat16")
+    found = summary("eval", trained, "--compute-dtype", "bfloat16", *SHORT)
+    assert (found["matches_verifier"], found["compute_dtype"]) == (True, "bfloat16")
 
 
 def test_a_cache_that_keeps_rejected_tokens_is_caught(trained, monkeypatch):
@@ -118,6 +118,13 @@ def test_every_file_of_a_run_is_checked(trained, tmp_path):
         data[len(data) // 2] ^= 1
         (copy / name).write_bytes(data)
         assert str(name) in run("verify", copy, status=1).stderr
+
+
+def test_an_export_is_checked_too(trained, tmp_path):
+    run("export", trained, "--format", "hf", "--out", tmp_path)
+    assert summary("verify", tmp_path)["damage"] == []
+    (tmp_path / "model.safetensors").write_bytes(b"")
+    assert "model.safetensors" in run("verify", tmp_path, status=1).stderr
 
 
 def test_mistakes_are_named_before_the_verifier_loads(trained, tiny_cache, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from draftcache.train.saved import Run
 from support.checkpoints import decoded_logits, load
 from support.commands import run, summary
 
-BRIEF = ("--max-steps", 2, "--batch-tokens", 256, "--precision", "float32")
+BRIEF = ("--max-steps", 2, "--batch-tokens", 256, "--compute-dtype", "float32")
 DFLASH = ("--drafter", "dflash", "--set", "num_hidden_layers=2", "--set", "block_size=4")
 EAGLE3 = (
     *("--layers", "2,5", "--draft-vocab", 60, "--set", "norm_before_residual=true"),

@@ -31,7 +31,9 @@ each_drafter = pytest.mark.parametrize("drafter", DRAFTERS, ids=lambda each: eac
 
 
 def options(**changes):
-    return TrainOptions(**{"batch_tokens": 400, "max_steps": 3, "precision": "float32"} | changes)
+    return TrainOptions(
+        **{"batch_tokens": 400, "max_steps": 3, "compute_dtype": "float32"} | changes
+    )
 
 
 def weights(folder):
@@ -101,7 +103,7 @@ def test_six_steps_a_kill_and_four_more_equal_ten(tiny_cache, tmp_path, drafter)
 def test_two_ranks_equal_one_process_even_when_one_has_nothing(tiny_cache, tmp_path):
     # An epoch is one step of three batches and an empty one, which falls to the second rank.
     tokens = int(open_cache(tiny_cache).lengths.sum() / 2.8)
-    flags = ["--batch-tokens", tokens, "--epochs", 3, "--precision", "float32"]
+    flags = ["--batch-tokens", tokens, "--epochs", 3, "--compute-dtype", "float32"]
     assert summary("train", tiny_cache, "--out", tmp_path / "each", *flags)["steps"] == 9
     alone = summary("train", tiny_cache, "--out", tmp_path / "one", *flags, "--accumulate", 4)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
@@ -136,7 +138,9 @@ def test_accumulating_equals_one_large_batch(tiny_cache, tmp_path):
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_bfloat16_arithmetic_trains_float32_weights(tiny_prepared, tmp_path, dtype):
     run("extract", tiny_prepared, "--out", tmp_path / "cache", "--dtype", dtype)
-    train(tmp_path / "cache", tmp_path / "run", options(precision="bfloat16", learning_rate=1e-4))
+    train(
+        tmp_path / "cache", tmp_path / "run", options(compute_dtype="bfloat16", learning_rate=1e-4)
+    )
     norm = weights(tmp_path / "run")["midlayer.hidden_norm.weight"]
     assert norm.dtype == torch.float32
     assert (norm != 1).all()

@@ -49,7 +49,7 @@ class Verifier:
         if not found.amax(-1).isfinite().all():
             raise DraftcacheError(
                 f"The verifier's logits are not finite in {name_of(self.dtype)}.",
-                "Use --precision bfloat16 or float32.",
+                "Use --compute-dtype bfloat16 or float32.",
             )
         return Reading(found.to(self.device), seen.taps[0].to(self.device))
 

@@ -66,7 +66,7 @@ def same_rows(ours, theirs):
 
 
 def warm(folder):
-    """So that neither side pays for bringing the shards in from the disk."""
+    """So that no run pays for bringing the shards in from the disk."""
     for path in folder.iterdir():
         with path.open("rb") as file:
             while file.read(2**20):
@@ -100,6 +100,7 @@ def without_mapping(scratch):
     heading(f"select: {SCALING_ROWS:,} rows and ten times as many, without a mapping")
     counts = (1, SCALING_ROWS, 10 * SCALING_ROWS)  # One row measures the start-up.
     files = [scratch / f"{count}.jsonl" for count in counts]
+    warm(FOLDER / "shards")
     from_parquet = [
         draftcache("select", FOLDER / "shards", "--limit", count, "--out", file)
         for count, file in zip(counts, files, strict=True)

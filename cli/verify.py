@@ -39,8 +39,8 @@ def command(
         )
         note(f"Sound: {verdict.shards:,} shards, with {verdict.samples:,} samples.")
         if verdict.worst_error is not None:
-            count, error = verdict.recomputed, verdict.worst_error
-            note(f"Recomputed {count} samples: their states are off by {error:.2%} at most.")
+            count, worst = verdict.recomputed, verdict.worst_error
+            note(f"Recomputed {count} samples: their states are off by {worst:.2%} at most.")
         return _conclude(verdict, verdict.damage, verdict.remedy, as_json)
     if deep:
         raise UsageError(f"--deep is for caches, and {path} is not one.", "Leave it out.")

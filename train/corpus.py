@@ -56,7 +56,7 @@ class Corpus:
         # Every batch has this dtype, an empty one too.
         self.dtype = reduce(torch.promote_types, (cache.dtype for cache in self.caches))
         self._device = device
-        self.lengths = np.concatenate([cache.lengths for cache in self.caches])
+        self.lengths = np.concatenate([cache.lengths for cache in self.caches]).astype(np.int64)
         self._starts = np.cumsum([0, *map(len, self.caches)])
 
     def split(self, share: float) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

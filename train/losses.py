@@ -129,7 +129,8 @@ class Teacher:
                 hidden_gradient[chunk] = (gradient @ matrix) * weight
                 if head_gradient is not None:
                     head_gradient += gradient.T @ (inputs[chunk] * weight).to(self._dtype)
-        return _WithGradients.apply(total, hidden, head, hidden_gradient, head_gradient), hits
+        attach: Callable[..., Tensor] = _WithGradients.apply
+        return attach(total, hidden, head, hidden_gradient, head_gradient), hits
 
     def _target(self, batch: Batch, rows: Tensor, *, exact: bool) -> Target:
         distinct, repeats = rows.unique_consecutive(return_inverse=True)

@@ -45,7 +45,7 @@ def _orthogonalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:
         return _orthogonalised(matrix.T, dtype).T
     a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
-    x = (matrix / matrix.norm().clamp(min=1e-12)).to(dtype)
+    x: Tensor = (matrix / matrix.norm().clamp(min=1e-12)).to(dtype)
     for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)

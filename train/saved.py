@@ -42,7 +42,7 @@ class SavedDrafter:
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_128()
         for _, tensor in sorted(self.tensors.items()):
-            digest.update(tensor.contiguous().view(torch.uint8).numpy())
+            digest.update(tensor.contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
 

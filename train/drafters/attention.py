@@ -97,7 +97,7 @@ class Attention(nn.Module):
         return out
 
     def _heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (-1, self.head_dim))
+        return torch.unflatten(x, -1, (-1, self.head_dim))
 
     def _attend_group(
         self, queries: Tensor, own: KeysValues, anchors: Anchors, first: int, context: KeysValues

@@ -1,4 +1,9 @@
-"""The cache of a verifier's hidden states: writing, reading, checking and exporting it."""
+"""The cache of a verifier's hidden states: writing, reading, checking and exporting it.
+
+The modules here are the format, its reader, and one for each command. `writing/` turns samples
+into shards, with states from `engines/` and bytes from `codecs/`. `cluster/` spreads that over Ray.
+`exports/` writes other trainers' layouts.
+"""
 
 import lazy_loader
 

@@ -2,9 +2,9 @@
 
 from ..prep.prepared import Prepared
 from .options import ExtractOptions
-from .plan import Plan
 from .sizes import bytes_by_codec
 from .taps import default_taps
+from .writing.plan import Plan
 
 
 def estimate_cache(

@@ -7,17 +7,18 @@ from ..core.console import Progress
 from ..core.devices import pick_device
 from ..core.store import Location, Store
 from ..prep.prepared import open_prepared
-from .allowance import Allowance
-from .cluster import Cluster
-from .destination import check_new_home, check_space, is_begun
+from .cluster.driver import Cluster
 from .engines import Engine, open_engine
-from .jobs import ShardJob, TooManyFailures
 from .options import ExtractOptions
-from .output import Output
-from .request import Request
-from .summary import CacheSummary
-from .verifier_files import keep_verifier
-from .writer import ShardDraft
+from .writing.allowance import Allowance, TooManyFailures
+from .writing.destination import check_new_home, check_space, is_begun
+from .writing.jobs import ShardJob
+from .writing.output import Output
+from .writing.plan import stored_tokens
+from .writing.request import Request
+from .writing.summary import CacheSummary
+from .writing.verifier_files import keep_verifier
+from .writing.writer import ShardDraft
 
 
 def extract(
@@ -91,7 +92,7 @@ class _ThisProcess:
         for number in pending:
             samples = plan.samples(number)
             if output.is_committed(number):  # Another run got there first.
-                progress.advance(sum(len(each.input_ids) - each.shared for each in samples))
+                progress.advance(stored_tokens(samples))
                 continue
             tolerance = allowance.tolerance(len(samples))
             job = ShardJob(output.store, output.manifest, number, samples, tolerance)

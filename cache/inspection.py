@@ -5,9 +5,9 @@ import msgspec
 from ..core.store import Location, Store
 from .files import CheckedFile
 from .manifest import SEAL, SHARD_RECORDS, VERIFIER_RECORD, CacheManifest, shard_number
-from .output import in_threads
 from .records import SetAside, Shard, ShardRecord, VerifierRecord, read_seal
 from .sizes import ITEM_BYTES
+from .threads import in_threads
 
 
 class CacheReport(msgspec.Struct, frozen=True, kw_only=True):

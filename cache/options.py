@@ -73,6 +73,12 @@ class ExtractOptions(Options, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.share()
+        for name in self.engine_args:
+            if "-" in name:  # The manifest records some arguments, and knows each by one name.
+                raise UsageError(
+                    f"--engine-arg takes Python's spelling of {name}.",
+                    f"Write it as {name.strip('-').replace('-', '_')}.",
+                )
         if self.ray is None and (self.ray_workers or self.ray_gpus):
             raise UsageError(
                 "--ray-workers and --ray-gpus do nothing without --ray.",

@@ -12,16 +12,16 @@ from ..core.store import Location, Store
 from .codecs import CODECS
 from .codecs.base import bytes_of
 from .contents import sample_records, segment_states, stored_segments
-from .destination import check_new_home, check_space, is_begun
 from .manifest import VERIFIER_RECORD, CacheManifest
 from .options import RecodeOptions
-from .output import Output
 from .records import Shard, ShardRecord, VerifierRecord, read_seal
 from .sizes import Volume, bytes_by_codec
-from .spool import Spool
-from .summary import CacheSummary
-from .verifier_files import keep_verifier
-from .writer import Member, ShardDraft
+from .writing.destination import check_new_home, check_space, is_begun
+from .writing.output import Output
+from .writing.spool import Spool
+from .writing.summary import CacheSummary
+from .writing.verifier_files import keep_verifier
+from .writing.writer import Member, ShardDraft
 
 
 def recode(

@@ -12,13 +12,13 @@ from ..core.console import Progress
 from ..core.errors import DraftcacheError
 from ..core.store import Location, Store
 from ..prep.hub_models import resolve_model
+from .codecs.base import relative_errors
 from .engines import Engine, EngineSettings, Failure, Segment, open_engine
 from .index import decode_index
 from .manifest import CacheManifest
 from .reader import Sample, open_cache
 from .records import read_seal
 from .verifier import VerifierInfo, describe_verifier
-from .writer import relative_errors
 
 _SAMPLES = 8
 # Mean relative errors that are no fault. A tap that is one block off differs by far more.

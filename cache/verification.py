@@ -23,8 +23,8 @@ from .manifest import (
     shard_number,
     shard_record,
 )
-from .output import in_threads
 from .records import SampleRecord, Seal, ShardRecord, VerifierRecord, unfinished
+from .threads import in_threads
 from .verifier import VerifierWeights
 
 _RERUN = "Run the command that made the cache again: it rebuilds only what is damaged or missing."

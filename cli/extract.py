@@ -1,6 +1,6 @@
 """`draftcache extract`"""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -11,7 +11,7 @@ from .flags import flags_of, json_flag, overwrite_flag
 from .report import finish
 
 if TYPE_CHECKING:
-    from ..cache.summary import CacheSummary
+    from ..cache.writing.summary import CacheSummary
 
 _NAMES_SHOWN = 10
 
@@ -35,11 +35,14 @@ def command(
     if options.dry_run:
         finish(summary, [_contents(summary), *_estimates(summary)], as_json=as_json)
     else:
-        report_cache(summary, as_json)
+        flags = (
+            () if options.drafter == ExtractOptions().drafter else ("--drafter", options.drafter)
+        )
+        report_cache(summary, as_json, () if usual else ("--drafter", options.drafter))
 
 
-def report_cache(summary: "CacheSummary", as_json: bool) -> None:
-    then = ("train", summary.out, "--out", "run") if summary.finished else ()
+def report_cache(summary: "CacheSummary", as_json: bool, train_flags: Sequence[str] = ()) -> None:
+    then = ("train", summary.out, "--out", "run", *train_flags) if summary.finished else ()
     finish(summary, _results(summary), as_json=as_json, then=then)
 
 

@@ -29,6 +29,8 @@ def load_model(
 
     On `cuda` with no index, a model that is too large for one GPU spreads over all of them.
     """
+    # Newer GPUs default to cuDNN's attention, which plans afresh for every shape that it meets.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     source = {"revision": revision, "trust_remote_code": trust_remote_code}
     with explained(model), _quietly():
         config = transformers.AutoConfig.from_pretrained(model, **source)
@@ -124,10 +126,15 @@ def _refuse_partial_load(model: str, report: dict[str, Any]) -> None:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Hide transformers' load report, whose faults are raised as errors instead."""
+    """Hide transformers' load report, whose faults are raised as errors instead.
+
+    Its bars show on a terminal alone, which is what tqdm takes `disable=None` to mean.
+    """
     verbosity = logging.get_verbosity()
+    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": None}))
     logging.set_verbosity_error()
     try:
         yield
     finally:
         logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)

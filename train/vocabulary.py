@@ -1,9 +1,9 @@
 """The tokens that a drafter may propose."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from ..cache.vocabulary import commonest, token_counts
 from ..core.console import Progress
 from .corpus import Corpus, read_ahead
 from .ranks import Ranks
@@ -16,17 +16,16 @@ _READS_AT_ONCE = 16
 
 def count_tokens(corpus: Corpus, samples: Numbers, ranks: Ranks) -> Numbers:
     """How often each token is supervised in these samples. The ranks share the work."""
-    counts = np.zeros(corpus.verifier.vocab_size, dtype=np.int64)
     ours = samples[ranks.rank :: ranks.count]
     with Progress("Counting tokens", len(ours), "samples", visible=ranks.leads) as progress:
-        for input_ids, loss_mask in progress.track(read_ahead(corpus.tokens, ours, _READS_AT_ONCE)):
-            np.add.at(counts, input_ids.numpy()[loss_mask.numpy()], 1)
+        tokens = progress.track(read_ahead(corpus.tokens, ours, _READS_AT_ONCE))
+        counts = token_counts(tokens, corpus.verifier.vocab_size)
     return ranks.sum(torch.from_numpy(counts).to(ranks.device))[0].cpu().numpy()
 
 
 def frequent_tokens(counts: Numbers, size: int | None) -> Tensor:
-    """In order of id. Ties, and so any shortfall, go to the lowest ids."""
+    """In order of id."""
     if size is None:
         learnable = int((counts >= _OFTEN_ENOUGH_TO_LEARN).sum())
         size = min(max(learnable - learnable % 128, _SMALLEST), _LARGEST)
-    return torch.from_numpy(np.sort(np.argsort(-counts, kind="stable")[:size]))
+    return commonest(counts, size).sort().values

@@ -37,3 +37,10 @@ class Codec(ABC):
 def bytes_of(tensor: Tensor) -> Bytes:
     """Its memory, without a copy where that can be had."""
     return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy()
+
+
+def relative_errors(exact: Tensor, rough: Tensor) -> Tensor:
+    """For each vector, the length of its error over its own length. 0 for a vector of zeros."""
+    peak = exact.abs().amax(-1, keepdim=True).float()  # Dividing by it keeps the squares in range.
+    errors = ((rough.float() - exact) / peak).norm(dim=-1) / (exact / peak).norm(dim=-1)
+    return torch.where(peak[..., 0] > 0, errors, 0.0)

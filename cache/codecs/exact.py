@@ -48,6 +48,6 @@ class Lossless(Raw):
         frame = compressor.compressobj(size=len(data))
         pieces = []
         for byte in range(self.dtype.itemsize):
-            pieces.append(frame.compress(data[byte :: self.dtype.itemsize].tobytes()))
+            pieces.append(frame.compress(data[byte :: self.dtype.itemsize].copy().data))
             pieces.append(frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK))  # Its own statistics.
         return np.frombuffer(b"".join([*pieces, frame.flush()]), np.uint8)

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise, starmap
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -123,6 +124,7 @@ class PaddedWalk:
     ) -> None:
         self._forward, self._forest, self._alone = forward, forest, alone
         self._waiting = deque(sorted(leaves, key=forest.end, reverse=True))
+        self._done: set[int] = set()
 
     @property
     def finished(self) -> bool:
@@ -135,12 +137,19 @@ class PaddedWalk:
         forest, leaves = self._forest, self._next_leaves(budget)
         width = forest.end(leaves[0])
         tokens = np.zeros((len(leaves), width), dtype=np.int64)
-        pieces = []
+        new: dict[int, slice] = {}
         for row, leaf in enumerate(leaves):
             path, origin = forest.path(leaf), row * width
             tokens[row, : forest.end(leaf)] = forest.tokens(path)
-            pieces += [(i, slice(origin + forest.starts[i], origin + forest.end(i))) for i in path]
-        states = self._forward(tokens)
+            for i in path:
+                if i not in self._done:
+                    new.setdefault(i, slice(origin + forest.starts[i], origin + forest.end(i)))
+        computed = self._forward(tokens)
+        # The caller keeps views, which must not keep padding and repeated prefixes in memory too.
+        states = torch.cat([computed[rows] for rows in new.values()])
+        edges = accumulate(map(forest.length, new), initial=0)
+        pieces = list(zip(new, starmap(slice, pairwise(edges)), strict=True))
+        self._done.update(new)
         for _ in leaves:
             self._waiting.popleft()
         return Batch(states, pieces)

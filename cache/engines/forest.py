@@ -38,6 +38,13 @@ class Forest:
         paths = sorted(map(self.path, leaves))
         return list(dict.fromkeys(index for path in paths for index in path))
 
+    def part(self, paths: Iterable[list[int]]) -> tuple[list[int], list[Segment]]:
+        """The segments on some paths: their numbers here, and the forest that they make."""
+        numbers = sorted({number for path in paths for number in path})
+        renumbered: dict[int | None, int] = {old: new for new, old in enumerate(numbers)}
+        chosen = (self.segments[number] for number in numbers)
+        return numbers, [Segment(tokens, renumbered.get(parent)) for tokens, parent in chosen]
+
     def tokens(self, indices: Iterable[int]) -> Ids:
         return np.concatenate([self.segments[index].tokens for index in indices], dtype=np.int64)
 

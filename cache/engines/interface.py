@@ -1,6 +1,6 @@
 """What the cache's writer asks of an engine."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -52,6 +52,17 @@ class Engine(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+def refuse_arguments(given: Mapping[str, Any], reserved: Iterable[str]) -> None:
+    """These would run another model, or run it in another way, than the manifest says."""
+    for name in reserved:
+        if name in given:
+            raise UsageError(
+                f"--engine-arg can't set {name}.",
+                "Use --model, --device, --compute-dtype or --trust-remote-code. "
+                "To change the model's config, give --model an edited copy.",
+            )
 
 
 def open_engine(

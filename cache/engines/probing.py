@@ -92,4 +92,4 @@ def _run(method: Method, forest: Forest, budget: int) -> dict[int, Tensor]:
         states, pieces = walk.step(budget)
         for index, rows in pieces:
             parts.setdefault(index, []).append(states[rows])
-    return {index: torch.cat(each)[: forest.length(index)] for index, each in parts.items()}
+    return {index: torch.cat(each) for index, each in parts.items()}

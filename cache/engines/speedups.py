@@ -1,5 +1,6 @@
 """Faster kernels for a model's ordinary modules, which stand in for one pass at a time."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -73,7 +74,8 @@ def _fused_norm(module: nn.Module) -> Kernel | None:
 @torch.no_grad()
 def fuse_norm(module: nn.Module, own: Tensor) -> Kernel | None:
     """None unless the module is a plain RMSNorm whose factor its dtype holds exactly."""
-    if own.ndim != 1:
+    takes_a_gate = len(inspect.signature(type(module).forward).parameters) != 2
+    if own.ndim != 1 or takes_a_gate:
         return None
     norm = measure_norm(module, len(own))
     weight = norm.weight.to(own)

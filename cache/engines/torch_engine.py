@@ -1,6 +1,5 @@
 """Runs the verifier in transformers."""
 
-import gc
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,12 +11,14 @@ from torch import Tensor
 from ...core.console import note, warn
 from ...core.devices import compute_dtype, name_of, pick_device
 from ...core.errors import DraftcacheError
+from ...prep.model_loading import load_skeleton
 from ..verifier import VerifierInfo, VerifierWeights
 from .batching import Forward, Walk, input_device
 from .checks import check_head, check_same_states
 from .forest import Forest
-from .interface import EngineSettings, Failure, Result, Segment
+from .interface import EngineSettings, Failure, Result, Segment, refuse_arguments
 from .loading import capture, load_verifier
+from .memory import is_out_of_memory, release_memory
 from .probing import choose_method, one_at_a_time
 from .transfer import Download
 from .weights import weights_of_model
@@ -27,10 +28,15 @@ _CPU_BATCH_TOKENS = 1024
 _GPU_BATCH_TOKENS = 16384
 _FEWEST_TOKENS = 16
 _CHECKED_TOKENS = 32  # A fault in the norm or the head shows on any token.
+_RESERVED = (
+    *("model", "revision", "subfolder", "variant", "gguf_file", "config", "quantization_config"),
+    *("device", "trust_remote_code"),
+)
 
 
 class TorchEngine:
     def __init__(self, info: VerifierInfo, layers: Sequence[int], settings: EngineSettings) -> None:
+        _check_arguments(info, settings)
         device = pick_device(settings.device)
         dtype = compute_dtype(
             device, info.dtype, stored=settings.stored_dtype, asked=settings.compute_dtype
@@ -73,7 +79,7 @@ class TorchEngine:
         forest = Forest(segments)
         pending: dict[int, list[Tensor]] = {index: [] for index in range(len(segments))}
         for index, part in self._parts(forest):
-            if index not in pending:  # Unpacked samples each compute the prefix that they share.
+            if index not in pending:  # A long sample runs alone, and brings its prefix again.
                 continue
             if isinstance(part, Failure):
                 del pending[index]
@@ -86,7 +92,7 @@ class TorchEngine:
 
     def close(self) -> None:
         del self._model, self._stock, self.method
-        _release_memory()
+        release_memory()
 
     def _parts(self, forest: Forest) -> Iterator[Result]:
         limit = self._longest_batched
@@ -114,12 +120,12 @@ class TorchEngine:
         while True:
             try:
                 states, pieces = walk.step(self._budget)
-            except (RuntimeError, MemoryError) as error:
-                if not _is_out_of_memory(error):
-                    raise
+            except Exception as error:  # The model's own code, or the device.
+                if not is_out_of_memory(error):
+                    raise _batch_error(self._info.model, error) from error
             else:
                 return _when_ready(Download(states), pieces)
-            _release_memory()  # Out here, where no traceback holds the batch's tensors.
+            release_memory()  # Out here, where no traceback holds the batch's tensors.
             size = walk.next_size(self._budget)
             smaller = size // 2
             if smaller < _FEWEST_TOKENS or walk.next_size(smaller) == size:
@@ -134,26 +140,30 @@ class TorchEngine:
             self._stock(np.zeros((1, 1), dtype=np.int64))
 
 
+def _check_arguments(info: VerifierInfo, settings: EngineSettings) -> None:
+    if settings.engine_args:
+        # `from_pretrained` writes over the config any argument that shares a name with its fields.
+        config = load_skeleton(info.model, info.revision, settings.trust_remote_code).config
+        fields = [name for name in settings.engine_args if hasattr(config, name)]
+        refuse_arguments(settings.engine_args, [*_RESERVED, *fields])
+
+
 def _when_ready(download: Download, pieces: list[tuple[int, slice]]) -> Iterator[Result]:
     states = download.result()
     for index, rows in pieces:
         yield index, states[rows]
 
 
+def _batch_error(model: str, error: Exception) -> DraftcacheError:
+    cause = str(error).strip().partition("\n")[0].rstrip(".")
+    return DraftcacheError(
+        f"{model} failed on a batch, with {type(error).__name__}: {cause}.",
+        "If samples are longer than it allows, prepare them with a lower --max-length. "
+        "Otherwise check the device, and run the same command again.",
+    )
+
+
 def _row_limit(config: Any) -> int | None:
     """Llama 4 scales queries by their row in the batch, from a row too late for a probe to see."""
     text = config.get_text_config(decoder=True)
     return text.floor_scale - 1 if getattr(text, "attn_temperature_tuning", False) else None
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    phrases = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        phrase in str(error) for phrase in phrases
-    )
-
-
-def _release_memory() -> None:
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()

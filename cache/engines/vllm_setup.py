@@ -11,11 +11,14 @@ import torch
 from ...core.devices import compute_dtype, name_of, pick_device
 from ...core.errors import DraftcacheError, UsageError
 from ..verifier import VerifierInfo
-from .interface import EngineSettings
+from .interface import EngineSettings, refuse_arguments
 from .vllm_process import VllmProcess
 
 _TIMEOUTS = {"timeout": 600.0, "start_timeout": 3600.0}
-_RESERVED = ("model", "revision", "speculative_config", "kv_transfer_config", "trust_remote_code")
+_RESERVED = (
+    *("model", "revision", "hf_overrides", "hf_config_path", "trust_remote_code"),
+    *("speculative_config", "kv_transfer_config"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +31,7 @@ class VllmSetup:
 
     @classmethod
     def of(cls, info: VerifierInfo, layers: Sequence[int], settings: EngineSettings) -> Self:
-        given = {name.replace("-", "_"): value for name, value in settings.engine_args.items()}
+        given = dict(settings.engine_args)
         timeouts = {name: given.pop(name, default) for name, default in _TIMEOUTS.items()}
         _check(given, timeouts)
         device = pick_device(settings.device)
@@ -46,9 +49,7 @@ class VllmSetup:
 
 
 def _check(arguments: Mapping[str, Any], timeouts: Mapping[str, Any]) -> None:
-    for name in _RESERVED:
-        if name in arguments:
-            raise UsageError(f"--engine-arg can't set {name}.", "draftcache sets it: leave it out.")
+    refuse_arguments(arguments, _RESERVED)
     for name, seconds in timeouts.items():
         if not (isinstance(seconds, int | float) and 0 < seconds < 1e9):
             raise UsageError(f"--engine-arg {name} can't be {seconds!r}.", "Give it in seconds.")

@@ -125,7 +125,7 @@ def _samples_to_export(layout: Layout, format: str) -> list[int]:
             f"{format} has no layer id for tap 0, the embedding's output.",
             "Leave that tap out with --layers.",
         )
-    taken = [index for index in range(len(layout.cache)) if layout.takes(index)]
+    taken = layout.samples_taken()
     if not taken:
         raise DraftcacheError(
             f"{format} would refuse every sample: none has two supervised tokens in a row.",

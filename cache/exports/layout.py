@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ...core.console import Progress
 from ...core.store import Store
 from ..reader import Cache, Sample
 from ..verifier import VerifierWeights
+from ..vocabulary import commonest, token_counts
 
 
 @dataclass
@@ -44,8 +47,8 @@ class Layout(ABC):
     def settings(self) -> list[str]:
         """What the trainer must be told, in its own words. The files don't record it."""
 
-    def takes(self, index: int) -> bool:
-        return True
+    def samples_taken(self) -> list[int]:
+        return list(range(len(self.cache)))
 
     def caveats(self) -> Iterator[str]:
         """Where the trainer will see something other than what the verifier computed."""
@@ -77,23 +80,16 @@ class Layout(ABC):
         """[T, K, H], in memory of its own."""
         return sample.taps[:, [self.cache.manifest.layers.index(each) for each in self.layers]]
 
-    def token_counts(self, *, supervised_only: bool) -> Tensor:
-        """[V]"""
-        counts = torch.zeros(self.cache.manifest.verifier.vocab_size, dtype=torch.int64)
-        with Progress("Counting tokens", len(self.cache), "samples") as progress:
-            for index in progress.track(range(len(self.cache))):
-                input_ids, loss_mask = self.cache.tokens(index)
-                weight = loss_mask.long() if supervised_only else torch.ones_like(input_ids)
-                counts.index_add_(0, input_ids, weight)
-        return counts
+    def count_tokens(self, *, supervised_only: bool) -> NDArray[np.int64]:
+        cache = self.cache
+        with Progress("Counting tokens", len(cache), "samples") as progress:
+            samples = progress.track(map(cache.tokens, range(len(cache))))
+            size = cache.manifest.verifier.vocab_size
+            return token_counts(samples, size, supervised_only=supervised_only)
 
-    def commonest(self, counts: Tensor) -> Tensor:
-        """The draft vocabulary's token ids, the commonest first. A tie goes to the lower id."""
-        return counts.argsort(descending=True, stable=True)[: self.draft_vocab]
-
-    def vocabulary_maps(self, counts: Tensor) -> dict[str, Tensor]:
+    def vocabulary_maps(self, counts: NDArray[np.int64]) -> dict[str, Tensor]:
         """In the order of token ids: offsets from draft ids, and a mask over the verifier's."""
-        kept = self.commonest(counts).sort().values
+        kept = commonest(counts, self.draft_vocab).sort().values
         return {"d2t": offsets(kept), "t2d": torch.isin(torch.arange(len(counts)), kept)}
 
 

@@ -1,6 +1,7 @@
 """ModelOpt's layout: a `torch.save` file for each sample."""
 
 from ..reader import Sample
+from ..vocabulary import commonest
 from .layout import Layout, alone, offsets, torch_file
 
 # Not d2t.pt, as ModelOpt calls it: its trainer takes every .pt file in the folder for a sample.
@@ -28,7 +29,7 @@ class ModelOpt(Layout):
 
     def finish(self) -> None:
         # As in ModelOpt's own map, prompts count too, and tokens stay in order of frequency.
-        kept = self.commonest(self.token_counts(supervised_only=False))
+        kept = commonest(self.count_tokens(supervised_only=False), self.draft_vocab)
         self.store.write(_VOCABULARY, torch_file(offsets(kept)))
 
     def settings(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ...core.console import Progress
 from ..reader import Sample
 from .layout import Layout, alone, torch_file
 
@@ -21,10 +22,11 @@ class SpecForge(Layout):
     def states_per_token(self) -> int:
         return len(self.layers) + self._suits_eagle3
 
-    def takes(self, index: int) -> bool:
+    def samples_taken(self) -> list[int]:
         """Its DFlash loader raises on a sample without two supervised tokens in a row."""
-        _, loss_mask = self.cache.tokens(index)
-        return bool((loss_mask[1:] & loss_mask[:-1]).any())
+        with Progress("Reading masks", len(self.cache), "samples") as progress:
+            masks = (self.cache.tokens(i)[1] for i in progress.track(range(len(self.cache))))
+            return [i for i, mask in enumerate(masks) if (mask[1:] & mask[:-1]).any()]
 
     def sample_name(self, index: int) -> str:
         first = index - index % _FILES_PER_FOLDER
@@ -43,7 +45,7 @@ class SpecForge(Layout):
         return torch_file(tensors)
 
     def finish(self) -> None:
-        maps = self.vocabulary_maps(self.token_counts(supervised_only=True))
+        maps = self.vocabulary_maps(self.count_tokens(supervised_only=True))
         self.store.write(_VOCABULARY, torch_file(maps))
 
     def settings(self) -> list[str]:

@@ -57,7 +57,7 @@ class Speculators(Layout):
         )
 
     def finish(self) -> None:
-        counts = self.token_counts(supervised_only=True)
+        counts = self.count_tokens(supervised_only=True)
         seen = {token: count for token, count in enumerate(counts.tolist()) if count}
         self.store.write("token_freq.pt", torch_file(seen))
         for name, table in self.vocabulary_maps(counts).items():

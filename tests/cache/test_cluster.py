@@ -7,13 +7,12 @@ import pytest
 from click.testing import CliRunner
 from msgspec.structs import replace
 
-from draftcache.cache.allowance import Allowance
-from draftcache.cache.jobs import TooManyFailures
+from draftcache.cache.cluster.layout import Layout, lay_out
+from draftcache.cache.cluster.replica import _check_same_verifier
 from draftcache.cache.options import ExtractOptions
-from draftcache.cache.ray_layout import Layout, lay_out
-from draftcache.cache.ray_replica import _check_same_verifier
 from draftcache.cache.reader import open_cache
 from draftcache.cache.records import SetAside
+from draftcache.cache.writing.allowance import Allowance, TooManyFailures
 from draftcache.cli.flags import flags_of
 from draftcache.core.errors import DraftcacheError
 from support.commands import run
@@ -29,7 +28,7 @@ HEAD, EIGHT, FOUR = {"CPU": 4.0}, {"CPU": 96.0, "GPU": 8.0}, {"CPU": 16.0, "GPU"
         ([EIGHT, FOUR], {"ray_gpus": 3}, Layout(3, 3, 16, 3)),
         ([EIGHT, FOUR], {"ray_gpus": 8}, Layout(1, 8, 64, 1)),
         ([EIGHT], {"ray_workers": 20}, Layout(20, 1, 8, 8)),
-        ([EIGHT], {"engine_args": {"tensor-parallel-size": 4}}, Layout(2, 4, 32, 2)),
+        ([EIGHT], {"engine_args": {"tensor_parallel_size": 4}}, Layout(2, 4, 32, 2)),
         ([FOUR, FOUR], {"device": "cpu"}, Layout(2, 0, 16, 2)),
         ([{"CPU": 0.0}, HEAD, {"CPU": 9.0}], {}, Layout(3, 0, 4, 3)),
         ([HEAD, HEAD], {"ray_workers": 3}, Layout(3, 0, 2, 4)),

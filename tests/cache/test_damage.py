@@ -7,10 +7,11 @@ import shutil
 import pytest
 import torch
 
-from draftcache.cache import ExtractOptions, extract, extraction, jobs, open_cache, output
+from draftcache.cache import ExtractOptions, extract, extraction, open_cache
 from draftcache.cache.engines import open_engine
 from draftcache.cache.manifest import CacheManifest
 from draftcache.cache.verification import verify_cache
+from draftcache.cache.writing import jobs, output
 from draftcache.core import DamageError, DraftcacheError
 from support import tiny
 from support.caches import CODECS, files_of, flip_bit, identities

@@ -12,13 +12,15 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from draftcache.cache import ExtractOptions, extract, open_cache, output, spool
-from draftcache.cache.destination import claim_cache
+from draftcache.cache import ExtractOptions, extract, open_cache
+from draftcache.cache.codecs.quantized import Q4
 from draftcache.cache.estimate import estimate_cache
-from draftcache.cache.jobs import ShardJob
-from draftcache.cache.request import Request
 from draftcache.cache.taps import default_taps
 from draftcache.cache.verification import verify_cache
+from draftcache.cache.writing import output, spool
+from draftcache.cache.writing.destination import claim_cache
+from draftcache.cache.writing.jobs import ShardJob
+from draftcache.cache.writing.request import Request
 from draftcache.core import DraftcacheError
 from draftcache.core.store import Store
 from draftcache.prep.prepared import open_prepared
@@ -83,6 +85,7 @@ def test_default_taps_suit_any_depth(drafter, count):
         (("--part", "2/2"), "0/4, 1/4"),
         (("--part", "half"), "--part can't be"),
         (("--shard-tokens", "0"), "--shard-tokens can't be"),
+        (("--engine-arg", "kv-cache-dtype=fp8"), "Write it as kv_cache_dtype"),
         (("--device", "abacus"), "not a device"),
     ],
 )
@@ -177,6 +180,49 @@ def test_overwrite_replaces_our_files_and_no_others(
         (out / name).write_bytes(data)
     run("extract", tiny_prepared, "--out", out, "--codec", "q8", *SMALL_SHARDS, "--overwrite")
     assert files_of(out) == files_of(fake_caches["q8"]) | theirs
+
+
+def test_overwrite_spares_a_model_in_a_folder_named_verifier(
+    tiny_prepared, tiny_verifier, fake_engine, tmp_path
+):
+    shutil.copytree(tiny_verifier, tmp_path / "verifier")
+    before = identities(tmp_path)
+    refusal = run("extract", tiny_prepared, "--out", tmp_path, "--overwrite", status=1)
+    assert "is not a cache, but holds verifier/config.json" in refusal.output
+    assert identities(tmp_path) == before
+
+
+def test_overwrite_spares_the_input(tiny_prepared, fake_caches, fake_engine):
+    cache = fake_caches["raw"]
+    before = identities(tiny_prepared), identities(cache)
+    run("extract", tiny_prepared, "--out", tiny_prepared, "--overwrite", status=1)
+    run("recode", cache, "--codec", "q8", "--out", tiny_prepared, "--overwrite", status=1)
+    run("recode", cache, "--codec", "q8", "--out", f"{cache}/.", "--overwrite", status=2)
+    run("export", cache, "--format", "modelopt", "--out", cache, "--overwrite", status=1)
+    assert (identities(tiny_prepared), identities(cache), fake_engine.loads) == (*before, 0)
+
+
+@pytest.mark.parametrize(("drafter", "ending"), [("eagle3", "run"), ("dflash", "--drafter dflash")])
+def test_the_next_command_trains_the_drafter_that_was_asked_for(
+    tiny_prepared, fake_engine, tmp_path, drafter, ending
+):
+    said = run("extract", tiny_prepared, "--out", tmp_path, "--drafter", drafter).stderr
+    assert said.splitlines()[-1].startswith("Next: draftcache train")
+    assert said.rstrip().endswith(ending)
+
+
+@pytest.mark.parametrize("step", ["calibrate", "encode", "decode"])
+def test_a_codec_that_runs_out_of_memory_goes_on(
+    tiny_prepared, fake_caches, fake_engine, tmp_path, monkeypatch, step
+):
+    def fail_once(*_):
+        monkeypatch.delattr(Q4, step)
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(Q4, step, fail_once, raising=False)
+    said = run("extract", tiny_prepared, "--out", tmp_path, "--codec", "q4", *SMALL_SHARDS).stderr
+    assert said.count("is encoded on the CPU") == 1
+    assert files_of(tmp_path) == files_of(fake_caches["q4"])
 
 
 def test_overwrite_keeps_the_old_cache_if_the_engine_will_not_start(tiny_prepared, tiny_cache):
@@ -292,7 +338,9 @@ def test_a_pickled_job_needs_only_an_engine(tiny_prepared, fake_caches, fake_eng
     sent = pickle.dumps(ShardJob(store, manifest, 1, request.plan.samples(1), tolerance=0))
     shutil.rmtree(prepared)
     engine = fake_engine.open("torch", manifest.verifier, manifest.layers, None)
-    name = pickle.loads(sent).run(engine, torch.device("cpu")).file.name
+    job = pickle.loads(sent)
+    shard = output.write_shard(job.store, job.manifest, job.compute(engine), torch.device("cpu"))
+    name = shard.file.name
     assert store.read(name) == (fake_caches["raw"] / name).read_bytes()
 
 

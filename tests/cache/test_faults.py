@@ -14,8 +14,8 @@ import torch
 
 from draftcache.cache import ExtractOptions, extract, extraction, open_cache
 from draftcache.cache.engines import open_engine
-from draftcache.cache.request import Request
 from draftcache.cache.verification import verify_cache
+from draftcache.cache.writing.request import Request
 from draftcache.core import DraftcacheError
 from draftcache.prep.prepared import open_prepared
 from support.caches import (

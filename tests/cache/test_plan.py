@@ -9,9 +9,9 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftcache.cache import plan as planning
-from draftcache.cache.forest import grow_forest
-from draftcache.cache.plan import Plan
+from draftcache.cache.writing import plan as planning
+from draftcache.cache.writing.plan import Plan
+from draftcache.cache.writing.prefixes import grow_forest
 from draftcache.prep.prepared import SCHEMA
 
 # Few distinct tokens make shared prefixes common. These differ in their high or low bytes alone.
@@ -42,7 +42,8 @@ def test_each_shard_stores_each_of_its_prefixes_once(rows, shard_tokens):
     plan, seen = Plan(prepared(rows), shard_tokens), []
     for shard in range(plan.shards):
         samples = plan.samples(shard)
-        segments, paths = grow_forest(samples)
+        forest, paths = grow_forest(samples)
+        segments = forest.segments
         for sample, path in zip(samples, paths, strict=True):
             assert [token for each in path for token in segments[each].tokens] == rows[sample.row]
             assert [segments[each].parent for each in path] == [None, *path[:-1]]

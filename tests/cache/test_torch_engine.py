@@ -180,6 +180,34 @@ def test_a_sample_that_fits_in_no_batch_fails_alone(name, tmp_path, batches):
     assert_matches_plain_passes(results, engine.weights(), verifiers.plain_model(folder), segments)
 
 
+def test_unpacked_samples_keep_no_repeated_prefix_in_memory(tmp_path):
+    segments = forest_of([(60, None), *[(4, 0)] * 8])
+    results = dict(engine_for(verifiers.save(tmp_path, "lfm2"), batch_tokens=200).states(segments))
+    held = {(memory := each.untyped_storage()).data_ptr(): memory for each in results.values()}
+    assert sum(map(len, held.values())) == sum(each.nbytes for each in results.values())
+
+
+def test_a_sample_past_the_models_last_position_is_explained(tmp_path):
+    config = transformers.GPT2Config(n_positions=32, n_embd=16, n_layer=2, n_head=2, vocab_size=512)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    with pytest.raises(DraftcacheError, match="failed on a batch, with IndexError"):
+        list(engine_for(tmp_path, layers=[1]).states(forest_of([(40, None)])))
+
+
+@pytest.mark.parametrize("name", ["dtype", "device", "revision", "subfolder", "rms_norm_eps"])
+def test_arguments_that_would_change_the_model_unrecorded_are_refused(llama, name):
+    with pytest.raises(UsageError, match=f"can't set {name}"):
+        engine_for(llama, engine_args={name: "1"})
+
+
+def test_loading_leaves_no_bar_in_a_log_and_no_cudnn_attention(llama, capfd):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    transformers.logging.enable_progress_bar()
+    engine_for(llama, engine_args={"attn_implementation": "sdpa"})
+    assert "\r" not in capfd.readouterr().err
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_a_sample_that_fits_in_no_batch_does_not_slow_the_rest(llama, batches):
     engine = engine_for(llama, batch_tokens=128)
     batches.longest = 100
@@ -280,6 +308,15 @@ def test_only_plain_rms_norms_are_fused(llama, gemma):
     norm, states = verifiers.plain_model(llama).model.norm, torch.randn(1, 5, 64) / 100
     torch.testing.assert_close(fuse_norm(norm, norm.weight)(states), norm(states))
     assert fuse_norm(gemma.model.norm, gemma.model.norm.weight) is None
+
+
+def test_a_norm_that_takes_a_gate_is_not_fused():
+    class GatedRMSNorm(torch.nn.RMSNorm):
+        def forward(self, states, gate):
+            return super().forward(states) * gate
+
+    norm = GatedRMSNorm(8)
+    assert fuse_norm(norm, norm.weight) is None
 
 
 def test_smollm2():

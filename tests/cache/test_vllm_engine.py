@@ -54,7 +54,7 @@ def assert_right(results, segments, llama):
 def test_rounds_keep_few_files_and_the_final_norm_is_applied_once(vllm, llama, monkeypatch, capfd):
     monkeypatch.setattr(vllm_engine, "_TOKENS_A_ROUND", 40)
     segments = forest_of([(10, None), *[(10, 0)] * 12])
-    with vllm.open(**{"tensor-parallel-size": 2}) as engine:
+    with vllm.open(tensor_parallel_size=2) as engine:
         results = list(engine.states(segments))
         assert not list(Path(vllm.events("folder")[0]).iterdir())
     assert sorted(index for index, _ in results) == list(range(13))

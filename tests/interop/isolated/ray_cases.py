@@ -15,11 +15,12 @@ import ray
 import ray.cluster_utils
 from safetensors.torch import load_file, save_file
 
-from draftcache.cache import cluster, extraction, ray_pool
-from draftcache.cache.output import Output
-from draftcache.cache.ray_layout import Layout
-from draftcache.cache.ray_pool import Pool, Task
-from draftcache.cache.ray_session import on_loopback, session
+from draftcache.cache import extraction
+from draftcache.cache.cluster import driver
+from draftcache.cache.cluster.layout import Layout
+from draftcache.cache.cluster.pool import Pool, Task
+from draftcache.cache.cluster.session import on_loopback, session
+from draftcache.cache.writing.output import Output
 from draftcache.core.errors import DraftcacheError
 from draftcache.prep.prepared import open_prepared
 from support.caches import files_of
@@ -151,7 +152,7 @@ class TestOnTwoNodes:
     def test_a_full_cluster_is_waited_for_and_then_given_up(
         self, nodes, tiny_prepared, tmp_path, monkeypatch
     ):
-        monkeypatch.setattr(ray_pool, "SECONDS_WITHOUT_ROOM", 3)
+        monkeypatch.setattr("draftcache.cache.cluster.pool.SECONDS_WITHOUT_ROOM", 3)
         with session(ray, nodes.address):
             everything = ray.util.placement_group([{"CPU": 1}] * 3)
             assert everything.wait(60)
@@ -219,7 +220,7 @@ class TestOnTwoNodes:
             if written == 6:
                 nodes.remove_node(node, allow_graceful=False)
 
-        monkeypatch.setattr(cluster, "note", notes.append)
+        monkeypatch.setattr(driver, "note", notes.append)
         # One worker alone would be done before the others had loaded.
         monkeypatch.setattr(Pool, "wait_for_one", wait_for_all)
         after_each_shard(monkeypatch, do_harm)

@@ -11,9 +11,9 @@ from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
-from ..core.console import note
-from ..core.errors import DraftcacheError, UsageError
-from ..core.store import without_secrets
+from ...core.console import note
+from ...core.errors import DraftcacheError, UsageError
+from ...core.store import without_secrets
 
 _SECONDS_TO_CONNECT = 10
 _ADDRESS_HELP = (

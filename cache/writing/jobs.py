@@ -1,28 +1,25 @@
 """The unit of work: one shard's samples through an engine, with nothing suspect let by."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.errors import DraftcacheError
-from ..core.store import Store
-from .codecs.base import bytes_of
-from .engines import Engine, Failure
-from .forest import grow_forest
-from .manifest import CacheManifest
+from ...core.errors import DraftcacheError
+from ...core.store import Store
+from ..codecs.base import bytes_of
+from ..engines import Engine, Failure
+from ..manifest import CacheManifest
+from ..records import SampleRecord, SetAside
+from .allowance import stop_if_many
 from .plan import PlannedSample
-from .records import SampleRecord, SetAside, Shard
+from .prefixes import grow_forest
 from .spool import Spool
-from .writer import Member, ShardDraft, write_shard
+from .writer import Member, ShardDraft
 
 _RETRIES = 2
-
-
-class TooManyFailures(DraftcacheError):
-    """The fault lies with the engine, not with a few samples."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +33,6 @@ class ShardJob:
     tolerance: int
     """How many samples may be set aside."""
 
-    def run(self, engine: Engine, device: torch.device) -> Shard:
-        return write_shard(self.store, self.manifest, self.compute(engine), device)
-
     def compute(
         self, engine: Engine, advance: Callable[[int], object] = lambda tokens: None
     ) -> ShardDraft:
@@ -48,14 +42,14 @@ class ShardJob:
 class _Computation:
     def __init__(self, job: ShardJob, engine: Engine, advance: Callable[[int], object]) -> None:
         self._job, self._engine, self._advance = job, engine, advance
-        self._forest = grow_forest(job.samples)
+        self._forest, self._paths = grow_forest(job.samples)
         self._states = Spool(job.store.folder)
         self._reasons: dict[int, str] = {}
 
     def draft(self) -> ShardDraft:
-        self._attempt(self._forest.paths)
+        self._attempt(self._paths)
         members, set_aside = [], []
-        for sample, path in zip(self._job.samples, self._forest.paths, strict=True):
+        for sample, path in zip(self._job.samples, self._paths, strict=True):
             for _ in range(_RETRIES):
                 if self._failure(path):
                     self._attempt([path])  # Alone, in case a neighbour in its batch was at fault.
@@ -105,17 +99,6 @@ class _Computation:
     def _failure(self, path: list[int]) -> str | None:
         missing = (number for number in path if number not in self._states)
         return next((self._reasons.get(each, "the engine gave nothing") for each in missing), None)
-
-
-def stop_if_many(set_aside: Sequence[SetAside], tolerance: int) -> None:
-    if len(set_aside) > tolerance:
-        raise TooManyFailures(
-            f"Too many samples have failed. The last was {set_aside[-1].id!r}: "
-            f"{set_aside[-1].reason}.",
-            "Check the engine and the device, then run the same command again. "
-            "If float16 overflows, use --compute-dtype bfloat16 or float32. "
-            "If long samples don't fit, prepare the data with a lower --max-length.",
-        )
 
 
 def _bare_record(sample: PlannedSample) -> SampleRecord:

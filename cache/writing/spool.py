@@ -7,9 +7,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from ..core.atomic import write_error
-from ..core.errors import DraftcacheError
-from .files import Bytes, read_into
+from ...core.atomic import write_error
+from ...core.errors import DraftcacheError
+from ..files import Bytes, read_into
 
 # A shard of the default size fits, for an 8B verifier with three taps.
 MEMORY_LIMIT = 2 << 30
@@ -52,11 +52,11 @@ class ScratchFile:
 
 
 class Spool:
-    """Numbered pieces, put in and taken out in any order."""
+    """Numbered pieces. Once all are in, any thread may take them out in any order."""
 
     def __init__(self, folder: Path | None) -> None:
         self._held: dict[int, Bytes] = {}
-        self._held_bytes = 0
+        self._room = MEMORY_LIMIT
         self._spilled: dict[int, tuple[int, int]] = {}
         self._file = ScratchFile(folder)
 
@@ -64,9 +64,9 @@ class Spool:
         return key in self._held or key in self._spilled
 
     def put(self, key: int, data: Bytes) -> None:
-        if self._held_bytes + len(data) <= MEMORY_LIMIT:
+        if len(data) <= self._room:
             self._held[key] = data
-            self._held_bytes += len(data)
+            self._room -= len(data)
         else:
             self._spilled[key] = self._file.size, len(data)
             self._file.append(data)
@@ -76,6 +76,5 @@ class Spool:
 
     def take(self, key: int) -> Bytes:
         data = self.get(key)
-        if self._held.pop(key, None) is not None:
-            self._held_bytes -= len(data)
+        self._held.pop(key, None)
         return data

@@ -3,13 +3,13 @@
 import tempfile
 from contextlib import suppress
 
-from ..core.atomic import write_error
-from ..core.console import format_bytes, warn
-from ..core.errors import DamageError, DraftcacheError
-from ..core.manifest import MANIFEST, claim, differences
-from ..core.store import Store
-from .manifest import VERIFIER_RECORD, CacheManifest
-from .records import VerifierRecord
+from ...core.atomic import write_error
+from ...core.console import format_bytes, warn
+from ...core.errors import DamageError, DraftcacheError
+from ...core.manifest import MANIFEST, claim, differences
+from ...core.store import Store
+from ..manifest import VERIFIER_RECORD, CacheManifest
+from ..records import VerifierRecord
 
 
 def is_begun(store: Store, wanted: CacheManifest) -> bool:
@@ -26,6 +26,7 @@ def check_new_home(
 ) -> None:
     """Raise if a cache that is not yet begun can't be written. Leaves what is there alone."""
     present = [name for pattern in wanted.FILES for name in store.glob(pattern)]
+    _refuse_what_is_no_cache(store, present)
     if not overwrite and (present or store.exists(MANIFEST)):
         claim_cache(store, wanted, overwrite=False)  # Refuses, naming the difference.
         return
@@ -71,6 +72,18 @@ def require_unreplaced(store: Store, origin: str) -> None:
         raise DraftcacheError(
             f"Another run has overwritten {store} with other inputs since this one began.",
             "Give each run an --out of its own.",
+        )
+
+
+def _refuse_what_is_no_cache(store: Store, present: list[str]) -> None:
+    """Not even --overwrite replaces another stage's output, or a model in a folder `verifier`."""
+    if store.exists(MANIFEST):
+        with suppress(DamageError):
+            CacheManifest.read(store)
+    elif present and not any(name.startswith("shards/") for name in present):
+        raise DraftcacheError(
+            f"{store} is not a cache, but holds {present[0]}, which a cache would replace.",
+            "Give --out a folder of its own.",
         )
 
 

@@ -7,7 +7,7 @@ numbers a sample.
 
 import heapq
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -17,9 +17,9 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from ..core.console import Progress
-from ..prep.prepared import Prepared
-from .sizes import Volume
+from ...core.console import Progress
+from ...prep.prepared import Prepared
+from ..sizes import Volume
 from .spool import ScratchFile
 
 _TOKENS_A_RUN = 1 << 20
@@ -36,6 +36,10 @@ class PlannedSample(NamedTuple):
     loss_mask: NDArray[np.bool_]
     shared: int
     """How many of its first tokens it takes from the sample before it in the shard."""
+
+
+def stored_tokens(samples: Iterable[PlannedSample]) -> int:
+    return sum(len(sample.input_ids) - sample.shared for sample in samples)
 
 
 class _Row(msgspec.Struct, array_like=True, gc=False):

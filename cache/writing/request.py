@@ -2,19 +2,19 @@
 
 import json
 
-from ..core.devices import compute_dtype, name_of, pick_device
-from ..core.errors import DraftcacheError
-from ..core.store import Store
-from ..prep.hub_models import model_json, resolve_model
-from ..prep.prepared import Prepared
-from .engines import EngineSettings
-from .manifest import CacheManifest
-from .options import ExtractOptions
+from ...core.devices import compute_dtype, name_of, pick_device
+from ...core.errors import DraftcacheError
+from ...core.store import Store
+from ...prep.hub_models import model_json, resolve_model
+from ...prep.prepared import Prepared
+from ..engines import EngineSettings
+from ..manifest import CacheManifest
+from ..options import ExtractOptions
+from ..sizes import ITEM_BYTES, bytes_by_codec
+from ..taps import checked_taps, default_taps
+from ..verifier import describe_verifier
 from .plan import Plan
-from .sizes import ITEM_BYTES, bytes_by_codec
 from .summary import CacheSummary
-from .taps import checked_taps, default_taps
-from .verifier import describe_verifier
 
 # Only these go into the manifest. The others tune speed and memory, or are secrets.
 _ENGINE_ARGS_THAT_CHANGE_STATES = ("dtype", "kv_cache_dtype", "quantization")

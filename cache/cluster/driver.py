@@ -9,18 +9,19 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from importlib.metadata import version
 
-from ..core.atomic import remove_abandoned
-from ..core.console import Progress, note, warn
-from ..core.errors import DraftcacheError, import_extra
-from ..core.store import Store
-from .allowance import Allowance
-from .jobs import ShardJob
-from .options import ExtractOptions
-from .output import Output
-from .ray_layout import Layout, check_device, lay_out
-from .ray_pool import Pool, StartUp, Task
-from .ray_session import session
-from .request import Request
+from ...core.atomic import remove_abandoned
+from ...core.console import Progress, note, warn
+from ...core.errors import DraftcacheError, import_extra
+from ...core.store import Store
+from ..options import ExtractOptions
+from ..writing.allowance import Allowance
+from ..writing.jobs import ShardJob
+from ..writing.output import Output
+from ..writing.plan import stored_tokens
+from ..writing.request import Request
+from .layout import Layout, check_device, lay_out
+from .pool import Pool, StartUp, Task
+from .session import session
 
 
 class Cluster:
@@ -51,7 +52,7 @@ class Cluster:
                     job = _job_of(task)
                     output.add(job.number, shard)
                     allowance.settle(len(job.samples), shard.set_aside)
-                    progress.advance(plan.volume([job.number]).stored_tokens)
+                    progress.advance(stored_tokens(job.samples))
             except DraftcacheError:
                 # Shards under way will commit. The caller may have to withdraw them.
                 for task, shard in pool.drain():
@@ -68,10 +69,10 @@ class Cluster:
     ) -> Iterator[Task]:
         plan = self._request.plan
         for number in pending:
-            if output.is_committed(number):  # Another run got there first.
-                progress.advance(plan.volume([number]).stored_tokens)
-                continue
             samples = plan.samples(number)
+            if output.is_committed(number):  # Another run got there first.
+                progress.advance(stored_tokens(samples))
+                continue
             tolerance = allowance.tolerance(len(samples))
             job = ShardJob(self._store, output.manifest, number, samples, tolerance)
             yield Task(f"shard {number}", ("write", job))

@@ -1,20 +1,18 @@
 """A cache while it is being written: what it still needs, and its finishing."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import TypeVar
 
 import torch
 
-from ..core.console import Progress, warn
-from ..core.errors import DamageError, DraftcacheError
-from ..core.manifest import fingerprint
-from ..core.store import Store
-from .destination import claim_cache
-from .files import write_checked
-from .index import encode_index
-from .manifest import (
+from ...core.console import Progress, warn
+from ...core.errors import DamageError, DraftcacheError
+from ...core.manifest import fingerprint
+from ...core.store import Store
+from ..files import write_checked
+from ..index import encode_index
+from ..manifest import (
     DAMAGE_MARKS,
     INDEX,
     SEAL,
@@ -25,10 +23,10 @@ from .manifest import (
     shard_number,
     shard_record,
 )
-from .records import IndexRow, Seal, Shard, ShardRecord
+from ..records import IndexRow, Seal, Shard, ShardRecord
+from ..threads import in_threads
+from .destination import claim_cache
 from .writer import ShardDraft, write_shard
-
-Result = TypeVar("Result")
 
 REREAD_LIMIT = 8 << 30
 """A rerun checks every byte of a cache up to this size. In a larger one it checks the files'
@@ -93,9 +91,8 @@ class Output:
             return None
         seal = self._sound_seal() or self._seal()
         listed = {shard.file.name for shard in seal.shards}
-        for name in self.store.glob(
-            SHARD_FILES
-        ):  # Left by writers who were killed, or lost a race.
+        # Other files were left by writers who were killed, or lost a race.
+        for name in self.store.glob(SHARD_FILES):
             if name not in listed and self._record(shard_number(name)).shard.file.name != name:
                 self.store.delete(name)
         return seal
@@ -156,10 +153,3 @@ class Output:
     def _numbers(self, pattern: str) -> list[int]:
         numbers = map(shard_number, self.store.glob(pattern))
         return [number for number in numbers if number < self.manifest.shards]
-
-
-def in_threads(work: Callable[[int], Result], numbers: Sequence[int]) -> Iterator[Result]:
-    """In order, and several at a time, since an object store is slow to answer."""
-    with ThreadPoolExecutor(8) as pool:
-        for start in range(0, len(numbers), 32):
-            yield from pool.map(work, numbers[start : start + 32])

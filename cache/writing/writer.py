@@ -1,29 +1,24 @@
-"""Encodes one shard's states, writes its file, and commits it."""
+"""Writes one shard's file, and commits it."""
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
-import numpy as np
 import torch
 import xxhash
-from torch import Tensor
 
-from ..core.errors import DraftcacheError
-from ..core.store import Store
-from .codecs import CODECS, Codec, open_codec
+from ...core.store import Store
+from ..files import CheckedFile, Span, checksum
+from ..manifest import CacheManifest, shard_file, shard_record
+from ..records import IndexRow, SampleRecord, SegmentSpan, SetAside, Shard, ShardRecord
+from ..sizes import HEADER_BYTES
 from .destination import require_unreplaced
-from .files import CheckedFile, Span, checksum
-from .manifest import CacheManifest, shard_file, shard_record
-from .records import IndexRow, SampleRecord, SegmentSpan, SetAside, Shard, ShardRecord
-from .sizes import HEADER_BYTES
+from .encoding import encode
 from .spool import Spool
 
 _SAFETENSORS_DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
-_CALIBRATION_TOKENS = 2048
 
 
 class Member(NamedTuple):
@@ -54,10 +49,7 @@ def write_shard(
 ) -> Shard:
     """Returns the shard that now exists: another writer's, if that one committed first."""
     encoded = Spool(store.folder)
-    with _own_stream(device):
-        calibration = _calibrate(manifest, draft, device)
-        codec = open_codec(manifest, calibration, device)
-        spans, errors = _encode(codec, draft, encoded)
+    calibration, spans, errors = encode(manifest, draft.tokens, draft.states, encoded, device)
     calibration_at = HEADER_BYTES + sum(span.size for span in spans.values())
     lines, rows = _sample_records(draft.members, spans, calibration_at + len(calibration))
     tokens = sum(draft.tokens.values())
@@ -98,82 +90,6 @@ def _commit(store: Store, number: int, record: ShardRecord) -> Shard:
     if winner.file != record.shard.file:
         store.delete(record.shard.file.name)
     return winner
-
-
-def _own_stream(device: torch.device) -> AbstractContextManager[object]:
-    """So that encoding never waits for the forward passes that the engine has queued."""
-    return torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext()
-
-
-def _calibrate(manifest: CacheManifest, draft: ShardDraft, device: torch.device) -> bytes:
-    """From tokens spread evenly over the shard."""
-    codec, dtype = CODECS[manifest.codec], getattr(torch, manifest.dtype)
-    if not codec.LOSSY:
-        return b""
-    stride = max(1, sum(draft.tokens.values()) // _CALIBRATION_TOKENS)
-    picked, passed = [], 0
-    for number, tokens in draft.tokens.items():
-        states = torch.from_numpy(draft.states.get(number)).view(dtype)
-        picked.append(states.view(-1, *manifest.state_shape)[-passed % stride :: stride].clone())
-        passed += tokens
-    states = torch.cat(picked or [torch.zeros(1, *manifest.state_shape)])
-    return codec.calibrate(states.to(device))
-
-
-def _encode(
-    codec: Codec, draft: ShardDraft, encoded: Spool
-) -> tuple[dict[int, SegmentSpan], tuple[float, ...]]:
-    """Move the states into `encoded`. Gives each segment's place, and the codec's errors."""
-    spans, offset = {}, HEADER_BYTES
-    errors = torch.zeros(codec.shape[0], dtype=torch.float64)
-    for numbers in _groups(codec, draft.tokens):
-        plain = (torch.from_numpy(draft.states.take(number)) for number in numbers)
-        segments = [each.view(codec.dtype).view(-1, *codec.shape) for each in plain]
-        if codec.LOSSY:
-            segments = [each.to(codec.device) for each in segments]
-        pieces = codec.encode(segments)
-        if codec.LOSSY:
-            decoded = codec.decode(np.concatenate(pieces), [len(piece) for piece in pieces])
-            errors += _summed_errors(torch.cat(segments), decoded)
-        for number, piece in zip(numbers, pieces, strict=True):
-            encoded.put(number, piece)
-            spans[number] = SegmentSpan(offset, len(piece), checksum(piece), draft.tokens[number])
-            offset += len(piece)
-    if not errors.isfinite().all():
-        raise DraftcacheError(
-            "The verifier's states are too large to quantise.",
-            "Use --codec lossless or raw, with --overwrite.",
-        )
-    return spans, tuple(round(error, 6) for error in errors.tolist())
-
-
-def _groups(codec: Codec, tokens: dict[int, int]) -> Iterator[list[int]]:
-    """Runs of segments that are worth one call to the codec."""
-    values = 1 << (20 if codec.device.type == "cpu" else 25)
-    group, size = [], 0
-    for number, count in tokens.items():
-        group.append(number)
-        size += count * codec.shape[0] * codec.shape[1]
-        if size >= values:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
-
-
-def _summed_errors(states: Tensor, decoded: Tensor) -> Tensor:
-    sums = [
-        relative_errors(*pair).sum(0)
-        for pair in zip(states.split(1024), decoded.split(1024), strict=True)
-    ]
-    return torch.stack(sums).sum(0).cpu()
-
-
-def relative_errors(exact: Tensor, rough: Tensor) -> Tensor:
-    """For each vector, the length of its error over its own length. 0 for a vector of zeros."""
-    peak = exact.abs().amax(-1, keepdim=True).float()  # Dividing by it keeps the squares in range.
-    errors = ((rough.float() - exact) / peak).norm(dim=-1) / (exact / peak).norm(dim=-1)
-    return torch.where(peak[..., 0] > 0, errors, 0.0)
 
 
 def _sample_records(

@@ -9,11 +9,11 @@ from itertools import islice
 from types import ModuleType
 from typing import Any
 
-from ..core.console import note, warn
-from ..core.errors import DraftcacheError
-from .ray_layout import Layout
-from .ray_replica import Replica, Reply
-from .ray_session import last_line
+from ...core.console import note, warn
+from ...core.errors import DraftcacheError
+from .layout import Layout
+from .replica import Replica, Reply
+from .session import last_line
 
 Call = tuple[Any, ...]
 """The name of a method of `Replica`, then its arguments."""

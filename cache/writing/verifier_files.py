@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from ..core.console import warn
-from ..core.errors import DamageError, DraftcacheError
-from ..core.store import Store
+from ...core.console import warn
+from ...core.errors import DamageError, DraftcacheError
+from ...core.store import Store
+from ..files import CheckedFile, write_checked
+from ..manifest import VERIFIER_FOLDER, VERIFIER_RECORD, WEIGHTS
+from ..records import VerifierRecord
 from .destination import require_unreplaced
-from .files import CheckedFile, write_checked
-from .manifest import VERIFIER_FOLDER, VERIFIER_RECORD, WEIGHTS
-from .records import VerifierRecord
 
 _ROUNDS = 5
 

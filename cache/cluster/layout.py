@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..core.errors import DraftcacheError, UsageError
-from .options import ExtractOptions
+from ...core.errors import DraftcacheError, UsageError
+from ..options import ExtractOptions
 
 Node = Mapping[str, float]
 """A node's resources, by Ray's names."""
@@ -76,10 +76,9 @@ def _on_cpus(nodes: Sequence[Node], workers: int | None) -> Layout:
 
 def _parallel_size(options: ExtractOptions) -> int:
     """The GPUs that vLLM's arguments ask for."""
-    given = {name.replace("-", "_"): value for name, value in options.engine_args.items()}
     size = 1
     for name in ("tensor_parallel_size", "pipeline_parallel_size"):
-        value = given.get(name, 1)
+        value = options.engine_args.get(name, 1)
         if not isinstance(value, int) or value < 1:
             raise UsageError(f"--engine-arg {name} can't be {value!r}.", "Give a count of GPUs.")
         size *= value

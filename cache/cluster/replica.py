@@ -13,17 +13,17 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..core.console import console
-from ..core.errors import DraftcacheError
-from ..core.store import Store
+from ...core.console import console
+from ...core.errors import DraftcacheError
+from ...core.store import Store
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from .engines import EngineSettings
-    from .jobs import ShardJob
-    from .manifest import CacheManifest
-    from .records import Shard
+    from ..engines import EngineSettings
+    from ..manifest import CacheManifest
+    from ..records import Shard
+    from ..writing.jobs import ShardJob
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,8 @@ class Replica:
         self, manifest: "CacheManifest", settings: "EngineSettings", tokens: "NDArray[Any]"
     ) -> str:
         """Returns the device's name."""
-        from ..core.devices import pick_device
-        from .engines import open_engine
+        from ...core.devices import pick_device
+        from ..engines import open_engine
 
         _check_same_verifier(manifest, settings.trust_remote_code)
         self._device = pick_device(settings.device)
@@ -83,7 +83,7 @@ class Replica:
         return self._engine.weights().to_bytes()
 
     def write(self, job: "ShardJob") -> "Shard":
-        from .writer import write_shard
+        from ..writing.writer import write_shard
 
         with self._computing:
             draft = job.compute(self._engine)
@@ -95,7 +95,7 @@ class Replica:
 
 def _check_same_verifier(manifest: "CacheManifest", trust_remote_code: bool) -> None:
     """A path can hold other weights on another node, or none."""
-    from .verifier import describe_verifier
+    from ..verifier import describe_verifier
 
     wanted = manifest.verifier
     missing = Path(wanted.model).is_absolute() and not Path(wanted.model).is_dir()

@@ -4,11 +4,11 @@ from typing import Self
 
 import msgspec
 
-from ..core.store import Store
-from .manifest import CacheManifest
+from ...core.store import Store
+from ..manifest import CacheManifest
+from ..records import Seal, SetAside
+from ..sizes import Volume
 from .output import Output
-from .records import Seal, SetAside
-from .sizes import Volume
 
 
 class CacheSummary(msgspec.Struct, frozen=True, kw_only=True):

@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 
-from ..core.console import warn
-from .jobs import stop_if_many
-from .records import SetAside
+from ...core.console import warn
+from ...core.errors import DraftcacheError
+from ..records import SetAside
 
 # Samples may be set aside at this rate, and this many more in a burst.
 _RATE = 0.01
 _BURST = 4
+
+
+class TooManyFailures(DraftcacheError):
+    """The fault lies with the engine, not with a few samples."""
 
 
 class Allowance:
@@ -30,3 +34,14 @@ class Allowance:
 
     def _earned(self, samples: int) -> float:
         return min(self._left, _BURST) + _RATE * samples
+
+
+def stop_if_many(set_aside: Sequence[SetAside], tolerance: int) -> None:
+    if len(set_aside) > tolerance:
+        raise TooManyFailures(
+            f"Too many samples have failed. The last was {set_aside[-1].id!r}: "
+            f"{set_aside[-1].reason}.",
+            "Check the engine and the device, then run the same command again. "
+            "If float16 overflows, use --compute-dtype bfloat16 or float32. "
+            "If long samples don't fit, prepare the data with a lower --max-length.",
+        )

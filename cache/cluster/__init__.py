@@ -1,0 +1,1 @@
+"""`extract --ray`. Workers import this before torch, so it imports nothing."""

@@ -1,0 +1,1 @@
+"""How `extract` and `recode` plan, compute, encode and commit shards."""

@@ -35,9 +35,7 @@ def command(
     if options.dry_run:
         finish(summary, [_contents(summary), *_estimates(summary)], as_json=as_json)
     else:
-        flags = (
-            () if options.drafter == ExtractOptions().drafter else ("--drafter", options.drafter)
-        )
+        usual = options.drafter == ExtractOptions().drafter
         report_cache(summary, as_json, () if usual else ("--drafter", options.drafter))
 
 

@@ -1,11 +1,11 @@
-"""Checks the CUDA path against the plain loop, then times extraction and training.
+"""Checks the CUDA paths against the plain loop and the CPU, then times extraction and training.
 
 The verifier has random weights in Llama-3.1-8B's shape. It needs no network, and draftcache need
 not be installed. `--tiny` runs the same steps at a toy size, on a CPU if there is no GPU.
 """
 
 import argparse
-import gc
+import copy
 import importlib.machinery
 import importlib.util
 import json
@@ -15,7 +15,7 @@ import shutil
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .extract import operations, plain_loop, timed_extract
@@ -24,6 +24,8 @@ from .harness import CHECKOUT, WORK, heading, report
 CODECS = ("q4", "q8", "lossless", "raw")
 COMPARED_SAMPLES = 16
 WORST_MEAN_ERROR = 0.05  # Two correct passes in bfloat16 differ by 1 to 2%.
+DRAFTERS = {"eagle3": "EAGLE-3", "dflash": "DFlash"}
+WORST_TRAINING_ERRORS = {"float32": 0.002, "bfloat16": 0.1}
 
 
 @dataclass(frozen=True)
@@ -66,13 +68,19 @@ TINY = Size(
     matrix=256,
     steps=3,
 )
+# Heads as wide as a real model's, so that a GPU takes the same attention kernels.
+SMALL = replace(
+    TINY,
+    config=TINY.config | {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1},
+    tokens=300,
+)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument(
-        "--work", type=Path, default=WORK, help="a folder on a disk with 40 GB free"
+        "--work", type=Path, default=WORK, help="a folder on a disk with 50 GB free"
     )
     arguments = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
@@ -97,18 +105,18 @@ def _run(size, work):
     import torch
 
     from draftcache.cache import ExtractOptions, open_cache
+    from draftcache.cache.engines.memory import release_memory
     from draftcache.core.devices import pick_device
-    from draftcache.train import TrainOptions, train
 
     device = pick_device()
     heading(f"gpu: {torch.cuda.get_device_name() if device.type == 'cuda' else 'no GPU'}")
+    _check_training_against_the_cpu(device, work / "small")
     model = _make_verifier(size, device, work / "verifier")
     samples = _make_samples(size)
     _check_against_the_plain_loop(model, samples[:COMPARED_SAMPLES], work)
     work_a_token = operations(model, samples, computed_tokens=1)
     del model
-    gc.collect()
-    torch.cuda.empty_cache()
+    release_memory()
     rate = _matrix_rate(size.matrix, device)
     report("Matrix rate in bfloat16", rate / 1e12, "TFLOP/s")
 
@@ -122,9 +130,33 @@ def _run(size, work):
         report("  into the cache", summary.bytes / seconds / 1e6, "MB/s")
     assert len(open_cache(work / "cache")) == len(samples)
 
-    trained = train([work / "cache"], work / "run", TrainOptions(max_steps=size.steps))
+    _train("eagle3", size, work)
+    _evaluate(work / "eagle3")
+    _train("dflash", size, work)
+
+
+def _train(drafter, size, work):
+    from draftcache.cache.engines.memory import release_memory
+    from draftcache.train import TrainOptions, train
+
+    options = TrainOptions(drafter=drafter, max_steps=size.steps)
+    trained = train([work / "cache"], work / drafter, options)
     assert (trained.steps, trained.skipped_steps) == (size.steps, 0), trained
-    report("Training EAGLE-3", trained.tokens_per_second, "tokens/s")
+    report(f"Training {DRAFTERS[drafter]} on three taps", trained.tokens_per_second, "tokens/s")
+    release_memory()
+
+
+def _evaluate(run):
+    """Random weights leave nothing to accept, but the output must still be the verifier's."""
+    from draftcache.cache.engines.memory import release_memory
+    from draftcache.prep import SelectOptions
+    from draftcache.train import EvalOptions, evaluate
+
+    result = evaluate(run, None, EvalOptions(max_new_tokens=32), selection=SelectOptions(limit=2))
+    report("Decoded tokens that are not the verifier's", len(result.faults), at_most=0)
+    if not result.matches_verifier:
+        sys.exit(f"Speculative decoding changed the output: {result.faults[0]}.")
+    release_memory()
 
 
 def _make_verifier(size, device, folder):
@@ -200,6 +232,60 @@ def _check_against_the_plain_loop(model, samples, work):
         sys.exit("The cache does not hold the plain loop's states.")
     for name in ("plain", "compared"):
         shutil.rmtree(work / name)
+
+
+def _check_training_against_the_cpu(device, work):
+    """One batch of a q4 cache, so that encoding and decoding on the device are checked too."""
+    import torch
+
+    from draftcache.cache import ExtractOptions, extract
+
+    _make_verifier(SMALL, device, work / "verifier")
+    cache, cpu = work / "cache", torch.device("cpu")
+    extract(_prepare(_make_samples(SMALL), work, "prepared"), cache, ExtractOptions(codec="q4"))
+    for name, title in DRAFTERS.items():
+        drafter = _random_drafter(name, cache, work / name)
+        expected = _loss_and_gradients(drafter, cache, cpu, torch.float32)
+        for dtype, limit in WORST_TRAINING_ERRORS.items():
+            found = _loss_and_gradients(drafter, cache, device, getattr(torch, dtype))
+            errors = [(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]
+            worst = float(torch.stack(errors).max())
+            report(f"{title} in {dtype}: worst error in loss or a gradient", worst, at_most=limit)
+            if not worst <= limit:
+                sys.exit(f"{title} learns otherwise on {device} than in float32 on the CPU.")
+
+
+def _random_drafter(name, cache, out):
+    """A new drafter's blocks are the identity, which would leave most gradients at zero."""
+    import torch
+
+    from draftcache.core.store import Store
+    from draftcache.train import TrainOptions
+    from draftcache.train.ranks import join_ranks
+    from draftcache.train.setup import Setup
+
+    with join_ranks(torch.device("cpu")) as ranks:
+        drafter = Setup([cache], Store(out), TrainOptions(drafter=name), ranks).drafter
+    for weight in drafter.trained_weights().values():
+        weight.data += 0.02 * torch.randn_like(weight)
+    return drafter
+
+
+def _loss_and_gradients(drafter, cache, device, dtype):
+    import numpy as np
+    import torch
+
+    from draftcache.train.corpus import Corpus
+    from draftcache.train.losses import Teacher
+    from draftcache.train.schedule import Planned
+
+    drafter, corpus = copy.deepcopy(drafter).to(device), Corpus([cache], None, device)
+    teacher = Teacher(corpus.caches[0].verifier_weights(), drafter.vocabulary, "kl", dtype)
+    batch = corpus.batch(Planned(np.arange(len(corpus.lengths))))
+    with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+        loss = drafter(batch, teacher).loss
+    loss.backward()
+    return [loss.detach().cpu(), *(each.grad.cpu() for each in drafter.trained_weights().values())]
 
 
 def _matrix_rate(side, device, repeats=200):

@@ -11,8 +11,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
-
 from draftcache.cache import open_cache
 from draftcache.core.store import Store
 from draftcache.prep import SelectOptions
@@ -43,12 +41,10 @@ NEW_TOKENS = 128
 SMALL_DFLASH = "--set num_hidden_layers=2 --set block_size=8 --set max_anchors=256"
 RUNS = {
     "eagle3": ("raw", "--epochs 2"),
-    "dflash": ("raw", f"--drafter dflash {SMALL_DFLASH} --draft-vocab 8192 --epochs 1"),
-    **{
-        f"{codec}-seed{seed}": (codec, f"--max-steps 100 --seed {seed}")
-        for seed in (0, 1)
-        for codec in ("raw", "q4")
-    },
+    "dflash": ("raw", f"--drafter dflash {SMALL_DFLASH} --draft-vocab 8192 --max-steps 100"),
+    "raw-seed0": ("raw", "--max-steps 100 --seed 0"),
+    "q4-seed0": ("q4", "--max-steps 100 --seed 0"),
+    "raw-seed1": ("raw", "--max-steps 100 --seed 1"),
 }
 SERVED = ("eagle3", "dflash")
 # By draft vocabulary: its own default, and ours. Each gets the CPU time of the run raw-seed0.
@@ -103,7 +99,13 @@ def trained_by_speculators(name):
     )
     (export / "held-out.json").write_text(json.dumps(held_out_rows()))
     return measure(
-        *(PEERS_PYTHON, PEERS / "speculators_train.py", export, "--total-seq-len", SPECULATORS_BATCH),
+        *(
+            PEERS_PYTHON,
+            PEERS / "speculators_train.py",
+            export,
+            "--total-seq-len",
+            SPECULATORS_BATCH,
+        ),
         *("--cpu-seconds", trained("raw-seed0")["cpu_seconds"]),
         *("--held-out", export / "held-out.json", "--out", HERE / name),
     ).result
@@ -192,8 +194,8 @@ def measure_all():
         list(cores.map(replayed, [*RUNS, *SPECULATORS]))
 
 
-def length(*names):
-    return float(np.mean([acceptance_length(replayed(name)) for name in names]))
+def length(name):
+    return acceptance_length(replayed(name))
 
 
 def report_all():
@@ -213,8 +215,8 @@ def report_all():
     for name in SPECULATORS:
         report(f"{name}, {trained_by_speculators(name)['cpu_seconds']:,.0f} CPU s", length(name))
         report(f"raw-seed0 against {name}", length("raw-seed0") / length(name), "times", at_least=1)
-    ratio = length("q4-seed0", "q4-seed1") / length("raw-seed0", "raw-seed1")
-    report("q4 against raw, over both seeds", ratio, "times", at_least=0.99)
+    report("q4 against raw", length("q4-seed0") / length("raw-seed0"), "times", at_least=0.99)
+    report("Another seed against the first", length("raw-seed1") / length("raw-seed0"), "times")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """One update of a drafter's weights, and its score on data that it doesn't learn from."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
@@ -29,6 +30,9 @@ class Learner:
         ranks: Ranks,
     ) -> None:
         dtype = dtype_named(recipe.precision)
+        # On a CPU, oneDNN would keep gigabytes of kernels for shapes that never recur.
+        for cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+            os.environ.setdefault(cache, "32")
         self._drafter, self._ranks, self._dtype = drafter.to(ranks.device), ranks, dtype
         self._teacher = Teacher(verifier, drafter.vocabulary, recipe.loss, dtype)
         self._weights = drafter.trained_weights()

@@ -9,7 +9,7 @@ from ..core.console import printable
 from ..core.errors import DraftcacheError
 from ..core.store import Location
 from ..prep.conversation import Conversation, Message
-from ..prep.selection_check import SelectionOverview, describe_selection
+from ..prep.selection_check import SelectionOverview, inspect_selection
 from ..prep.selection_file import manifest_path, refuse_inputs
 from .report import finish
 
@@ -24,7 +24,7 @@ def show(path: Location, *, sample: int | None, html: Path | None, as_json: bool
     """`sample` counts from 0. Without it, the page shows the first conversations."""
     file = Path(path).expanduser()
     first_few = range(_CONVERSATIONS_ON_A_PAGE if html else 0)
-    overview = describe_selection(file, first_few if sample is None else range(sample, sample + 1))
+    overview = inspect_selection(file, first_few if sample is None else range(sample, sample + 1))
     if sample is not None and not overview.examples:
         raise DraftcacheError(
             f"{file} has no conversation {sample}.",

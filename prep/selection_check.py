@@ -25,8 +25,9 @@ class SelectionOverview(Counts, frozen=True, kw_only=True):
     examples: list[Conversation]
 
 
-def describe_selection(path: Path, examples: range = range(0)) -> SelectionOverview:
+def inspect_selection(file: Location, examples: range = range(0)) -> SelectionOverview:
     """Any file that `select` can read will do. `examples` numbers the conversations to return."""
+    path = Path(file).expanduser()
     selection, tally = open_selection(path), Tally()
     messages: Counter[str] = Counter()
     characters: Counter[str] = Counter()

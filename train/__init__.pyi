@@ -4,8 +4,8 @@ from .exporting import RunExport as RunExport
 from .exporting import export_run as export_run
 from .inspection import inspect_run as inspect_run
 from .inspection import verify_run as verify_run
+from .metrics import Metrics as Metrics
 from .options import EvalOptions as EvalOptions
 from .options import TrainOptions as TrainOptions
 from .training import TrainSummary as TrainSummary
 from .training import train as train
-from .metrics import Metrics as Metrics

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
@@ -70,6 +71,7 @@ def prepare(
     for warning in masker.template.warnings() if masker.template else ():
         warn(warning)
 
+    _follow_a_moved_model(store, wanted)
     contents = claim(store, wanted, overwrite=overwrite or _holds_a_failure(store)).contents
     if contents and _is_done(store, contents, rows):
         note(f"{store} is up to date.")
@@ -132,6 +134,18 @@ def _max_length(asked: int | None, config: Mapping[str, Any]) -> int:
     if asked and context and asked > context:
         warn(f"--max-length {asked:,} is more than the model's context of {context:,} tokens.")
     return asked or min(DEFAULT_MAX_LENGTH, context or DEFAULT_MAX_LENGTH)
+
+
+def _follow_a_moved_model(store: Store, wanted: PreparedManifest) -> None:
+    """If its old folder is still there, the new one may hold other weights, and is no move."""
+    try:
+        found = PreparedManifest.read(store)
+    except DraftcacheError:
+        return
+    moved = msgspec.structs.replace(found, model=wanted.model, shape=wanted.shape)
+    if found.revision is None and not Path(found.model).exists() and not differences(moved, wanted):
+        note(f"The model has moved from {found.model} to {wanted.model}.")
+        moved.write(store)
 
 
 def _holds_a_failure(store: Store) -> bool:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -12,13 +14,14 @@ from . import probes
 from .dialect import END_THINK, THINK, Dialect, learn_dialect
 from .encoding import Encoder
 from .endings import learn_endings
-from .rendering import Renderer, Tools
+from .rendering import Refusal, Renderer, Tools
 from .spec import TemplateSpec
-from .threads import Thread, Threader
+from .threads import Thread, Threader, is_supervised
 from .turns import Turns
 
 SPLIT_BY_TEMPLATE = "split where the template rewrites history"
 SPLIT_BY_TOKENIZER = "split where an answer's edge merges with the prompt"
+EDGES_KEPT = "earlier answers tokenized apart from their prompts"
 SYSTEM_DROPPED = "a system prompt that the template can't show"
 TOOLS_DROPPED = "tool definitions that the template can't show"
 
@@ -39,11 +42,12 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, spec: TemplateSpec) -> None:
         if spec.text is None:
             raise no_template_error()
-        self._plain = _Masker(spec.text, tokenizer, spec)
-        self._with_tools = (
-            _Masker(spec.tool_text, tokenizer, spec) if spec.tool_text else self._plain
-        )
-        self._spec = spec
+        self._tokenizer, self._spec = tokenizer, spec
+        tokens = tokenizer.special_tokens_map
+        self._renderers = [Renderer(spec.text, spec, tokens, None)]
+        if spec.tool_text:
+            self._renderers.append(Renderer(spec.tool_text, spec, tokens, probes.TOOLS))
+        self._plain = _Masker(self._renderers[0], tokenizer, spec)
 
     def prompt_ids(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
         """What a server gives the model, to have it answer these messages."""
@@ -57,7 +61,7 @@ class ChatTemplate:
 
     def warnings(self) -> list[str]:
         """Whatever suggests that the template and its arguments don't belong to this model."""
-        known = self._plain.render.variables() | self._with_tools.render.variables()
+        known = {name for render in self._renderers for name in render.variables()}
         found = [
             f"The chat template never reads {name}, so that --template-arg changes nothing."
             for name in self._spec.arguments
@@ -70,6 +74,16 @@ class ChatTemplate:
             )
         return found
 
+    @cached_property
+    def _with_tools(self) -> "_Masker":
+        """Learnt at need, so that an unusable tool template costs only the rows with tools."""
+        if not self._spec.tool_text:
+            return self._plain
+        try:
+            return _Masker(self._renderers[-1], self._tokenizer, self._spec)
+        except DraftcacheError as error:
+            raise Refusal("the template for tools is unusable", error.cause) from error
+
 
 def no_template_error() -> DraftcacheError:
     return DraftcacheError(
@@ -81,15 +95,14 @@ def no_template_error() -> DraftcacheError:
 class _Masker:
     """All that is learnt from one Jinja source."""
 
-    def __init__(self, text: str, tokenizer: Tokenizer, spec: TemplateSpec) -> None:
-        self.render = Renderer(text, spec, tokenizer.special_tokens_map)
-        self._dialect = learn_dialect(self.render)
+    def __init__(self, render: Renderer, tokenizer: Tokenizer, spec: TemplateSpec) -> None:
+        self._render, self._dialect = render, learn_dialect(render)
         stops = [str(tokenizer.convert_ids_to_tokens(token)) for token in spec.stop_token_ids]
         tags = [token for token in tokenizer.get_added_vocab() if token.strip()]
-        endings = learn_endings(self.render, self._dialect, stops, [*tags, *stops])
+        endings = learn_endings(render, self._dialect, stops, [*tags, *stops])
         self.terminator = endings.text.generated
         self.ends_on_a_stop_token = self.terminator.endswith(tuple(stops))
-        self._threader = Threader(Turns(self.render, self._dialect, endings))
+        self._threader = Threader(Turns(render, self._dialect, endings))
         (probe,) = self._threader.threads([probes.ASKS, probes.ANSWERS], None)
         self._encoder = Encoder(tokenizer, probe.text)
         start, ordinary = probe.answers[0][0], probe.text.replace(probes.ANSWER, "the")
@@ -97,26 +110,33 @@ class _Masker:
 
     def prompt_ids(self, messages: Sequence[Message], tools: Tools) -> list[int]:
         written = [self._dialect.write(message) for message in self._admit(messages)]
-        return self._encoder.encode(self.render.prompt(written, tools))
+        return self._encoder.encode(self._render.prompt(written, tools))
 
     def samples(self, messages: Sequence[Message], tools: Tools) -> tuple[list[Sample], set[str]]:
+        messages = _through_last_answer(messages)
         threads = self._threader.threads(self._admit(messages), tools)
         samples = [sample for thread in threads for sample in self._tokenize(thread)]
         repairs = {repair for thread in threads for repair in thread.repairs}
         if len(threads) > 1:
             repairs.add(SPLIT_BY_TEMPLATE)
-        if len(samples) > len(threads):
-            repairs.add(SPLIT_BY_TOKENIZER)
         if tools and not self._dialect.shows_tools:
             repairs.add(TOOLS_DROPPED)
-        if not self._dialect.shows_system and any(each.role == "system" for each in messages):
+        if self._drops_a_system_message(messages, threads):
             repairs.add(SYSTEM_DROPPED)
         return samples, repairs
+
+    def _drops_a_system_message(self, messages: Sequence[Message], threads: list[Thread]) -> bool:
+        if messages and messages[0].role == "system" and not self._dialect.shows_system:
+            return True
+        later = (each.content.strip() for each in messages[1:] if each.role == "system")
+        return any(all(text not in thread.text for thread in threads) for text in later)
 
     def _admit(self, messages: Sequence[Message]) -> list[Message]:
         for message in messages:
             self._dialect.check(message)
-        return [_with_reasoning_apart(message, self._dialect) for message in messages]
+        return [
+            _with_reasoning_apart(each, self._dialect) for each in _with_results_linked(messages)
+        ]
 
     def _tokenize(self, thread: Thread) -> Iterator[Sample]:
         """An answer follows the very ids of its prompt, even if the two would merge as one text.
@@ -128,6 +148,8 @@ class _Masker:
         sample, done, merged = Sample(), 0, False
         for start, stop in thread.answers:
             gap = continuation(done, start)
+            if merged or gap is None:
+                thread.repairs.add(EDGES_KEPT if self._always_merges else SPLIT_BY_TOKENIZER)
             if (merged or gap is None) and not self._always_merges:
                 yield sample
                 sample, gap = Sample(), self._encoder.encode(thread.text[:start])
@@ -141,6 +163,35 @@ class _Masker:
             sample.extend(answer, supervised=True)
             done = stop
         yield sample
+
+
+def _through_last_answer(messages: Sequence[Message]) -> Sequence[Message]:
+    """What comes after it is in no sample, and so is no reason to refuse the row."""
+    ends = (place + 1 for place, message in enumerate(messages) if is_supervised(message))
+    return messages[: max(ends, default=0)]
+
+
+def _with_results_linked(messages: Sequence[Message]) -> Iterator[Message]:
+    """A server's results name their calls. One that doesn't answers the first call that it can."""
+    waiting: list[dict[str, Any]] = []
+    for message in messages:
+        if message.role == "assistant":
+            waiting = list(message.tool_calls or ())
+        call = next((each for each in waiting if _may_answer(message, each)), None)
+        if call:
+            waiting.remove(call)
+        if call and message.tool_call_id is None:
+            yield replace(message, tool_call_id=call.get("id"), name=call["function"]["name"])
+        else:
+            yield message
+
+
+def _may_answer(message: Message, call: dict[str, Any]) -> bool:
+    return (
+        message.role == "tool"
+        and message.tool_call_id in (None, call.get("id"))
+        and message.name in (None, call["function"]["name"])
+    )
 
 
 def _with_reasoning_apart(message: Message, dialect: Dialect) -> Message:

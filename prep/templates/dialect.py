@@ -13,6 +13,10 @@ from .rendering import ANOTHER_TEMPLATE, Refusal, Renderer, Tools, Written
 THINK, END_THINK = "<think>", "</think>"
 _OPEN_THINK_TAG = re.compile(r"<[\w:]*think[\w:]*>(?=\s*\Z)")
 _LAST_TAG = re.compile(r"(<[^<>]*>|\[[^\[\]]*\])[^<>\[\]]*\Z")
+_WITHOUT_TOOLS = (
+    "If the model is served with tools, give the template that its server uses with "
+    "--chat-template FILE. If it is not, go on without these rows."
+)
 
 Reasoning = Literal["field", "inline", "after prompt", "off", "unknown"]
 
@@ -23,6 +27,8 @@ class Dialect:
     arguments_as_text: bool = False
     null_beside_calls: bool = False
     """Whether the template writes calls only where the content is None."""
+    text_beside_reasoned_calls: bool = True
+    """Whether the template takes text, reasoning and calls in one answer."""
     most_calls: Literal[0, 1] | None = None
     """How many tool calls the template shows in one answer. None is any number."""
     shows_results: bool = True
@@ -36,6 +42,8 @@ class Dialect:
 
     def write(self, message: Message) -> Written:
         text, reasoning = message.content, message.reasoning_content
+        if reasoning and message.tool_calls and not self.text_beside_reasoned_calls:
+            text = ""
         if reasoning and self.reasoning == "inline":
             text = f"{THINK}\n{reasoning}\n{END_THINK}\n\n{text}"
         written: Written = {"role": message.role, "content": text}
@@ -56,15 +64,22 @@ class Dialect:
     def check(self, message: Message) -> None:
         """Refuse a message that the template would drop in silence."""
         if message.tool_calls and self.most_calls == 0:
-            raise Refusal("the template has no tool calls", "The chat template omits tool calls.")
+            raise Refusal(
+                "the template has no tool calls",
+                "The chat template omits tool calls, so this row's answers can't be written.",
+                _WITHOUT_TOOLS,
+            )
         if message.tool_calls and self.most_calls == 1 and len(message.tool_calls) > 1:
             raise Refusal(
                 "the template has no parallel tool calls",
                 "The chat template takes one tool call an answer, and this answer has more.",
+                "Give each call an answer of its own, or go on without these rows.",
             )
         if message.role == "tool" and not self.shows_results:
             raise Refusal(
-                "the template has no tool results", "The chat template omits tool results."
+                "the template has no tool results",
+                "The chat template omits tool results.",
+                _WITHOUT_TOOLS,
             )
 
     def opens_reasoning(self, prompt: str) -> bool:
@@ -76,6 +91,7 @@ class Dialect:
         function = call["function"]
         try:
             arguments = json.loads(function["arguments"] or "{}")
+            json.dumps(arguments, ensure_ascii=False).encode()  # No tokenizer takes a surrogate.
         except (ValueError, RecursionError):
             arguments = None
         if not isinstance(arguments, dict):
@@ -98,7 +114,9 @@ def learn_dialect(render: Renderer) -> Dialect:
         shows_system=probes.SYSTEM in with_system,
         shows_results=probes.RESULT in with_result,
     )
-    return _learn_reasoning(render, dialect)
+    dialect = _learn_reasoning(render, dialect)
+    takes_all = _try(render, dialect, [probes.ASKS, probes.REASONS_SAYS_AND_CALLS], probes.TOOLS)
+    return replace(dialect, text_beside_reasoned_calls=bool(takes_all))
 
 
 def _try(render: Renderer, dialect: Dialect, messages: list[Message], tools: Tools = None) -> str:

@@ -8,7 +8,6 @@ import jinja2
 from jinja2 import meta, nodes
 
 from ...core.errors import DraftcacheError, UsageError
-from .sandbox import compile_template
 from .spec import TemplateSpec
 
 Written: TypeAlias = dict[str, Any]
@@ -29,19 +28,18 @@ class Refusal(DraftcacheError):
 
 
 class Renderer:
-    def __init__(self, text: str, spec: TemplateSpec, special_tokens: Mapping[str, Any]) -> None:
+    """`usual_tools` are for a template that can't run without some, when it is probed."""
+
+    def __init__(
+        self, text: str, spec: TemplateSpec, special_tokens: Mapping[str, Any], usual_tools: Tools
+    ) -> None:
         if taken := [name for name in _OWN_VARIABLES if name in spec.arguments]:
             raise UsageError(
                 f"--template-arg can't set {taken[0]}.", "It is set from each conversation."
             )
-        try:
-            self._template, self._syntax = compile_template(text)
-        except jinja2.TemplateSyntaxError as error:
-            raise DraftcacheError(
-                f"The chat template is not valid Jinja: {error.message} (line {error.lineno}).",
-                ANOTHER_TEMPLATE,
-            ) from error
-        self.text = text
+        self._template = _compile(text)
+        self._syntax = self._template.environment.parse(text)
+        self.text, self._usual_tools = text, usual_tools
         self._variables = {
             **special_tokens,
             "documents": None,
@@ -75,7 +73,7 @@ class Renderer:
             return self._template.render(
                 self._variables,
                 messages=messages,
-                tools=tools,
+                tools=tools or self._usual_tools,
                 add_generation_prompt=add_generation_prompt,
             )
         except Exception as error:  # A template is a program, and can fail in any way.
@@ -83,6 +81,20 @@ class Renderer:
                 "the template raised an error",
                 f"The chat template raised an error: {str(error).rstrip('.')}.",
             ) from error
+
+
+def _compile(text: str) -> jinja2.Template:
+    # transformers' own sandbox and filters. apply_chat_template would also edit the messages.
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    try:
+        template: jinja2.Template = _compile_jinja_template(text)
+    except jinja2.TemplateSyntaxError as error:
+        raise DraftcacheError(
+            f"The chat template is not valid Jinja: {error.message} (line {error.lineno}).",
+            ANOTHER_TEMPLATE,
+        ) from error
+    return template
 
 
 def _operands(syntax: nodes.Template) -> Iterator[nodes.Node]:

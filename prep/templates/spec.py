@@ -1,6 +1,8 @@
 """All that is needed to build the same prompts again, on any day."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,22 +46,34 @@ def template_spec(
     )
 
 
-def _read(path: Path) -> str:
+def _read(path: Path) -> str | dict[str, str]:
     remedy = "Give --chat-template a file that holds a Jinja chat template."
     try:
-        text = path.expanduser().read_text(encoding="utf-8")
+        text = path.expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise DraftcacheError(f"Could not read the chat template: {error}.", remedy) from error
     if not text.strip():
         raise DraftcacheError(f"{path} is empty.", remedy)
-    return text
+    try:
+        settings = json.loads(text)
+    except ValueError:
+        return text
+    # Run as Jinja, a tokenizer_config.json would wrap every conversation in its own text.
+    match settings:
+        case {"chat_template": str(source)}:
+            return source
+        case {"chat_template": list(entries)}:
+            with suppress(KeyError, TypeError):
+                return {entry["name"]: str(entry["template"]) for entry in entries}
+    raise DraftcacheError(f"{path} is JSON, and holds no chat_template.", remedy)
 
 
 def _stop_token_ids(tokenizer: Tokenizer, model: str, revision: str | None) -> tuple[int, ...]:
-    settings = model_json(model, revision, "generation_config.json")
-    if "eos_token_id" not in settings:
+    listed = model_json(model, revision, "generation_config.json").get("eos_token_id")
+    if listed is None:
         config = model_json(model, revision, "config.json")
-        settings = config.get("text_config", {}) | config
-    listed = settings.get("eos_token_id")
+        places = (config, config.get("text_config") or {})
+        given = (place.get("eos_token_id") for place in places)
+        listed = next((each for each in given if each is not None), None)
     ids = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
     return tuple(dict.fromkeys(i for i in ids if isinstance(i, int) and 0 <= i < len(tokenizer)))

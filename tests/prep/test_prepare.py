@@ -200,6 +200,41 @@ def test_the_models_configs_give_its_context_shape_and_stop_tokens(command, mode
     assert manifest.template.stop_token_ids == (2, 0)
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"eos_token_id": 0, "text_config": None},
+        {"eos_token_id": None, "text_config": {"eos_token_id": 0}},
+    ],
+)
+def test_nulls_in_the_configs_hide_no_stop_token(command, model, out, config):
+    (model / "config.json").write_text(json.dumps(config))
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": None}))
+    run(*command([chat("a", "b")]))
+    assert open_prepared(out).manifest.template.stop_token_ids == (2, 0)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\ufeff!" + tiny.CHATML,
+        json.dumps({"chat_template": "!" + tiny.CHATML}),
+        json.dumps({"chat_template": [{"name": "default", "template": "!" + tiny.CHATML}]}),
+    ],
+    ids=["byte order mark", "config", "config with names"],
+)
+def test_only_the_template_is_taken_from_its_file(command, out, tmp_path, content):
+    (tmp_path / "template").write_text(content, encoding="utf-8")
+    run(*command([chat("a", "b")], "--chat-template", tmp_path / "template"))
+    assert open_prepared(out).manifest.template.text == "!" + tiny.CHATML
+
+
+def test_json_is_never_run_as_a_template(command, tmp_path):
+    (path := tmp_path / "template").write_text(json.dumps({"template": tiny.CHATML}))
+    result = run(*command([chat("a", "b")], "--chat-template", path), status=1)
+    assert "holds no chat_template" in result.stderr
+
+
 def test_without_a_template_only_tokenized_rows_will_do(command, model, out):
     (model / "chat_template.jinja").unlink()
     assert "--chat-template" in run(*command([chat("a", "b")]), status=1).stderr
@@ -266,6 +301,18 @@ def test_other_inputs_are_refused_by_name(command, model, out, changed):
     run(*command(rows, *flags, "--overwrite"))
     assert files_in(out) != before
     assert (out / "notes.txt").read_text() == "mine"
+
+
+def test_a_model_that_moved_is_followed_and_one_beside_it_is_not(command, model, out, tmp_path):
+    arguments = command([chat("a", "b")])
+    run(*arguments)
+    before, moved = open_prepared(out).fingerprint, shutil.copytree(model, tmp_path / "moved")
+    assert "other inputs: model" in run(*arguments, "--model", moved, status=1).stderr
+    shutil.rmtree(model)
+    assert "max_length" in run(*arguments, "--model", moved, "--max-length", 99, status=1).stderr
+    assert "up to date" in run(*arguments, "--model", moved).stderr
+    after = open_prepared(out)
+    assert (after.manifest.model, after.fingerprint) == (str(moved), before)
 
 
 def test_prepared_data_is_a_source_but_never_for_its_own_folder(command, model, out, tmp_path):

@@ -1,4 +1,4 @@
-"""prepared_v1 was written by the first release. Every later one must read it; never remake it."""
+"""version1 was written by the first release. Every later one must read it; never remake it."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from draftcache.prep.templates.chat import ChatTemplate
 from draftcache.prep.tokenizer import tokenizer_from_files
 from support.commands import run, summary
 
-V1 = Path(__file__).with_name("prepared_v1")
+V1 = Path(__file__).with_name("version1")
 FIRST_IDS = [1, 321, 201, 89, 74, 91, 2, 201, 1, 371, 201, 318, 338, 2]
 
 

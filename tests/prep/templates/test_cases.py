@@ -176,15 +176,57 @@ def test_arguments_are_encoded_once(mask, name):
 @pytest.mark.parametrize(
     ("name", "answer", "message"),
     [
-        ("smollm2", probes.CALLS, "omits tool calls"),
+        ("smollm2", probes.CALLS, "omits tool calls.* --chat-template FILE.* without these rows"),
         ("gptoss", probes.CALLS_TWICE, "one tool call an answer"),
         ("qwen3_coder", call("{broken"), "not a JSON object"),
         ("qwen3_coder", call("[1]"), "not a JSON object"),
+        ("qwen2_5", call(r'{"word": "\ud800"}'), "not a JSON object"),
     ],
 )
 def test_a_call_that_cannot_be_shown_is_refused(mask, name, answer, message):
     with pytest.raises(Refusal, match=message):
         mask(name, [user("why"), answer], probes.TOOLS)
+
+
+def test_a_call_that_is_in_no_sample_refuses_nothing(mask):
+    unweighted = msgspec.structs.replace(probes.CALLS, weight=0)
+    assert answers(mask("smollm2", [*CHAT[:3], unweighted, probes.RETURNS])) == [f"rain{END}"]
+
+
+def test_text_gives_way_where_a_call_can_have_text_or_reasoning(mask):
+    result = mask("gptoss", [user("why"), probes.REASONS_SAYS_AND_CALLS], probes.TOOLS)
+    assert result[0] == mask("gptoss", [user("why"), probes.REASONS_AND_CALLS], probes.TOOLS)[0]
+    assert probes.REASONING in answers(result)[0]
+    assert result[2] == {turns.TEXT_CHANGED}
+
+
+@pytest.mark.parametrize(("name", "dropped"), [("gptoss", True), ("qwen2_5", False)])
+def test_a_later_system_message_is_counted_if_it_is_dropped(mask, name, dropped):
+    repairs = mask(name, [*CHAT[:2], probes.INSTRUCTS, *CHAT[2:]])[2]
+    assert (chat.SYSTEM_DROPPED in repairs) == dropped
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v10"])
+def test_results_without_ids_answer_the_calls_in_order(mask, name):
+    first, second = probes.CALLS_TWICE.tool_calls
+    second = second | {"function": second["function"] | {"name": "other"}}
+    opening = [user("why"), assistant("", tool_calls=[first, second])]
+    bare = [Message("tool", text) for text in "ab"]
+    linked = [
+        Message("tool", "a", tool_call_id=first["id"]),
+        Message("tool", "b", tool_call_id=second["id"]),
+    ]
+    found, expected = (
+        mask(name, [*opening, *results, assistant("rain")], probes.TOOLS)
+        for results in (bare, linked)
+    )
+    assert found == expected
+    assert "response:other" in found[0][-1][0]
+
+
+def test_a_result_is_named_after_a_call_that_has_no_id(mask):
+    messages = [user("why"), call("{}"), Message("tool", "wet"), assistant("rain")]
+    assert '<tool_output name="look_up">' in mask("muse_spark", messages, probes.TOOLS)[0][-1][0]
 
 
 def test_a_call_that_goes_missing_beside_text_is_refused(mask):
@@ -275,6 +317,7 @@ def test_a_prompt_that_merges_with_every_answer_splits_nothing(mask):
     )
     result = mask(text, [user("why"), assistant("river"), user("how"), assistant("cold")])
     assert (answers(result), result[1]) == (["river</s>", "cold</s>"], 1)
+    assert result[2] == {chat.EDGES_KEPT}
 
 
 def test_tokens_that_swallow_spaces_get_the_tokenizers_own_ids():
@@ -292,9 +335,22 @@ def test_the_clock_is_fixed(mask):
 
 
 def test_a_second_template_serves_conversations_with_tools(tokenizer):
-    template = chat.ChatTemplate(tokenizer, TemplateSpec(text=CHATML, tool_text="T" + CHATML))
+    needs_tools = "{% for tool in tools %}T{% endfor %}" + CHATML  # As Hermes 3's does.
+    template = chat.ChatTemplate(tokenizer, TemplateSpec(text=CHATML, tool_text=needs_tools))
+    samples, _ = template.samples(CHAT, probes.TOOLS * 2)
+    assert [(prompt[:3], text) for prompt, text in turns_of(samples, tokenizer)] == [
+        ("TT<", f"rain{END}"),
+        ("TT<", f"cold{END}"),
+    ]
     assert tokenizer.decode(template.prompt_ids(CHAT[:1], probes.TOOLS)).startswith("T<|im")
     assert tokenizer.decode(template.prompt_ids(CHAT[:1])).startswith("<|im")
+
+
+def test_an_unusable_second_template_costs_only_the_rows_with_tools(tokenizer):
+    template = chat.ChatTemplate(tokenizer, TemplateSpec(text=CHATML, tool_text="{{ tools }}"))
+    assert len(template.samples(CHAT)[0]) == 1
+    with pytest.raises(Refusal, match="does not write a question"):
+        template.samples(CHAT, probes.TOOLS)
 
 
 @pytest.mark.parametrize(

@@ -2,21 +2,33 @@
 
 # ruff: noqa: RUF001 (DeepSeek spells its tokens with full-width bars)
 
+import copy
 import json
 import re
 from datetime import datetime
 from fnmatch import fnmatch
+from functools import cache
 
 import msgspec
 import pytest
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 from transformers.utils import chat_template_utils
 
 from draftcache.prep.conversation import Message
+from draftcache.prep.templates.chat import EDGES_KEPT
 from draftcache.prep.templates.rendering import Refusal
 from draftcache.prep.templates.turns import NO_REASONING, REASONING_DROPPED, TEXT_CHANGED
 from support.corpora import SMOLLM
-from support.masks import TRL_TEMPLATES, assistant, chat_template, trl_template, turns_of, user
+from support.masks import (
+    TRL_TEMPLATES,
+    assistant,
+    chat_template,
+    runs,
+    trl_template,
+    turns_of,
+    user,
+)
 
 ALL = sorted(path.stem for path in TRL_TEMPLATES.glob("*.jinja"))
 STOCK = [name for name in ALL if not name.endswith("_training")]
@@ -110,11 +122,19 @@ def is_in(name, patterns):
     return any(fnmatch(name, pattern) for pattern in patterns.split())
 
 
-@pytest.fixture(scope="module")
-def tokenizer():
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM, bos_token="<s>", eos_token=EOS)
-    tokens = {token for name in STOCK for token in SPECIAL_TOKEN.findall(trl_template(name))}
-    tokenizer.add_tokens(sorted(tokens), special_tokens=True)
+@cache
+def smollm_tokenizer():
+    return AutoTokenizer.from_pretrained(SMOLLM, bos_token="<s>", eos_token=EOS)
+
+
+def tokenizer_with(special_tokens):
+    """The copies share SmolLM2's merges, which are slow to load."""
+    original = smollm_tokenizer().backend_tokenizer
+    backend = Tokenizer(original.model)
+    backend.pre_tokenizer, backend.decoder = original.pre_tokenizer, original.decoder
+    backend.add_tokens([token for _, token in sorted(original.get_added_tokens_decoder().items())])
+    tokenizer = copy.deepcopy(smollm_tokenizer(), {id(original): backend})
+    backend.add_special_tokens(sorted(special_tokens))
     return tokenizer
 
 
@@ -131,10 +151,12 @@ def fixed_clock(monkeypatch):
 class Oracle:
     """Asks transformers for two renders an answer, and subtracts one from the other."""
 
-    def __init__(self, name, tokenizer, **arguments):
-        self.name, self.tokenizer, self.arguments = name, tokenizer, arguments
+    def __init__(self, name, **arguments):
+        self.name, self.arguments = name, arguments
         self.stops = next(stops for names, stops in STOPS.items() if is_in(name, names))
-        self.product = chat_template(tokenizer, trl_template(name), self.stops, **arguments)
+        tokens = {*SPECIAL_TOKEN.findall(trl_template(name)), *self.stops}
+        self.tokenizer = tokenizer_with(tokens)
+        self.product = chat_template(self.tokenizer, trl_template(name), self.stops, **arguments)
 
     def write(self, message):
         written = msgspec.to_builtins(message)
@@ -198,9 +220,10 @@ class Oracle:
         assert len(samples) == len(ends_of_branches)
         for sample in samples:
             assert sample.loss_mask[-1]
-            first_prompt = sample.input_ids[: sample.loss_mask.index(1)]
-            text = self.tokenizer.decode(first_prompt)
-            assert first_prompt == self.tokenizer.encode(text, add_special_tokens=False)
+            starts = [start for start, _ in runs(sample.loss_mask)]
+            for start in starts[:1] if EDGES_KEPT in repairs else starts:
+                text = self.tokenizer.decode(prompt := sample.input_ids[:start])
+                assert prompt == self.tokenizer.encode(text, add_special_tokens=False)
         return repairs
 
 
@@ -211,12 +234,20 @@ def call_start(text):
 
 
 @pytest.fixture(scope="module", params=STOCK)
-def oracle(request, tokenizer):
-    return Oracle(request.param, tokenizer)
+def oracle(request):
+    return Oracle(request.param)
 
 
 def test_trl_still_ships_its_templates():
     assert len(STOCK) >= 108
+
+
+def test_each_template_has_its_own_tokens_and_no_others():
+    qwen, gemma = (Oracle(name).tokenizer for name in ("qwen3", "gemma3"))
+    assert [len(each.tokenize("<think>")) == 1 for each in (qwen, gemma)] == [True, False]
+    assert [len(each.tokenize("<end_of_turn>")) == 1 for each in (qwen, gemma)] == [False, True]
+    text = PLAIN[3].content + EOS
+    assert qwen.encode(text) == smollm_tokenizer().encode(text)
 
 
 def test_plain_chat(oracle):
@@ -289,12 +320,12 @@ def test_the_terminator_is_found_without_a_generation_config(oracle):
 
 @pytest.mark.parametrize("thinking", [False, True])
 @pytest.mark.parametrize("name", SWITCHABLE)
-def test_thinking_switched_by_an_argument(name, thinking, tokenizer):
-    oracle = Oracle(name, tokenizer, enable_thinking=thinking, thinking=thinking)
+def test_thinking_switched_by_an_argument(name, thinking):
+    oracle = Oracle(name, enable_thinking=thinking, thinking=thinking)
     oracle.check(PLAIN)
     oracle.check(WITH_TOOLS, TOOLS)
     samples, repairs = oracle.product.samples(WITH_REASONING)
-    answers = "".join(answer for _, answer in turns_of(samples, tokenizer))
+    answers = "".join(answer for _, answer in turns_of(samples, oracle.tokenizer))
     assert (answers.count("Two pairs."), answers.count("Two triples.")) == (thinking, thinking)
     assert (REASONING_DROPPED in repairs) != thinking
     if not thinking:
@@ -334,6 +365,7 @@ def test_against_the_tagged_twin(oracle):
 
 def test_an_agent_run_with_text_and_reasoning_beside_its_calls(oracle):
     first, first_result = calls("Oslo", 1, reasoning_content="Ask first.")
+    first = msgspec.structs.replace(first, content="Wait.")
     second, second_result = calls("Lima", 2)
     second = msgspec.structs.replace(second, content="One more.")
     last = assistant("Both wet.", reasoning_content="Sum up.")
@@ -348,6 +380,7 @@ def test_an_agent_run_with_text_and_reasoning_beside_its_calls(oracle):
     assert len(turns) == 4
     assert not re.search(r"Rain in|Two cities|Be brief|2 \+ 2", supervised)
     assert [supervised.count(text) for text in ("Oslo", "Lima", "Both wet.", "It is 4.")] == [1] * 4
-    assert supervised.count("One more.") == (TEXT_CHANGED not in repairs)
+    texts = [supervised.count("Wait."), supervised.count("One more.")]
+    assert sum(texts) < 2 if TEXT_CHANGED in repairs else texts == [1, 1]
     reasonings = supervised.count("Ask first.") + supervised.count("Sum up.")
     assert reasonings < 2 if REASONING_DROPPED in repairs else reasonings == 2

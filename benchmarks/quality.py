@@ -13,11 +13,6 @@ from pathlib import Path
 
 from draftcache.cache import open_cache
 from draftcache.core.store import Store
-from draftcache.prep import SelectOptions
-from draftcache.prep.stream import open_selection
-from draftcache.prep.templates.chat import ChatTemplate
-from draftcache.prep.tokenizer import tokenizer_from_files
-from draftcache.train.prompts import held_out_dialogues, source_dialogues
 from draftcache.train.saved import Run
 
 from .harness import (
@@ -135,7 +130,7 @@ def replayed(name):
 
 
 def prompt_file(prompts):
-    """First turns alone, so that vLLM can be asked the very same."""
+    """The first turns of a few rows, spread evenly through the file and so over its categories."""
     path = HERE / f"{prompts}.jsonl"
     rows = [
         json.loads(line) for line in corpus(f"prompts/{prompts}.jsonl").read_text().splitlines()
@@ -153,25 +148,14 @@ def evaluated(name, prompts):
     return draftcache("eval", HERE / name, *which, "--max-new-tokens", NEW_TOKENS).result
 
 
-def prompt_ids(prompts):
-    run, asked = Run(Store(HERE / "eagle3")), []
-    if prompts == "held-out":
-        dialogues = held_out_dialogues(run.held_out()[: PROMPT_SETS[prompts]])
-    else:
-        tokenizer = tokenizer_from_files(run.verifier_files())
-        rows = open_selection(HERE / f"{prompts}.jsonl", SelectOptions())
-        dialogues = source_dialogues(
-            rows, ChatTemplate(tokenizer, run.manifest.template), tokenizer
-        )
-    for dialogue in dialogues:
-        dialogue.hold(lambda prompt: asked.append(prompt) or [])
-    return asked
-
-
 @kept
-def served(prompts):
-    exports, ids = [HERE / f"{name}-hf" for name in SERVED], HERE / f"{prompts}-ids.json"
-    ids.write_text(json.dumps(prompt_ids(prompts)))
+def served():
+    """vLLM's own count, on the held-out prompts that `eval` was asked."""
+    samples = Run(Store(HERE / "eagle3")).held_out()[: PROMPT_SETS["held-out"]]
+    ids, exports = HERE / "held-out-ids.json", [HERE / f"{name}-hf" for name in SERVED]
+    ids.write_text(json.dumps([s.input_ids[:start] for s in samples for start in s.answer_starts]))
+    for name, export in zip(SERVED, exports, strict=True):
+        draftcache("export", HERE / name, "--format", "hf", "--out", export)
     script = (VLLM_PYTHON, PEERS / "vllm_acceptance.py", SMOLLM, ids, *exports)
     results = measure(*script, "--max-new-tokens", NEW_TOKENS).result
     return {name: each["acceptance_length"] for name, each in zip(SERVED, results, strict=True)}
@@ -184,10 +168,8 @@ def measure_all():
     with ThreadPoolExecutor(os.cpu_count()) as cores:
         list(cores.map(trained, RUNS))
         own_answers()
-        for name in SERVED:
-            draftcache("export", HERE / name, "--format", "hf", "--out", HERE / f"{name}-hf")
         jobs = [cores.submit(evaluated, name, each) for name in SERVED for each in PROMPT_SETS]
-        jobs += [cores.submit(served, prompts) for prompts in PROMPT_SETS]
+        jobs.append(cores.submit(served))
         jobs += [cores.submit(trained_by_speculators, name) for name in SPECULATORS]
         for job in jobs:
             job.result()
@@ -207,7 +189,7 @@ def report_all():
             target = 1.5 if (name, prompts) == ("eagle3", "held-out") else None
             label = f"{name}, {prompts}, {ours['generated_tokens']:,} tokens"
             report(f"{label}: eval", ours["acceptance_length"], at_least=target)
-            report(f"{label}: vLLM", served(prompts)[name])
+        report(f"{name}, held-out: vLLM", served()[name])
 
     heading(f"Replayed on {own_answers()['supervised_tokens']:,} held-out tokens of the verifier's")
     for name in RUNS:

@@ -2,7 +2,6 @@ from .exports.exporting import CacheExport as CacheExport
 from .exports.exporting import export_cache as export_cache
 from .exports.options import CacheExportOptions as CacheExportOptions
 from .extraction import extract as extract
-from .inspection import CacheReport as CacheReport
 from .inspection import inspect_cache as inspect_cache
 from .options import ExtractOptions as ExtractOptions
 from .options import RecodeOptions as RecodeOptions

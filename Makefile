@@ -21,7 +21,7 @@ remember = $(if $(filter --dry-run --help,$(call args,$(1))),,\
 
 .NOTPARALLEL:
 .PHONY: help install demo prepare extract train eval reproduce test check test-interop \
-	bench bench-gpu bench-quality
+	test-gpu bench bench-gpu bench-quality
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-14s %s\n", $$1, $$2}' Makefile
@@ -51,7 +51,7 @@ reproduce: $(INSTALLED) ## Rebuild the selection that RECIPE pins
 	$(DRAFTCACHE) reproduce $(RECIPE) --out $(OUT)/$(basename $(notdir $(RECIPE))).jsonl $(ARGS)
 
 test: $(INSTALLED) ## The quick tests
-	$(BIN)/pytest -q -n auto --dist loadfile --ignore tests/interop $(ARGS)
+	$(BIN)/pytest -q -n auto --dist loadfile --ignore tests/interop --ignore tests/gpu $(ARGS)
 
 check: $(INSTALLED) ## Lint, format, types and layers
 	$(BIN)/ruff check .
@@ -63,6 +63,9 @@ check: $(INSTALLED) ## Lint, format, types and layers
 
 test-interop: $(INSTALLED) $(PEERS) .venv-seaweedfs/.installed ## Slow tests against other programs
 	$(BIN)/pytest -q -n 2 --dist loadfile tests/interop $(ARGS)
+
+test-gpu: $(INSTALLED) ## The tests that need a GPU
+	DRAFTCACHE_TEST_GPU=1 $(BIN)/pytest -q tests/gpu $(ARGS)
 
 BENCH ?= select prepare cache extract train
 bench: $(INSTALLED) $(PEERS) ## Speed and size beside the peers; BENCH picks stages

@@ -1,4 +1,4 @@
-"""One real run: SmolLM2-135M-Instruct on all of mtbench101, from chats to acceptance lengths.
+"""One real run: SmolLM2-135M-Instruct on half of mtbench101, from chats to acceptance lengths.
 
 Each step's result is kept under out/bench/quality, so a run that was stopped goes on from there.
 Delete that folder to measure afresh.
@@ -27,10 +27,13 @@ from .harness import (
     report,
 )
 from .replay import acceptance_length
+from .train import PRECISION
 
 HERE = WORK / "quality"
 PEERS = Path(__file__).parent / "peers"
-CHATS = "conversations/mtbench101.jsonl"
+SOURCE = "conversations/mtbench101.jsonl"
+CHATS = HERE / "chats.jsonl"
+EVERY = 2  # Rows are sorted by task, so every other one keeps them all.
 NEW_TOKENS = 128
 
 SMALL_DFLASH = "--set num_hidden_layers=2 --set block_size=8 --set max_anchors=256"
@@ -64,7 +67,9 @@ def kept(step):
 
 @kept
 def caches():
-    prepared = draftcache("prepare", corpus(CHATS), "--model", SMOLLM, "--out", HERE / "prepared")
+    HERE.mkdir(parents=True, exist_ok=True)
+    CHATS.write_text("".join(corpus(SOURCE).read_text().splitlines(keepends=True)[::EVERY]))
+    prepared = draftcache("prepare", CHATS, "--model", SMOLLM, "--out", HERE / "prepared")
     draftcache("extract", HERE / "prepared", "--out", HERE / "raw", threads=os.cpu_count())
     draftcache("recode", HERE / "raw", "--codec", "q4", "--out", HERE / "q4")
     return prepared.result
@@ -80,7 +85,7 @@ def trained(name):
 def held_out_rows():
     """Their numbers in the source, and so in the cache, since each row became one sample."""
     ids = {sample.id for sample in Run(Store(HERE / "raw-seed0")).held_out()}
-    rows = [json.loads(line) for line in corpus(CHATS).read_text().splitlines()]
+    rows = [json.loads(line) for line in CHATS.read_text().splitlines()]
     assert len(rows) == len(open_cache(HERE / "raw"))
     return [number for number, row in enumerate(rows) if row["id"] in ids]
 
@@ -94,13 +99,8 @@ def trained_by_speculators(name):
     )
     (export / "held-out.json").write_text(json.dumps(held_out_rows()))
     return measure(
-        *(
-            PEERS_PYTHON,
-            PEERS / "speculators_train.py",
-            export,
-            "--total-seq-len",
-            SPECULATORS_BATCH,
-        ),
+        *(PEERS_PYTHON, PEERS / "speculators_train.py", export),
+        *("--total-seq-len", SPECULATORS_BATCH, "--hidden-states-dtype", PRECISION),
         *("--cpu-seconds", trained("raw-seed0")["cpu_seconds"]),
         *("--held-out", export / "held-out.json", "--out", HERE / name),
     ).result
@@ -113,7 +113,7 @@ def own_answers():
     folder.mkdir(exist_ok=True)
     (folder / "rows.txt").write_text("".join(f"{row}\n" for row in held_out_rows()))
     draftcache(
-        *("regenerate", corpus(CHATS), "--mapping", folder / "rows.txt", "--model", SMOLLM),
+        *("regenerate", CHATS, "--mapping", folder / "rows.txt", "--model", SMOLLM),
         *("--max-new-tokens", NEW_TOKENS, "--out", folder / "chats.jsonl"),
     )
     prepared = draftcache(

@@ -32,9 +32,8 @@ VOCABULARY = {"eagle3": 8192, "dflash": 49_152}
 BATCH_TOKENS = 1024  # speculators' EAGLE-3 is slower at both half and twice this.
 ANCHORS_A_SAMPLE = 32
 
-# Both default to Muon, but torch's is always in bfloat16, which other CPUs only emulate.
-NATIVE = has_native_bfloat16(torch.device("cpu"))
-PRECISION, OPTIMIZER = ("bfloat16", "muon") if NATIVE else ("float32", "adamw")
+PRECISION = "bfloat16" if has_native_bfloat16(torch.device("cpu")) else "float32"
+OPTIMIZER = "muon"  # Each side's default.
 
 
 def build_inputs(drafter):

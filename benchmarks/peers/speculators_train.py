@@ -9,8 +9,10 @@ import argparse
 import itertools
 import json
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -109,8 +111,11 @@ class Learner:
         self.model.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-        for optimizer in self.optimizers:
-            optimizer.step()
+        # torch's Muon always casts to bfloat16. Where a CPU only emulates that, it is spared.
+        in_float32 = mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone)
+        with nullcontext() if self.in_bfloat16 else in_float32:
+            for optimizer in self.optimizers:
+                optimizer.step()
         return loss.item()
 
 

@@ -15,7 +15,13 @@ PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 # Flags of other programs that the prose mentions.
-FOREIGN = {"--disable-usage-stats", "--speculative-draft-window-size", "--tiny"}
+FOREIGN = {
+    "--disable-usage-stats",
+    "--speculative-draft-window-size",
+    "--tiny",
+    "--on-missing",
+    "--enable-auto-tool-choice",
+}
 
 
 def command_named(name):

@@ -65,10 +65,11 @@ def test_a_verifier_that_cannot_roll_back_is_refused(tmp_path):
 
 def test_an_answer_ends_at_a_stop_token_inside_a_draft(llama):
     expected = generated(llama, 12)
-    speculator = Speculator(
-        Verifier(llama, TAPS), Scripted(expected, [3]), Greedy(), 3, expected[2:3]
-    )
-    assert speculator.answer(PROMPT, 12).tokens == expected[:3]
+    followed_by_a_draft = (1, 2, 5, 6, 9, 10)
+    last = max(at for at in followed_by_a_draft if expected[at] not in expected[:at])
+    drafter = Scripted(expected, [3])
+    speculator = Speculator(Verifier(llama, TAPS), drafter, Greedy(), 3, [expected[last]])
+    assert speculator.answer(PROMPT, 12).tokens == expected[: last + 1]
 
 
 @pytest.mark.parametrize("name", DRAFTERS)

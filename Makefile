@@ -30,7 +30,8 @@ help: ## List these targets
 install: $(INSTALLED) ## Set up .venv
 
 demo: ## Run every stage on the bundled sample
-	@$(MAKE) --no-print-directory eval OUT=out/demo ARGS="--max-new-tokens 64"
+	@$(MAKE) --no-print-directory eval OUT=out/demo \
+		TRAIN_ARGS="--epochs 1" ARGS="--max-new-tokens 64"
 
 prepare: $(INSTALLED) ## DATA to token ids and loss masks, in OUT/prepared
 	$(DRAFTCACHE) prepare $(DATA) --model $(MODEL) --out $(OUT)/prepared $(call args,PREPARE)

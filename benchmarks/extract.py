@@ -11,6 +11,7 @@ from . import harness
 
 WORK = harness.WORK / "extract"
 CONVERSATIONS = 40
+EMULATED_EVERY = 8  # Emulated bfloat16 is so slow that the plain loop gets only some of them.
 LAYERS = (2, 15, 27)
 VLLM_ARGUMENTS = {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}
 # The engine itself keeps vLLM's address on loopback, and its usage statistics off.
@@ -68,9 +69,11 @@ def _side_by_side():
         rate = max(rate, matrix_rate(dtype))
         samples = [sample.input_ids for sample in open_cache(WORK / "cache")]
         model = transformers.AutoModelForCausalLM.from_pretrained(harness.SMOLLM, dtype=theirs)
+        timed = samples if model.dtype == dtype else samples[::EMULATED_EVERY]
         started = _cpu_seconds()
-        plain_loop(model, samples, LAYERS, WORK / "plain")
-        runs[name] = {"ours": seconds, "plain": _cpu_seconds() - started, "matrix_rate": rate}
+        plain_loop(model, timed, LAYERS, WORK / "plain")
+        plain = (_cpu_seconds() - started) * summary.tokens / sum(map(len, timed))
+        runs[name] = {"ours": seconds, "plain": plain, "matrix_rate": rate}
     return {
         "runs": runs,
         "tokens": summary.tokens,

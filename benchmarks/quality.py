@@ -34,15 +34,15 @@ PEERS = Path(__file__).parent / "peers"
 SOURCE = "conversations/mtbench101.jsonl"
 CHATS = HERE / "chats.jsonl"
 EVERY = 2  # Rows are sorted by task, so every other one keeps them all.
-NEW_TOKENS = 128
+NEW_TOKENS = 64
 
 SMALL_DFLASH = "--set num_hidden_layers=2 --set block_size=8 --set max_anchors=256"
 RUNS = {
-    "eagle3": ("raw", "--epochs 2"),
-    "dflash": ("raw", f"--drafter dflash {SMALL_DFLASH} --draft-vocab 8192 --max-steps 100"),
-    "raw-seed0": ("raw", "--max-steps 100 --seed 0"),
-    "q4-seed0": ("q4", "--max-steps 100 --seed 0"),
-    "raw-seed1": ("raw", "--max-steps 100 --seed 1"),
+    "eagle3": ("raw", "--epochs 1"),
+    "dflash": ("raw", f"--drafter dflash {SMALL_DFLASH} --draft-vocab 8192 --epochs 1"),
+    "raw-seed0": ("raw", "--max-steps 30 --seed 0"),
+    "q4-seed0": ("q4", "--max-steps 30 --seed 0"),
+    "raw-seed1": ("raw", "--max-steps 30 --seed 1"),
 }
 SERVED = ("eagle3", "dflash")
 # By draft vocabulary: its own default, and ours. Each gets the CPU time of the run raw-seed0.

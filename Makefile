@@ -31,7 +31,7 @@ install: $(INSTALLED) ## Set up .venv
 
 demo: ## Run every stage on the bundled sample
 	@$(MAKE) --no-print-directory eval OUT=out/demo \
-		TRAIN_ARGS="--epochs 1" ARGS="--max-new-tokens 64"
+		TRAIN_ARGS="--epochs 1" ARGS="--limit 4 --max-new-tokens 64"
 
 prepare: $(INSTALLED) ## DATA to token ids and loss masks, in OUT/prepared
 	$(DRAFTCACHE) prepare $(DATA) --model $(MODEL) --out $(OUT)/prepared $(call args,PREPARE)

@@ -20,14 +20,16 @@ remember = $(if $(filter --dry-run --help,$(call args,$(1))),,\
 	@printf '%s\n' $(call setting,$(1)_ARGS,$(call args,$(1))) $(2) > $(OUT)/.$@.mk)
 
 .NOTPARALLEL:
-.PHONY: help install demo prepare extract train eval reproduce test check test-interop \
-	test-gpu bench bench-gpu bench-quality
+.PHONY: help install install-interop demo prepare extract train eval reproduce test check \
+	test-interop test-gpu bench bench-gpu bench-quality
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-14s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s %s\n", $$1, $$2}' Makefile
 	@echo 'Variables: MODEL, DATA, OUT, and ARGS for the target that you name.'
 
 install: $(INSTALLED) ## Set up .venv
+
+install-interop: $(PEERS) .venv-seaweedfs/.installed ## Set up what test-interop runs against
 
 demo: ## Run every stage on the bundled sample
 	@$(MAKE) --no-print-directory eval OUT=out/demo \
@@ -62,7 +64,7 @@ check: $(INSTALLED) ## Lint, format, types and layers
 	cd build/typing && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p draftcache
 	$(BIN)/lint-imports
 
-test-interop: $(INSTALLED) $(PEERS) .venv-seaweedfs/.installed ## Slow tests against other programs
+test-interop: $(INSTALLED) install-interop ## Slow tests against other programs
 	$(BIN)/pytest -q -n 2 --dist loadfile tests/interop $(ARGS)
 
 test-gpu: $(INSTALLED) ## The tests that need a GPU

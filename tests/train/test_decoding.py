@@ -64,7 +64,7 @@ def test_a_verifier_that_cannot_roll_back_is_refused(tmp_path):
 
 
 def test_an_answer_ends_at_a_stop_token_inside_a_draft(llama):
-    expected = generated(llama, 12)
+    expected = generated(llama, 16)
     followed_by_a_draft = (1, 2, 5, 6, 9, 10)
     last = max(at for at in followed_by_a_draft if expected[at] not in expected[:at])
     drafter = Scripted(expected, [3])

@@ -1,10 +1,12 @@
 """Rows of parquet and Arrow files, as JSON values."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -14,11 +16,13 @@ from numpy.typing import NDArray
 
 from ..rows import MAX_ROW_BYTES, TOO_LARGE, Data, Fault
 
-Item = TypeVar("Item")
 Indices = NDArray[np.int64]
 Columns = Callable[[list[str]], list[str]]  # Chooses among a table's columns, by name.
 Batches = Iterator[tuple[int, pa.RecordBatch]]  # Each with the index of its first row.
+Pick = tuple[Indices, pa.RecordBatch]  # Some rows, with their indices.
 _BATCH_BYTES = 2**21
+_READERS = 4
+_BYTES_A_READER = 2**23
 
 
 def count_rows(path: Path, kind: str) -> int:
@@ -32,33 +36,45 @@ def table_rows(
 ) -> Iterator[tuple[int, Data]]:
     """Each row with its index; or just those at the sorted indices `wanted`."""
     if kind == "parquet":
-        batches = _parquet_batches(path, columns, wanted)
+        parts = _row_groups(path, columns, wanted)
     else:
-        batches = (
-            (start, batch.select(columns(batch.schema.names)))
-            for start, batch in _arrow_batches(path)
-        )
+        parts = iter([_arrow_columns(path, columns)])
     if wanted is None:
-        for start, batch in batches:
+        for start, batch in chain.from_iterable(parts):
             yield from enumerate(_rows(batch), start)
     else:
-        for indices, batch in _read_ahead(_picked(batches, wanted)):
+        for indices, batch in _read_ahead(_picked(part, wanted) for part in parts):
             yield from zip(indices.tolist(), _rows(batch), strict=True)
 
 
-def _picked(batches: Batches, wanted: Indices) -> Iterator[tuple[Indices, pa.RecordBatch]]:
+def _picked(batches: Batches, wanted: Indices) -> Iterator[Pick]:
     for start, batch in batches:
         if len(indices := _between(wanted, start, start + len(batch))):
             yield indices, _take(batch, indices - start)
 
 
-def _read_ahead(items: Iterator[Item]) -> Iterator[Item]:
-    """Picking rows is mostly decompression, which a second thread can do in the meantime."""
-    with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(next, items, None)
-        while item := coming.result():
-            coming = reader.submit(next, items, None)
-            yield item
+def _read_ahead(parts: Iterator[Iterator[Pick]]) -> Iterator[Pick]:
+    """Picking rows is mostly decompression, which other threads can do in the meantime."""
+    with ThreadPoolExecutor(_READERS) as readers:
+        coming = deque(readers.submit(_some_of, part) for part in islice(parts, _READERS))
+        while coming:
+            picks, rest = coming.popleft().result()
+            if rest:
+                coming.appendleft(readers.submit(_some_of, rest))
+            else:
+                coming.extend(readers.submit(_some_of, part) for part in islice(parts, 1))
+            yield from picks
+
+
+def _some_of(part: Iterator[Pick]) -> tuple[list[Pick], Iterator[Pick] | None]:
+    """As much as one reader may hold, and the rest unless the part has ended."""
+    picks, size = [], 0
+    for indices, batch in part:
+        picks.append((indices, batch))
+        size += batch.get_total_buffer_size()
+        if size >= _BYTES_A_READER:
+            return picks, part
+    return picks, None
 
 
 def _between(indices: Indices, start: int, stop: int) -> Indices:
@@ -74,20 +90,30 @@ def _take(batch: pa.RecordBatch, indices: Indices) -> pa.RecordBatch:
         return pa.concat_batches([batch.slice(index, 1) for index in indices.tolist()])
 
 
-def _parquet_batches(path: Path, columns: Columns, wanted: Indices | None) -> Batches:
+def _row_groups(path: Path, columns: Columns, wanted: Indices | None) -> Iterator[Batches]:
+    with pq.ParquetFile(path) as file:
+        names, footer, stop = columns(file.schema_arrow.names), file.metadata, 0
+    for number in range(footer.num_row_groups):
+        start, stop = stop, stop + footer.row_group(number).num_rows
+        if wanted is None or len(_between(wanted, start, stop)):
+            yield _row_group(path, footer, number, names, start)
+
+
+def _row_group(
+    path: Path, footer: pq.FileMetaData, number: int, names: list[str], start: int
+) -> Batches:
+    group = footer.row_group(number)
+    size = min(max(_BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), 1024)
     # Buffered reads keep memory flat even where the whole file is one row group.
-    with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-        names, stop = columns(file.schema_arrow.names), 0
-        for number in range(file.num_row_groups):
-            group = file.metadata.row_group(number)
-            start, stop = stop, stop + group.num_rows
-            if wanted is not None and not len(_between(wanted, start, stop)):
-                continue
-            size = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
-            size = min(max(size, 1), 1024)
-            for batch in file.iter_batches(size, [number], names, use_threads=False):
-                yield start, batch
-                start += len(batch)
+    with pq.ParquetFile(path, metadata=footer, buffer_size=2**20, pre_buffer=False) as file:
+        for batch in file.iter_batches(size, [number], names, use_threads=False):
+            yield start, batch
+            start += len(batch)
+
+
+def _arrow_columns(path: Path, columns: Columns) -> Batches:
+    for start, batch in _arrow_batches(path):
+        yield start, batch.select(columns(batch.schema.names))
 
 
 def _arrow_batches(path: Path) -> Batches:

@@ -190,6 +190,15 @@ def test_rows_are_picked_from_what_polars_writes(writer, tmp_path):
     assert screened(tmp_path / "a", mapping=mapping) == chats(3, 4) + chats(0, 1)
 
 
+def test_row_groups_that_are_read_side_by_side_and_in_pieces_keep_their_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr("draftcache.prep.sources.tables._BATCH_BYTES", 200)
+    monkeypatch.setattr("draftcache.prep.sources.tables._BYTES_A_READER", 1)
+    rows, picked = chats(0, 200), [n for n in range(199, 0, -1) if n % 3 and not 40 <= n < 80]
+    source = write(tmp_path / "a", parquet(rows, row_group_size=20))
+    mapping = write(tmp_path / "rows.txt", "".join(f"{n}\n" for n in picked))
+    assert screened(source, mapping=mapping) == [rows[n] for n in picked]
+
+
 def test_what_is_not_a_source_is_named(tmp_path):
     (tmp_path / "empty").mkdir()
     os.mkfifo(tmp_path / "pipe")

@@ -96,16 +96,28 @@ def with_mapping(scratch):
     report("select: peak memory", cost.peak_bytes / 1e9, "GB", at_most=1.5)
 
 
+def typical_cost(rows, source, out):
+    """The median of five short runs, because the difference of two of them is mostly noise."""
+    costs = []
+    for _ in range(5 if rows <= SCALING_ROWS else 1):
+        out.unlink(missing_ok=True)
+        costs.append(draftcache("select", source, "--limit", rows, "--out", out))
+    return sorted(costs, key=lambda cost: cost.cpu_seconds)[len(costs) // 2]
+
+
 def without_mapping(scratch):
     heading(f"select: {SCALING_ROWS:,} rows and ten times as many, without a mapping")
     counts = (1, SCALING_ROWS, 10 * SCALING_ROWS)  # One row measures the start-up.
     files = [scratch / f"{count}.jsonl" for count in counts]
     warm(FOLDER / "shards")
     from_parquet = [
-        draftcache("select", FOLDER / "shards", "--limit", count, "--out", file)
+        typical_cost(count, FOLDER / "shards", file)
         for count, file in zip(counts, files, strict=True)
     ]
-    from_jsonl = [draftcache("select", file, "--out", f"{file}.jsonl") for file in files]
+    from_jsonl = [
+        typical_cost(count, file, scratch / "again.jsonl")
+        for count, file in zip(counts, files, strict=True)
+    ]
     for form, (start_up, few, many) in (("parquet", from_parquet), ("JSON Lines", from_jsonl)):
         work = [max(cost.cpu_seconds - start_up.cpu_seconds, 0.01) for cost in (few, many)]
         report(f"{form}: rate", counts[-1] / many.cpu_seconds, "rows/CPU s")

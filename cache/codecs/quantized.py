@@ -33,7 +33,7 @@ class Quantized(Codec):
         self._whitening = whitening.Whitening(calibration, shape, device)
         self._sections = row_sections(self.NAME, *shape)
         # A CPU is fastest on what fits its cache, and a GPU on few and large launches.
-        values_at_once = 1 << (18 if device.type == "cpu" else 24)
+        values_at_once = 1 << (18 if device.type == "cpu" else 26)
         self._tokens_at_once = max(1, values_at_once // (shape[0] * shape[1]))
 
     @classmethod

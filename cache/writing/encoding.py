@@ -73,7 +73,7 @@ class _Encoder:
     def _groups(self) -> Iterator[list[int]]:
         """Runs of segments that are worth one call to the codec."""
         slots, hidden = self._manifest.state_shape
-        values = 1 << (20 if self._device == _CPU else 25)
+        values = 1 << (20 if self._device == _CPU else 26)
         group, size = [], 0
         for number, count in self._tokens.items():
             group.append(number)
@@ -95,7 +95,8 @@ class _Encoder:
         segments = [each.to(self._device) for each in segments]
         pieces = codec.encode(segments)
         decoded = codec.decode(np.concatenate(pieces), [len(piece) for piece in pieces])
-        pairs = zip(torch.cat(segments).split(1024), decoded.split(1024), strict=True)
+        step = 1024 if self._device == _CPU else 8192
+        pairs = zip(torch.cat(segments).split(step), decoded.split(step), strict=True)
         self.errors += torch.stack([relative_errors(*pair).sum(0) for pair in pairs]).sum(0).cpu()
         return pieces
 
@@ -137,4 +138,4 @@ def _own_stream(device: torch.device) -> AbstractContextManager[object]:
 @cache
 def _stream(device: torch.device) -> torch.cuda.Stream:
     """Always the same one, because torch keeps freed memory apart for each stream."""
-    return torch.cuda.Stream(device)
+    return torch.cuda.Stream(device, priority=-1)  # Ahead of the verifier's kernels.

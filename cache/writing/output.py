@@ -1,5 +1,6 @@
 """A cache while it is being written: what it still needs, and its finishing."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -65,15 +66,17 @@ class Output:
         return self.store.exists(shard_record(number))
 
     def write_shards(self, drafts: Iterable[ShardDraft], device: torch.device) -> None:
-        """Each is written while the next is made, so that two at most are held."""
-        writing: Future[None] | None = None
-        with ThreadPoolExecutor(1, "draftcache-writer") as writer:
+        """They are written while the next is made, which waits if the writers fall behind."""
+        # A GPU makes a shard in less time than one thread takes to encode and store it.
+        at_once = 1 if device.type == "cpu" else 2
+        writing: deque[Future[None]] = deque()
+        with ThreadPoolExecutor(at_once, "draftcache-writer") as writers:
             for draft in drafts:
-                if writing:
-                    writing.result()
-                writing = writer.submit(self._write, draft, device)
-        if writing:
-            writing.result()
+                if len(writing) == at_once:
+                    writing.popleft().result()
+                writing.append(writers.submit(self._write, draft, device))
+        for each in writing:
+            each.result()
 
     def add(self, number: int, shard: Shard) -> None:
         """Count a shard that this run has committed."""

@@ -46,7 +46,16 @@ def test_a_drafter_learns_and_then_speculates(tiny_cache, tmp_path, name, loss):
     assert decoded(temperature=1.0).generated_tokens > 0
 
 
+@pytest.fixture
+def deterministic_kernels():
+    """Otherwise two runs differ by rounding, whether or not one was resumed."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 @each_drafter
+@pytest.mark.usefixtures("deterministic_kernels")
 def test_resuming_is_exact(tiny_cache, tmp_path, monkeypatch, name):
     ten, learn = options(name, max_steps=10, save_every=2, train_head=True), Learner.learn
     steps = iter(range(10))

@@ -23,7 +23,7 @@ from .harness import CHECKOUT, WORK, heading, report
 
 CODECS = ("q4", "q8", "lossless", "raw")
 COMPARED_SAMPLES = 16
-WORST_MEAN_ERROR = 0.05  # Two correct passes in bfloat16 differ by 1 to 2%.
+WORST_MEAN_ERROR = 0.05  # Rounding to bfloat16 adds up over 32 layers of random weights.
 DRAFTERS = {"eagle3": "EAGLE-3", "dflash": "DFlash"}
 WORST_TRAINING_ERRORS = {"float32": 0.002, "bfloat16": 0.1}
 

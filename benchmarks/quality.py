@@ -38,18 +38,18 @@ NEW_TOKENS = 64
 
 SMALL_DFLASH = "--set num_hidden_layers=2 --set block_size=8 --set max_anchors=256"
 RUNS = {
-    "eagle3": ("raw", "--epochs 1"),
-    "dflash": ("raw", f"--drafter dflash {SMALL_DFLASH} --draft-vocab 8192 --max-steps 40"),
-    "raw-seed0": ("raw", "--max-steps 20 --seed 0"),
-    "q4-seed0": ("q4", "--max-steps 20 --seed 0"),
-    "raw-seed1": ("raw", "--max-steps 20 --seed 1"),
+    "eagle3": ("raw", "--epochs 3"),
+    "dflash": ("raw", f"--drafter dflash {SMALL_DFLASH} --draft-vocab 8192 --epochs 2"),
+    "raw-seed0": ("raw", "--epochs 1 --seed 0"),
+    "q4-seed0": ("q4", "--epochs 1 --seed 0"),
+    "raw-seed1": ("raw", "--epochs 1 --seed 1"),
 }
 SERVED = ("eagle3", "dflash")
 # By draft vocabulary: its own default, and ours. Each gets the CPU time of the run raw-seed0.
 SPECULATORS = {"speculators": 49_152, "speculators-8192": 8192}
 # Its default of 8,192 tokens would leave it a handful of steps. At this size it is fastest.
 SPECULATORS_BATCH = 1024
-PROMPT_SETS = {"held-out": 4, "mt_bench": 8, "gsm8k": 4}
+PROMPT_SETS = {"held-out": 12, "mt_bench": 16, "gsm8k": 8}
 
 
 def kept(step):

@@ -97,9 +97,9 @@ def with_mapping(scratch):
 
 
 def typical_cost(rows, source, out):
-    """The median of five short runs, because the difference of two of them is mostly noise."""
+    """The median of several runs, because the difference of two single ones is mostly noise."""
     costs = []
-    for _ in range(5 if rows <= SCALING_ROWS else 1):
+    for _ in range(5 if rows <= SCALING_ROWS else 3):
         out.unlink(missing_ok=True)
         costs.append(draftcache("select", source, "--limit", rows, "--out", out))
     return sorted(costs, key=lambda cost: cost.cpu_seconds)[len(costs) // 2]

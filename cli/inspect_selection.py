@@ -7,7 +7,7 @@ from pathlib import Path
 from ..core.atomic import atomic_file
 from ..core.console import printable
 from ..core.errors import DraftcacheError
-from ..core.store import Location
+from ..core.store import Location, expanded
 from ..prep.conversation import Conversation, Message
 from ..prep.selection_check import SelectionOverview, inspect_selection
 from ..prep.selection_file import manifest_path, refuse_inputs
@@ -22,7 +22,7 @@ pre{white-space:pre-wrap;padding:.5em;background:#f3f3f3}.assistant{background:#
 
 def show(path: Location, *, sample: int | None, html: Path | None, as_json: bool) -> None:
     """`sample` counts from 0. Without it, the page shows the first conversations."""
-    file = Path(path).expanduser()
+    file = expanded(path)
     first_few = range(_CONVERSATIONS_ON_A_PAGE if html else 0)
     overview = inspect_selection(file, first_few if sample is None else range(sample, sample + 1))
     if sample is not None and not overview.examples:

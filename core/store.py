@@ -15,13 +15,18 @@ from .remote import without_secrets as without_secrets
 Location = str | os.PathLike[str]
 
 
+def expanded(path: Location) -> Path:
+    """With `~` as the home folder. Unlike in pathlib, a `~name` that is no user's stays a name."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 class Store:
     """Names are relative, with `/` between folders. A file appears whole or not at all."""
 
     def __init__(self, location: Location) -> None:
         self.location = os.fspath(location)
         on_disk = self.location.removeprefix("file://")
-        self.folder = None if "://" in on_disk else Path(on_disk).expanduser()
+        self.folder = None if "://" in on_disk else expanded(on_disk)
 
     def __str__(self) -> str:
         return without_secrets(self.location)

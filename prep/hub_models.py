@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import DraftcacheError
+from ..core.store import expanded
 
 # A verifier has the first of these. A repository with only a tokenizer has one of the others.
 _TELLTALES = ("config.json", "tokenizer_config.json", "tokenizer.json")
@@ -15,7 +16,7 @@ _WHAT_TO_GIVE = "Give --model a hub id such as Qwen/Qwen3-8B, or a folder from s
 def resolve_model(model: str | os.PathLike[str]) -> tuple[str, str | None]:
     """A folder's absolute path and None, or a hub id and its commit. `id@revision` picks one."""
     given = os.fspath(model)
-    folder = Path(given).expanduser()
+    folder = expanded(given)
     if given and folder.is_dir() and any((folder / name).exists() for name in _TELLTALES):
         return str(folder.resolve()), None
     if given and folder.exists():

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.errors import DamageError, DraftcacheError
+from ..core.store import expanded
 from .mapping_text import column_of_numbers, whole_number
 
 Numbers = NDArray[np.int64]
@@ -40,7 +41,7 @@ class Mapping:
 
 
 def read_mapping(path: Path) -> Mapping:
-    path = path.expanduser()
+    path = expanded(path)
     try:
         data = path.read_bytes()
     except OSError as error:

@@ -13,6 +13,7 @@ import tomli_w
 
 from ..core.atomic import atomic_file
 from ..core.errors import DraftcacheError, UsageError
+from ..core.store import expanded
 from .selection_file import refuse_inputs
 from .sources.census import rows_and_sha256
 from .sources.hub import HubSource
@@ -77,7 +78,7 @@ class Recipe(_Table, frozen=True):
 def find_recipe(name: str) -> Path:
     """A user's own file, or a bundled recipe by its name."""
     bundled = {path.stem: path for path in BUNDLED.glob("*.toml")}
-    if (path := Path(name).expanduser()).is_file():
+    if (path := expanded(name)).is_file():
         return path
     if name in bundled:
         return bundled[name]
@@ -153,7 +154,7 @@ def _pinned(source: Source, folder: Path) -> RecipeSource:
     rows, sha256 = rows_and_sha256(source)
     if source.name == SAMPLE:
         return RecipeSource(dataset=SAMPLE, rows=rows, sha256=sha256)
-    given = Path(source.name).expanduser()
+    given = expanded(source.name)
     relative = os.path.relpath(given.parent.resolve() / given.name, folder.resolve())
     return RecipeSource(
         path=Path(relative).as_posix(), split=source.split, rows=rows, sha256=sha256

@@ -12,7 +12,7 @@ import msgspec
 
 from ..core.atomic import atomic_file
 from ..core.errors import DraftcacheError, UsageError
-from ..core.store import Location, without_secrets
+from ..core.store import Location, expanded, without_secrets
 from .nemotron import guide_lines
 from .options import SelectOptions
 from .recipe import Recipe, RecipeMapping, RecipeSource, find_recipe, read_recipe
@@ -145,7 +145,7 @@ def _base_name(source: RecipeSource) -> str:
 
 def _checked_mapping(pinned: RecipeMapping, folder: Path, copy: Location | None) -> Path:
     if copy is not None:
-        path = Path(copy).expanduser()
+        path = expanded(copy)
     elif pinned.location.startswith(("https://", "http://")):
         path = _downloaded(pinned)
     else:

@@ -2,10 +2,9 @@
 
 from array import array
 from collections.abc import Iterator
-from pathlib import Path
 
 from ..core.console import Progress
-from ..core.store import Location
+from ..core.store import Location, expanded
 from .accounting import Rejection, Tally
 from .options import SelectOptions
 from .recipe import check_recipe_path, publish, refuse_output_among_sources
@@ -27,7 +26,7 @@ def select(
     `save_recipe` names a TOML file from which `reproduce` can rebuild the same rows.
     """
     output = SelectionFile(out)
-    recipe = None if save_recipe is None else check_recipe_path(Path(save_recipe).expanduser())
+    recipe = None if save_recipe is None else check_recipe_path(expanded(save_recipe))
     selection = open_selection(sources, options)
     if recipe:
         refuse_output_among_sources(output.path, selection)

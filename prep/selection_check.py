@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 
 import msgspec
 
 from ..core.console import Progress
 from ..core.errors import DamageError, DraftcacheError
-from ..core.store import Location
+from ..core.store import Location, expanded
 from .accounting import Counts, Tally
 from .conversation import Conversation
 from .selection_file import SelectionManifest, manifest_path, read_manifest, sha256_of
@@ -27,7 +26,7 @@ class SelectionOverview(Counts, frozen=True, kw_only=True):
 
 def inspect_selection(file: Location, examples: range = range(0)) -> SelectionOverview:
     """Any file that `select` can read will do. `examples` numbers the conversations to return."""
-    path = Path(file).expanduser()
+    path = expanded(file)
     selection, tally = open_selection(path), Tally()
     messages: Counter[str] = Counter()
     characters: Counter[str] = Counter()
@@ -68,7 +67,7 @@ def _traits(conversation: Conversation) -> Iterator[str]:
 
 def verify_selection(file: Location) -> list[str]:
     """The damage found. The remedy is to run the command that wrote it again, with --overwrite."""
-    path = Path(file).expanduser()
+    path = expanded(file)
     try:
         manifest = read_manifest(path)
     except DamageError as error:

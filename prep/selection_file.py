@@ -10,7 +10,7 @@ import msgspec
 from ..core.atomic import atomic_file, remove_abandoned
 from ..core.errors import DraftcacheError, UsageError
 from ..core.manifest import Manifest, differences
-from ..core.store import Location
+from ..core.store import Location, expanded
 from .accounting import Counts, Tally, rejects_file
 from .selection_formats import WRITERS
 
@@ -78,7 +78,7 @@ class SelectionFile:
     """Call `claim`, and then `write` unless the work is done."""
 
     def __init__(self, out: Location) -> None:
-        self.path = Path(out).expanduser()
+        self.path = expanded(out)
         if self.path.suffix.lower() not in WRITERS or self.path.is_dir() or "://" in str(out):
             raise UsageError(
                 f"--out can't be {out}.", "Name a local file that ends in .jsonl or .parquet."

@@ -15,6 +15,7 @@ from fsspec.utils import glob_translate
 from ...core.console import Progress, note
 from ...core.errors import DraftcacheError
 from ...core.manifest import fingerprint
+from ...core.store import expanded
 from .files import is_parquet, looks_like_rows, row_count
 from .splits import (
     default_split,
@@ -59,7 +60,7 @@ class LocalSource:
 
     def would_read(self, new_file: Path) -> bool:
         """Whether its folder or glob would take in a data file that is yet to be written."""
-        given, new_file = Path(self.name).expanduser().resolve(), new_file.resolve()
+        given, new_file = expanded(self.name).resolve(), new_file.resolve()
         if not given.exists():
             return bool(re.match(glob_translate(given.as_posix()), new_file.as_posix()))
         if not new_file.is_relative_to(given):

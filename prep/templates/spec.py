@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from ...core.errors import DraftcacheError
+from ...core.store import expanded
 from ..hub_models import model_json
 from ..tokenizer import Tokenizer
 
@@ -49,7 +50,7 @@ def template_spec(
 def _read(path: Path) -> str | dict[str, str]:
     remedy = "Give --chat-template a file that holds a Jinja chat template."
     try:
-        text = path.expanduser().read_text(encoding="utf-8-sig")
+        text = expanded(path).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise DraftcacheError(f"Could not read the chat template: {error}.", remedy) from error
     if not text.strip():

@@ -62,3 +62,16 @@ def test_a_wrong_path_is_named_and_nothing_is_written(command, tmp_path):
     result = run(*command.replace("{}", str(tmp_path / "missing")).split(), status=1)
     assert "missing" in result.stderr
     assert (result.stdout, list(tmp_path.iterdir())) == ("", [])
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~rows.txt").write_text("3\n")
+    flags = "--mapping", "~rows.txt", "--save-recipe", "~data/r.toml"
+    run("select", "draftcache:sample", *flags, "--out", "~data/a.jsonl")
+    run("reproduce", "~data/r.toml", "--mapping", "~data/r.mapping.bin", "--out", "~data/b.jsonl")
+    for command in ("inspect", "verify"):
+        run(command, "~data/b.jsonl")
+    assert (
+        "does not exist" in run("prepare", "~data", "--model", "~m", "--out", "p", status=1).stderr
+    )

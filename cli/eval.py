@@ -55,6 +55,8 @@ def _lines(summary: "EvalSummary") -> Iterator[str]:
         f"{summary.compute_dtype}: {summary.tokens_per_second:,.1f} tokens/s with the drafter, "
         f"{summary.tokens_per_second_without_drafter:,.1f} without."
     )
+    if summary.refused:
+        yield f"Conversations that the template refused, wholly or in part: {summary.refused:,}."
     if summary.matches_verifier:
         ties = f", but for {summary.near_ties:,} near-ties" if summary.near_ties else ""
         yield f"The output is identical to the verifier's own{ties}."

@@ -3,6 +3,7 @@
 import json
 import tomllib
 from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from ..cache.verifier import VerifierWeights
 from ..core.errors import DraftcacheError, UsageError
+from ..core.store import expanded
 from ..prep.tokenizer import tokenizer_from_files
 from .corpus import Corpus
 from .drafters import DEFAULT_DRAFTER, drafter_class
@@ -35,10 +37,11 @@ def build_drafter(
     kind, overrides = drafter_class(drafter_name(options, init)), _overrides(options)
     if init:
         _check_agrees(options, init)
-        config = kind.config_class.checked(_merged(msgspec.to_builtins(init.config), overrides))
+        fields = reduce(_merged, overrides, msgspec.to_builtins(init.config))
+        config = kind.config_class.checked(fields)
         drafter = kind.restored(config, init.tensors, verifier)
     else:
-        fields = _merged(_fields_for(kind, corpus, options), overrides)
+        fields = reduce(_merged, overrides, _fields_for(kind, corpus, options))
         config = kind.config_class.checked(fields)  # Before the slow count, to fail early.
         asked, whole = options.draft_vocab, config.vocab_size
         narrows = asked < whole if asked else kind.narrows_vocabulary
@@ -80,9 +83,10 @@ def _check_agrees(options: TrainOptions, init: SavedDrafter) -> None:
             )
 
 
-def _overrides(options: TrainOptions) -> dict[str, Any]:
-    overrides = (_read_config(options.config) if options.config else {}) | (options.settings or {})
-    if fixed := [name for name in FIXED if name in overrides]:
+def _overrides(options: TrainOptions) -> list[dict[str, Any]]:
+    """The file's, and then those of --set."""
+    overrides = [_read_config(options.config) if options.config else {}, options.settings or {}]
+    if fixed := [name for name in FIXED for each in overrides if name in each]:
         raise UsageError(
             f"The drafter's config can't set {fixed[0]}.",
             "Remove it: the cache decides it, with --layers and --draft-vocab.",
@@ -106,7 +110,7 @@ def _merged(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        text = path.expanduser().read_text(encoding="utf-8-sig")
+        text = expanded(path).read_text(encoding="utf-8-sig")
         return dict(json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text))
     except (OSError, ValueError) as error:
         raise DraftcacheError(

@@ -21,7 +21,7 @@ def check_home(store: Store, init: str | None) -> Path:
     folder, remedy = store.folder, "Give --out a new folder on disk."
     if folder is None:
         raise UsageError(f"A run can't be written to {store}.", remedy)
-    if init and Path(init).expanduser().resolve() == folder.resolve():
+    if init and (source := Store(init).folder) and source.resolve() == folder.resolve():
         raise UsageError(f"{store} is both --init and --out, so training would destroy it.", remedy)
     if store.exists(MANIFEST):
         with suppress(DamageError):  # --overwrite may yet replace it.

@@ -38,6 +38,8 @@ class EvalSummary(msgspec.Struct, frozen=True, kw_only=True):
     """Tokens where 16-bit rounding chose between two all but equal logits."""
     faults: tuple[str, ...]
     prompts: int
+    refused: int
+    """Conversations that were left out, from the first prompt that the template refused."""
     rounds: int
     generated_tokens: int
     tokens_per_second: float
@@ -54,8 +56,14 @@ def evaluate(
 ) -> EvalSummary:
     """Decode with a run or a checkpoint, on these prompts or on the run's held-out ones."""
     options = options or EvalOptions()
+    selection = selection or SelectOptions()
+    if (options.chat_template or options.template_args) and not prompts:
+        raise UsageError(
+            "Held-out prompts are stored as the run's own template rendered them.",
+            "Give --prompts, or leave out --chat-template and --template-arg.",
+        )
     pairing = Pairing(drafter, options)
-    dialogues = _dialogues(pairing, prompts, selection or SelectOptions())
+    dialogues = _dialogues(pairing, prompts, selection)
     verifier, module = pairing.load()
     rule: Rule = Greedy()
     if options.temperature:
@@ -68,7 +76,7 @@ def evaluate(
         explaining_out_of_memory("Use shorter prompts, or make more GPUs visible."),
     ):
         for dialogue in dialogues:
-            trial.hold(dialogue)
+            trial.hold(dialogue, strict=selection.strict)
             progress.advance(detail=f"acceptance length {_length(trial.accepted):.2f}")
     return trial.summary()
 
@@ -101,6 +109,7 @@ class _Trial:
     faults: list[str] = field(default_factory=list)
     near_ties: int = 0
     prompts: int = 0
+    refused: int = 0
     tokens: int = 0
     seconds_with: float = 0.0
     seconds_without: float = 0.0
@@ -108,10 +117,16 @@ class _Trial:
     def __post_init__(self) -> None:
         self.speculator.answer([0], 2)  # A first pass is slow, and would count against the drafter.
 
-    def hold(self, dialogue: Dialogue) -> None:
+    def hold(self, dialogue: Dialogue, *, strict: bool) -> None:
         try:
             dialogue.hold(lambda prompt: self._ask(dialogue, prompt))
         except Refusal as refusal:
+            if strict:
+                raise DraftcacheError(
+                    f"{dialogue.name!r} can't be asked. {refusal.cause}",
+                    "Mend that row, or leave --strict out to skip it.",
+                ) from refusal
+            self.refused += 1
             warn(f"The rest of {dialogue.name!r} is left out. {refusal.cause}")
 
     def _ask(self, dialogue: Dialogue, prompt: list[int]) -> list[int]:
@@ -155,6 +170,7 @@ class _Trial:
             near_ties=self.near_ties,
             faults=tuple(self.faults),
             prompts=self.prompts,
+            refused=self.refused,
             rounds=rounds,
             generated_tokens=self.tokens,
             tokens_per_second=self.tokens / self.seconds_with,

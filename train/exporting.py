@@ -1,14 +1,13 @@
 """`export` for a run: writes its drafter as a server's checkpoint."""
 
 import json
-from pathlib import Path
 from typing import ClassVar, Literal
 
 import msgspec
 import safetensors.torch
 
 from ..core.errors import DraftcacheError, UsageError
-from ..core.manifest import Manifest, claim, fingerprint
+from ..core.manifest import MANIFEST, Manifest, claim, fingerprint
 from ..core.store import Location, Store
 from .drafters import drafter_class
 from .formats.base import Format, Trained
@@ -75,7 +74,7 @@ def export_run(
         weights=saved.fingerprint(),
         config=fingerprint(config),
     )
-    _check_holds_no_other_model(store, trained)
+    _check_holds_no_other_model(store)
     claim(store, manifest, overwrite=overwrite)
     if not store.exists(_CARD):  # People edit the card, so it has no checksum.
         store.write(_CARD, model_card(chosen, trained, opened.manifest, step).encode())
@@ -109,14 +108,12 @@ def _format_for(drafter: str, name: str, trained: Trained) -> Format:
     )
 
 
-def _check_holds_no_other_model(store: Store, trained: Trained) -> None:
-    """Not even --overwrite may mix the drafter into one, or delete the verifier."""
+def _check_holds_no_other_model(store: Store) -> None:
+    """Not even --overwrite may mix the drafter into one, or replace one."""
     found = (name for pattern in _FILES_THAT_SERVERS_LOAD for name in store.glob(pattern))
-    others = [name for name in found if name != WEIGHTS]
-    if store.folder and store.folder.resolve() == Path(trained.verifier.model):
-        others = ["the verifier"]
+    others = [name for name in found if not (name == WEIGHTS and store.exists(MANIFEST))]
     if others:
         raise DraftcacheError(
-            f"{store} holds {others[0]}, which a server would take for part of the drafter.",
+            f"{store} holds {others[0]}, which belongs to another model.",
             "Give --out a folder of its own.",
         )

@@ -57,8 +57,8 @@ class Loop:
                 if step in scored_at:
                     self._assess(step)
                 if self.log and (step == steps or self._checkpoint_is_due(step)):
+                    self.log.publish()  # First, because a saved last step is never run again.
                     self._save(step)
-                    self.log.publish()
 
     def _batches(self, steps_done: int) -> Iterator[Batch]:
         plan = self.setup.schedule.batches(steps_done)

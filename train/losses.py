@@ -80,7 +80,7 @@ class Teacher:
         head = verifier.head.to(vocabulary.device, dtype)
         bias = None if verifier.head_bias is None else verifier.head_bias.to(head)
         self._whole = self._narrow = replace(verifier, head=head, head_bias=bias)
-        if len(vocabulary) < len(head):
+        if not torch.equal(vocabulary, torch.arange(len(head), device=vocabulary.device)):
             bias = None if bias is None else bias[vocabulary]
             self._narrow = replace(verifier, head=head[vocabulary], head_bias=bias)
         self._vocabulary = vocabulary

@@ -6,12 +6,11 @@ from ..cache.verifier import VerifierInfo
 from ..core.console import warn
 from ..core.manifest import MANIFEST
 from ..core.store import Location, Store
+from .drafters.base import EMBEDDING, HEAD
 from .formats import read_checkpoint
 from .formats.files import CONFIG
 from .run import BASE
 from .saved import Run, SavedDrafter
-
-_ENDS = {"embed_tokens.weight", "lm_head.weight"}
 
 
 def open_run(location: Location) -> Run | None:
@@ -34,7 +33,5 @@ def open_to_tune(location: Location, verifier: VerifierInfo) -> SavedDrafter:
     if run is None or run.manifest.verifier.weights == verifier.weights:
         return saved
     warn(f"{run.store} was trained for another verifier, {run.manifest.verifier.model}.")
-    borrowed = _ENDS - {*run.manifest.own_ends}
-    if run.manifest.recipe.train_head:
-        borrowed.discard("lm_head.weight")
+    borrowed = {EMBEDDING, HEAD} - {*run.manifest.own_ends}
     return replace(saved, tensors={k: v for k, v in saved.tensors.items() if k not in borrowed})

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import msgspec
+
 from ..core.errors import UsageError
 from ..core.options import Options, option
 from .drafters import DEFAULT_DRAFTER, DRAFTERS
@@ -91,6 +93,18 @@ class EvalOptions(Options, frozen=True, kw_only=True):
     model: Annotated[
         str | None, option("The verifier, if it has moved or the checkpoint doesn't name it.")
     ] = None
+    chat_template: Annotated[
+        Path | None,
+        option("A Jinja template to use instead of the run's or the verifier's.", metavar="FILE"),
+    ] = None
+    template_args: Annotated[
+        dict[str, Any],
+        option(
+            "A variable for the chat template, added to the run's own. Can be repeated.",
+            flag="--template-arg",
+            metavar="NAME=VALUE",
+        ),
+    ] = msgspec.field(default_factory=dict)
     max_new_tokens: Annotated[int, option("The longest answer to generate.", ge=2)] = 128
     temperature: Annotated[
         float,

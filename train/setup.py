@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from ..cache.manifest import CacheManifest
+from ..core.console import warn
 from ..core.devices import compute_dtype, name_of
 from ..core.errors import DraftcacheError
 from ..core.store import Location, Store
 from .building import build_drafter, drafter_name
 from .corpus import Corpus
 from .destination import earlier_vocabulary
+from .drafters.base import HEAD
 from .opening import open_to_tune
 from .options import DEFAULT_EPOCHS, TrainOptions
 from .ranks import Ranks
@@ -52,6 +54,7 @@ class Setup:
             verifier=corpus.verifier,
             template=corpus.caches[0].manifest.template,
         )
+        self._warn_of_frozen_ends(options.init)
 
     def __str__(self) -> str:
         size = sum(weight.numel() for weight in self.drafter.trained_weights().values())
@@ -84,6 +87,12 @@ class Setup:
         if earlier is not None and not lacking:
             return earlier
         return frequent_tokens(count_tokens(self.corpus, self.samples, ranks), recipe.draft_vocab)
+
+    def _warn_of_frozen_ends(self, init: str | None) -> None:
+        """They may be trained ones, or another verifier's: a checkpoint doesn't say which."""
+        for name in sorted({*self.manifest.own_ends} - self.drafter.trained_weights().keys()):
+            remedy = " Add --train-head to train it." if name == HEAD else ""
+            warn(f"The {name} of {init} is not this verifier's, and stays frozen.{remedy}")
 
     def _check_has_drafts(self) -> None:
         masks = (self.corpus.tokens(number)[1] for number in self.samples)

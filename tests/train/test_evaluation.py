@@ -75,6 +75,20 @@ def test_turns_are_asked_in_order_and_counted_by_category(trained, tiny_verifier
     )
 
 
+def test_another_template_is_used_and_its_refusals_count(trained, tiny_verifier, tmp_path, asked):
+    tokenizer, template = AutoTokenizer.from_pretrained(tiny_verifier), tmp_path / "picky.jinja"
+    picky = "{% if 'bird' in messages[0].content %}{{ raise_exception('no') }}{% endif %}{{ mood }}"
+    template.write_text(picky + tokenizer.chat_template)
+    prompts = tiny.write_jsonl(tmp_path / "p.jsonl", [{"prompt": "bird"}, {"prompt": "tea"}])
+    flags = ("--chat-template", template, "--template-arg", "mood=calm", *SHORT)
+    found = summary("eval", trained, "--prompts", prompts, *flags)
+    assert (found["prompts"], found["refused"]) == (1, 1)
+    assert tokenizer.decode(asked[1][0]).startswith("calm")
+    strict = run("eval", trained, "--prompts", prompts, *flags, "--strict", status=1)
+    assert "can't be asked" in strict.stderr
+    assert "Give --prompts" in run("eval", trained, *flags, status=2).stderr
+
+
 def test_sampling_is_seeded_and_makes_no_claim_to_match(trained, asked):
     def answers(seed):
         asked.clear()

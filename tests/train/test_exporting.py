@@ -4,12 +4,14 @@ import shutil
 import pytest
 import safetensors.torch
 import torch
+from msgspec.structs import replace
 from torch.testing import assert_close
 
 from draftcache.cache import open_cache
 from draftcache.core.store import Store
 from draftcache.train import exporting
 from draftcache.train.saved import Run
+from support.caches import flip_bit
 from support.checkpoints import decoded_logits, load
 from support.commands import run, summary
 
@@ -129,12 +131,41 @@ def test_damage_is_named_and_a_rerun_restores_the_same_bytes(runs, tiny_cache, t
 
 def test_other_models_and_runs_are_never_written_over(runs, tiny_verifier, tmp_path):
     source = runs / "eagle3"
-    assert "the verifier" in export(source, "hf", tiny_verifier, "--overwrite", status=1)
     export(source, "hf", source, "--overwrite", status=1)
-    shutil.copytree(tiny_verifier, tmp_path / "copy")
-    assert "would be replaced" in export(source, "hf", tmp_path / "copy", status=1)
+    for model in (tiny_verifier, shutil.copytree(tiny_verifier, tmp_path / "copy")):
+        before = stamps(model)
+        assert "another model" in export(source, "hf", model, "--overwrite", status=1)
+        assert stamps(model) == before
     safetensors.torch.save_file({"x": torch.ones(1)}, tmp_path / "model-1.safetensors")
     assert "model-1.safetensors" in export(source, "hf", tmp_path, "--overwrite", status=1)
+
+
+def test_an_export_on_the_hub_is_checked_too(runs, tiny_chats, tmp_path, monkeypatch):
+    snapshot = tmp_path / "models--me--drafter" / "snapshots" / ("a" * 40)
+    export(runs / "eagle3", "hf", snapshot)
+    (snapshot.parents[1] / "refs").mkdir()
+    (snapshot.parents[1] / "refs" / "main").write_text(snapshot.name)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    command = ("eval", "me/drafter", "--prompts", tiny_chats, "--limit", 1, "--max-new-tokens", 4)
+    assert summary(*command)["matches_verifier"]
+    flip_bit(snapshot / "model.safetensors", -4)
+    assert "does not match its checksum" in run(*command, status=1).stderr
+
+
+def test_the_cards_eval_command_has_the_template_arguments(tiny_chats, tiny_verifier, tmp_path):
+    flags = ("--model", tiny_verifier, "--template-arg", "mood=calm", "--workers", 1, "--limit", 3)
+    run("prepare", tiny_chats, "--out", tmp_path / "prepared", *flags)
+    run("extract", tmp_path / "prepared", "--out", tmp_path / "cache")
+    run("train", tmp_path / "cache", "--out", tmp_path / "run", *BRIEF)
+    export(tmp_path / "run", "hf", tmp_path / "export")
+    assert """--template-arg 'mood="calm"'""" in (tmp_path / "export" / "README.md").read_text()
+
+
+def test_a_drafter_from_a_later_release_is_refused_by_name(runs, tmp_path):
+    store = Store(shutil.copytree(runs / "eagle3", tmp_path / "run"))
+    replace(Run(store).manifest, drafter="medusa").write(store)
+    assert "Upgrade draftcache" in export(store, "hf", tmp_path / "export", status=1)
 
 
 def test_wrong_usage(runs, tmp_path):

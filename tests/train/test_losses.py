@@ -48,6 +48,18 @@ def test_chunked_losses_and_gradients_are_autograds(loss, oddities, monkeypatch)
     assert_close(found, wanted)
 
 
+def test_the_order_of_a_whole_vocabulary_changes_no_loss():
+    verifier, batch = verifier_weights(), batch_of(sample("0111111"))
+    drafted, whole = torch.randn(len(batch.anchors), 3, WIDTH), len(verifier.head)
+    in_order, shuffled = (
+        losses.Teacher(verifier, ids, "kl", torch.float32).score(
+            drafted, verifier.head[ids], batch, batch.anchors, torch.ones(3)
+        )
+        for ids in (torch.arange(whole), torch.arange(whole).flip(0))
+    )
+    assert_close(shuffled.loss, in_order.loss)
+
+
 def test_accuracy_counts_a_position_only_after_those_before_it_were_right():
     drafter, batch = random_drafter("eagle3"), batch_of(sample("0111111"))
     drafted = batch.final[batch.rows_from(batch.anchors, 3)]  # The verifier's own: always right.

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import filelock
 import numpy as np
@@ -226,13 +227,14 @@ def test_a_config_file_and_set_override_the_shape(tiny_cache, tmp_path):
         "[rope_scaling]\ntype = 'yarn'\nfactor = 32.0\noriginal_max_position_embeddings = 64\n"
     )
     flags = ("--config", config, "--set", "unroll_steps=2", "--max-steps", 1, "--tensorboard")
+    flags += ("--set", 'rope_scaling={"factor": 4.0}')
     done = summary("train", tiny_cache, "--out", tmp_path / "run", *flags)
     assert len(done["held_out"]["accuracy"]) == 2
     assert weights(tmp_path / "run")["midlayer.mlp.up_proj.weight"].shape == (40, 64)
     assert Run(Store(tmp_path / "run")).manifest.config["rope_parameters"] == {
         "rope_type": "yarn",
         "rope_theta": 150_000,
-        "factor": 32,
+        "factor": 4,
         "original_max_position_embeddings": 64,
     }
     (events,) = (tmp_path / "run" / "tensorboard").iterdir()
@@ -260,11 +262,18 @@ def test_init_for_another_verifier_takes_that_ones_embedding_and_head(tiny_cache
     assert torch.equal(found["embed_tokens.weight"], verifier.embedding)
     assert torch.equal(found["lm_head.weight"], verifier.head)
 
+    run("export", tmp_path / "first", "--format", "hf", "--out", tmp_path / "export")
+    flags = ("--init", tmp_path / "export", "--max-steps", 1)
+    assert "Add --train-head" in run("train", cache, "--out", tmp_path / "third", *flags).stderr
+    said = run("train", cache, "--out", tmp_path / "fourth", *flags, "--train-head").stderr
+    assert "stays frozen" not in said
+
 
 def test_no_input_can_be_trained_over(tiny_cache, tiny_verifier, tmp_path):
     train(tiny_cache, tmp_path, options(max_steps=1))
     for out, init, message in (
         (tmp_path, str(tmp_path), "would destroy it"),
+        (tmp_path, tmp_path.as_uri(), "would destroy it"),
         (tiny_cache, None, "describes a cache"),
         (tiny_verifier, None, "holds a model"),
     ):
@@ -284,6 +293,22 @@ def test_damage_never_restarts_a_run_unasked(tiny_cache, tmp_path):
     with pytest.raises(DraftcacheError, match="--overwrite to train again"):
         train(tiny_cache, tmp_path, settings)
     assert train(tiny_cache, tmp_path, settings, overwrite=True).resumed_from == 0
+
+
+def test_a_record_that_a_crash_left_as_zeros_gives_way(tiny_cache, tmp_path):
+    train(tiny_cache, tmp_path, options(save_every=2))
+    (tmp_path / "checkpoints" / "step-00000003.json").write_bytes(bytes(300))
+    assert train(tiny_cache, tmp_path, options(save_every=2)).resumed_from == 2
+
+
+def test_a_run_that_is_stopped_while_plotting_still_gets_its_plot(tiny_cache, tmp_path):
+    with (
+        mock.patch("draftcache.train.metrics._plot", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        train(tiny_cache, tmp_path, options(max_steps=1))
+    train(tiny_cache, tmp_path, options(max_steps=1))
+    assert (tmp_path / "metrics.png").exists()
 
 
 def test_running_out_of_memory_names_the_remedy(tiny_cache, tmp_path, monkeypatch):
@@ -307,6 +332,7 @@ def test_a_second_run_in_one_folder_is_refused(tiny_cache, tmp_path):
         (["--learning-rate", "nan"], "above 0"),
         (["--set", "hidden_size=8"], "the cache decides"),
         (["--set", "block_size=8"], "unroll_steps"),
+        (["--set", 'rope_scaling={"type":"yarn","factor":2.0,"attention_factor":"x"}'], "RoPE"),
     ],
 )
 def test_wrong_usage_names_the_remedy_and_writes_nothing(tiny_cache, tmp_path, flags, message):

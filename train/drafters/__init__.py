@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ...core.errors import DraftcacheError
+
 if TYPE_CHECKING:
     from .base import Drafter
 
@@ -12,6 +14,8 @@ DEFAULT_DRAFTER = "eagle3"
 
 
 def drafter_class(name: str) -> "type[Drafter[Any]]":
+    if name not in DRAFTERS:
+        raise DraftcacheError(f"This draftcache has no {name!r} drafter.", "Upgrade draftcache.")
     module = importlib.import_module(f".{name}", __package__)
     found: type[Drafter[Any]] = getattr(module, DRAFTERS[name])
     return found

@@ -19,6 +19,8 @@ from .layers import RMSNorm, linear
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+
 Config = TypeVar("Config", bound=DrafterConfig)
 
 Context = list[KeysValues]
@@ -171,7 +173,7 @@ class Drafter(nn.Module, ABC, Generic[Config]):
 
     def _adopt(self, tensors: Mapping[str, Tensor]) -> None:
         """Weights that train are float32. The embedding and head are frozen, and stay as given."""
-        frozen = ("embed_tokens.weight", "lm_head.weight", "d2t")
+        frozen = (EMBEDDING, HEAD, "d2t")
         cast = {name: t if name in frozen else t.float() for name, t in tensors.items()}
         self.load_state_dict(cast, strict=False, assign=True)
         self.embed_tokens.requires_grad_(False)
@@ -181,4 +183,4 @@ class Drafter(nn.Module, ABC, Generic[Config]):
 def _shared_with(verifier: VerifierWeights, offsets: Tensor) -> dict[str, Tensor]:
     is_whole = len(offsets) == len(verifier.head) and not offsets.any()
     head = verifier.head if is_whole else verifier.head[offsets + torch.arange(len(offsets))]
-    return {"embed_tokens.weight": verifier.embedding, "lm_head.weight": head}
+    return {EMBEDDING: verifier.embedding, HEAD: head}

@@ -93,9 +93,9 @@ def _frequencies(config: DrafterConfig) -> tuple[Tensor, float]:
             rope_parameters=dict(rope),
         )
         frequencies, scale = ROPE_INIT_FUNCTIONS[kind](llama)
+        return frequencies, float(scale)
     except Exception as error:  # transformers raises several kinds for a missing or wrong key.
         raise UsageError(
             f"The RoPE settings {rope} are not valid: {error}.",
             f"Give rope_parameters the keys that transformers documents for {kind}.",
         ) from error
-    return frequencies, scale

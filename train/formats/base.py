@@ -9,12 +9,10 @@ from torch import Tensor
 from ...cache.taps import default_taps
 from ...cache.verifier import VerifierInfo
 from ...core.console import warn
-from ..drafters.base import Drafter
+from ..drafters.base import EMBEDDING, HEAD, Drafter
 from .block import read_block, write_block
 from .keys import Json, Key, Unreadable, check_neutral, lookup, nested
 from .vocabulary import write_vocabulary
-
-EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
 Settings = Iterator[tuple[str, Any]]
 

@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 
 from ...cache.verifier import VerifierInfo
 from ...core.console import warn
+from ..drafters.base import EMBEDDING, HEAD
 from ..drafters.dflash import DFlashConfig
-from .base import EMBEDDING, HEAD, Format, Settings, Trained
+from .base import Format, Settings, Trained
 from .block import layer_types
 from .keys import Json, Key, Unreadable, lookup
 from .speculators import Speculators

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from ...cache.verifier import VerifierInfo
-from .base import EMBEDDING, Format, Settings, Trained
+from ..drafters.base import EMBEDDING
+from .base import Format, Settings, Trained
 from .keys import Json, Key
 from .speculators import Speculators, speculative_tokens
 

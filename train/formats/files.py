@@ -3,7 +3,7 @@
 import io
 import json
 import pickle
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import safetensors.torch
 import torch
@@ -40,8 +40,7 @@ class CheckpointFiles:
 
     def read(self, name: str) -> bytes | None:
         if self._on_hub:
-            with explained(str(self)):
-                path = find_file(*self._on_hub, name)
+            path = self._fetch(name)
             return path.read_bytes() if path else None
         return self._store.read(name) if self._store.exists(name) else None
 
@@ -61,9 +60,17 @@ class CheckpointFiles:
                 return {key: each for shard in shards for key, each in self._shard(shard).items()}
         raise DraftcacheError(f"{self} holds no {WEIGHTS} or {_PICKLED_WEIGHTS}.", _FETCH_AGAIN)
 
+    def _fetch(self, name: str) -> Path | None:
+        with explained(str(self)):
+            return find_file(*self._on_hub, name) if self._on_hub else None
+
     def _check_export(self) -> None:
         """Our own exports carry checksums."""
-        if self._store.exists(CHECKSUMS) and (damage := damage_in(self._store, CHECKSUMS)):
+        store = self._store
+        if record := self._fetch(CHECKSUMS):
+            self._fetch(WEIGHTS)
+            store = Store(record.parent)
+        if store.exists(CHECKSUMS) and (damage := damage_in(store, CHECKSUMS)):
             raise DamageError(
                 damage[0], f"Export it again. If you changed it on purpose, delete {CHECKSUMS}."
             )

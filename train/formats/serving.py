@@ -41,6 +41,9 @@ def model_card(format: Format, trained: Trained, run: RunManifest, step: int) ->
     if run.template.arguments:
         facts["Chat template arguments"] = f"`{json.dumps(run.template.arguments)}`"
     commands = serve_commands(format, trained, "THIS_FOLDER")
+    measure = ["draftcache", "eval", "THIS_FOLDER", "--prompts", "PROMPTS.jsonl"]
+    for name, value in run.template.arguments.items():
+        measure += ["--template-arg", f"{name}={json.dumps(value)}"]
     caveats = [f"- {caveat}" for caveat in format.caveats(trained)]
     sections = [
         _front_matter(format, trained),
@@ -52,7 +55,7 @@ def model_card(format: Format, trained: Trained, run: RunManifest, step: int) ->
         ),
         *(f"## Serve with {server}\n\n```sh\n{line}\n```" for server, line in commands.items()),
         *(["## Caveats", "\n".join(caveats)] if caveats else []),
-        "## Measure\n\n```sh\ndraftcache eval THIS_FOLDER --prompts PROMPTS.jsonl\n```",
+        f"## Measure\n\n```sh\n{shlex.join(measure)}\n```",
     ]
     return "\n\n".join(sections) + "\n"
 

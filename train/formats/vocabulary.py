@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
+from ..drafters.base import HEAD
 from .keys import Unreadable
 
 
 def write_vocabulary(ids: Tensor, head: Tensor, vocab_size: int) -> dict[str, Tensor]:
     """The head and its map, in order of id: speculators picks the verifier's rows by `t2d`."""
     ids, order = ids.sort()
-    tensors = {"lm_head.weight": head[order]}
+    tensors = {HEAD: head[order]}
     if len(ids) < vocab_size:  # Otherwise vLLM has no parameter for d2t, and fails on it.
         tensors["d2t"] = ids - torch.arange(len(ids))
         tensors["t2d"] = torch.zeros(vocab_size, dtype=torch.bool).index_fill(0, ids, True)

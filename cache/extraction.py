@@ -12,9 +12,8 @@ from .engines import Engine, open_engine
 from .options import ExtractOptions
 from .writing.allowance import Allowance, TooManyFailures
 from .writing.destination import check_new_home, check_space, is_begun
-from .writing.jobs import ShardJob
+from .writing.jobs import shard_jobs
 from .writing.output import Output
-from .writing.plan import stored_tokens
 from .writing.request import Request
 from .writing.summary import CacheSummary
 from .writing.verifier_files import keep_verifier
@@ -88,16 +87,11 @@ class _ThisProcess:
     def _drafts(
         self, engine: Engine, output: Output, pending: list[int], progress: Progress
     ) -> Iterator[ShardDraft]:
-        allowance, plan = Allowance(), self._request.plan
-        for number in pending:
-            samples = plan.samples(number)
-            if output.is_committed(number):  # Another run got there first.
-                progress.advance(stored_tokens(samples))
-                continue
-            tolerance = allowance.tolerance(len(samples))
-            job = ShardJob(output.store, output.manifest, number, samples, tolerance)
+        plan = self._request.plan
+        allowance = Allowance(plan.volume().samples)
+        for job in shard_jobs(output.store, output.manifest, plan, pending, allowance, progress):
             draft = job.compute(engine, progress.advance)
-            allowance.settle(len(samples), draft.set_aside)
+            allowance.settle(job.number, len(job.samples), draft.set_aside)
             yield draft
 
 

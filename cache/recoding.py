@@ -1,6 +1,8 @@
 """Stores an existing cache under another codec, without the verifier."""
 
+from bisect import insort
 from collections.abc import Iterator
+from heapq import nlargest
 
 import msgspec
 import torch
@@ -10,7 +12,7 @@ from ..core.devices import pick_device
 from ..core.errors import UsageError
 from ..core.store import Location, Store
 from .codecs import CODECS
-from .codecs.base import bytes_of
+from .codecs.base import CODEC_NOISE, bytes_of, relative_errors
 from .contents import sample_records, segment_states, stored_segments
 from .manifest import VERIFIER_RECORD, CacheManifest
 from .options import RecodeOptions
@@ -45,6 +47,10 @@ def recode(
         check_new_home(store, wanted, planned.space_needed(), overwrite=overwrite)
     output = Output(store, wanted, overwrite=overwrite)
     pending = output.pending(planned.estimated_bytes[wanted.codec])
+    for number in [number for number in output.shards if _is_stale(source, old, output, number)]:
+        warn(f"Shard {number} of {source} has changed since it was copied. It will be rebuilt.")
+        output.withdraw(number)
+        insort(pending, number)
     to_write = _volume([shards[number] for number in pending])
     if pending:
         check_space(store, wanted.codec, bytes_by_codec(to_write, old.state_shape, old.dtype))
@@ -82,6 +88,26 @@ def _volume(shards: list[Shard]) -> Volume:
         stored_tokens=sum(shard.stored_tokens for shard in shards),
         text_bytes=6 * tokens,
     )
+
+
+def _is_stale(source: Store, manifest: CacheManifest, output: Output, number: int) -> bool:
+    """A source that was extracted again has the same manifest, and maybe other states."""
+    ids, states = _spot_check(source, manifest, number)
+    copied_ids, copied = _spot_check(output.store, output.manifest, number)
+    noise = sum(CODEC_NOISE.get(each.codec, 0) for each in (manifest, output.manifest))
+    errors = (relative_errors(*pair).mean(0).max() for pair in zip(states, copied, strict=True))
+    return ids != copied_ids or any(error > noise for error in errors)
+
+
+def _spot_check(
+    store: Store, manifest: CacheManifest, number: int
+) -> tuple[list[str], list[torch.Tensor]]:
+    """A shard's samples, and the states of its longest segment if it has one."""
+    record = ShardRecord.numbered(store, manifest, number)
+    samples = sample_records(store, record)
+    segments = (segment for sample in samples for segment in sample.segments)
+    longest = nlargest(1, segments, key=lambda segment: segment.tokens)
+    return [each.id for each in samples], list(segment_states(store, manifest, record, longest))
 
 
 def _read_draft(

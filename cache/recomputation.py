@@ -12,7 +12,7 @@ from ..core.console import Progress
 from ..core.errors import DraftcacheError
 from ..core.store import Location, Store
 from ..prep.hub_models import resolve_model
-from .codecs.base import relative_errors
+from .codecs.base import CODEC_NOISE, relative_errors
 from .engines import Engine, EngineSettings, Failure, Segment, open_engine
 from .index import decode_index
 from .manifest import CacheManifest
@@ -23,11 +23,9 @@ from .verifier import VerifierInfo, describe_verifier
 _SAMPLES = 8
 # Mean relative errors that are no fault. A tap that is one block off differs by far more.
 _SIXTEEN_BIT_NOISE, _FLOAT32_NOISE = 0.05, 0.002
-_CODEC_NOISE = {"q8": 0.01, "q4": 0.12}
 
 
 class Comparison(NamedTuple):
-    shard: int
     error: float
     fault: str | None
 
@@ -44,7 +42,10 @@ def recompute(
     chosen = np.argsort(shard_of, kind="stable")[spread]
     verifier = _same_verifier(manifest.verifier, model, trust_remote_code)
     settings = EngineSettings(
-        device=device, stored_dtype=manifest.dtype, trust_remote_code=trust_remote_code
+        device=device,
+        stored_dtype=manifest.dtype,
+        compute_dtype=manifest.arithmetic.get("compute_dtype"),
+        trust_remote_code=trust_remote_code,
     )
     with (
         closing(open_engine("torch", verifier, manifest.layers, settings)) as engine,
@@ -61,7 +62,7 @@ def recompute(
                     f"{store.describe(seal.shards[shard].file.name)} is wrong: in sample "
                     f"{sample.id!r}, {slot} differs from the verifier's by {error:.1%}."
                 )
-            yield Comparison(shard, error, fault)
+            yield Comparison(error, fault)
 
 
 def _same_verifier(made: VerifierInfo, model: str | None, trust_remote_code: bool) -> VerifierInfo:
@@ -77,6 +78,8 @@ def _same_verifier(made: VerifierInfo, model: str | None, trust_remote_code: boo
 
 def _states(engine: Engine, sample: Sample) -> Tensor:
     ((_, states),) = engine.states([Segment(sample.input_ids.int().numpy(), None)])
+    if isinstance(states, Tensor) and not (states.isfinite().all() and states[:, -1].any()):
+        states = Failure("the verifier gave zeros, NaN or infinity")
     if isinstance(states, Failure):
         raise DraftcacheError(
             f"Could not recompute sample {sample.id!r}: {states.reason}.",
@@ -86,6 +89,7 @@ def _states(engine: Engine, sample: Sample) -> Tensor:
 
 
 def _tolerance(manifest: CacheManifest) -> float:
-    exact = (manifest.dtype, manifest.engine, manifest.arithmetic) == ("float32", "torch", {})
-    codecs = sum(_CODEC_NOISE.get(name, 0) for name in (*manifest.earlier_codecs, manifest.codec))
+    in_float32 = manifest.arithmetic in ({}, {"compute_dtype": "float32"})
+    exact = in_float32 and (manifest.dtype, manifest.engine) == ("float32", "torch")
+    codecs = sum(CODEC_NOISE.get(name, 0) for name in (*manifest.earlier_codecs, manifest.codec))
     return codecs + (_FLOAT32_NOISE if exact else _SIXTEEN_BIT_NOISE)

@@ -28,6 +28,10 @@ from .threads import in_threads
 from .verifier import VerifierWeights
 
 _RERUN = "Run the command that made the cache again: it rebuilds only what is damaged or missing."
+_REMAKE = (
+    "Only a few samples were recomputed, so any other may be wrong too. "
+    "Check the engine and the device, then extract into a new folder."
+)
 
 
 class CacheVerdict(msgspec.Struct, frozen=True, kw_only=True):
@@ -62,18 +66,19 @@ def verify_cache(
     except DamageError as error:
         return CacheVerdict(damage=[error.cause], remedy=_RERUN)
     audit.run()
+    remedy = audit.mark_bad_shards() if audit.damage else ""
     errors: list[float] = []
     if deep and not audit.damage:
         from .recomputation import recompute
 
         for comparison in recompute(location, model, device, trust_remote_code):
             errors.append(comparison.error)
-            if comparison.fault:
+            if comparison.fault:  # Not marked: rebuilding these few would hide the rest.
                 audit.damage.append(comparison.fault)
-                audit.bad_shards.add(comparison.shard)
+                remedy = _REMAKE
     return CacheVerdict(
         damage=audit.damage,
-        remedy=audit.mark_bad_shards() if audit.damage else "",
+        remedy=remedy,
         finished=store.exists(SEAL),
         shards=audit.shards,
         samples=audit.samples,

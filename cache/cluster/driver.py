@@ -15,7 +15,7 @@ from ...core.errors import DraftcacheError, import_extra
 from ...core.store import Store
 from ..options import ExtractOptions
 from ..writing.allowance import Allowance
-from ..writing.jobs import ShardJob
+from ..writing.jobs import ShardJob, shard_jobs
 from ..writing.output import Output
 from ..writing.plan import stored_tokens
 from ..writing.request import Request
@@ -44,14 +44,17 @@ class Cluster:
         return bytes(weights)
 
     def write_shards(self, output: Output, pending: list[int]) -> None:
-        pool, plan, allowance = self._workers(len(pending)), self._request.plan, Allowance()
+        pool, plan = self._workers(len(pending)), self._request.plan
+        allowance = Allowance(plan.volume().samples)
         pool.wait_for_one()
         with Progress("Extracting", plan.volume(pending).stored_tokens, "tokens") as progress:
+            jobs = shard_jobs(self._store, output.manifest, plan, pending, allowance, progress)
+            tasks = (Task(f"shard {job.number}", ("write", job)) for job in jobs)
             try:
-                for task, shard in pool.run(self._tasks(output, pending, allowance, progress)):
+                for task, shard in pool.run(tasks):
                     job = _job_of(task)
                     output.add(job.number, shard)
-                    allowance.settle(len(job.samples), shard.set_aside)
+                    allowance.settle(job.number, len(job.samples), shard.set_aside)
                     progress.advance(stored_tokens(job.samples))
             except DraftcacheError:
                 # Shards under way will commit. The caller may have to withdraw them.
@@ -63,19 +66,6 @@ class Cluster:
 
     def close(self) -> None:
         self._held.close()
-
-    def _tasks(
-        self, output: Output, pending: list[int], allowance: Allowance, progress: Progress
-    ) -> Iterator[Task]:
-        plan = self._request.plan
-        for number in pending:
-            samples = plan.samples(number)
-            if output.is_committed(number):  # Another run got there first.
-                progress.advance(stored_tokens(samples))
-                continue
-            tolerance = allowance.tolerance(len(samples))
-            job = ShardJob(self._store, output.manifest, number, samples, tolerance)
-            yield Task(f"shard {number}", ("write", job))
 
     def _workers(self, shards: int | None = None) -> Pool:
         if self._pool is None:

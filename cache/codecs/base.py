@@ -9,6 +9,9 @@ from torch import Tensor
 
 from ..files import Bytes
 
+CODEC_NOISE = {"q8": 0.01, "q4": 0.12}
+"""Mean relative errors that these codecs stay well under, so that a larger one is a fault."""
+
 
 class Codec(ABC):
     """One shard's codec. It holds no state that changes, so threads may share it."""

@@ -20,6 +20,10 @@ _CONFIG_FILES = ("config.json", "generation_config.json")
 def describe(
     model: str, revision: str | None, trust_remote_code: bool
 ) -> tuple[VerifierInfo, dict[str, bytes]]:
+    if Path(model).is_absolute() and not Path(model).is_dir():
+        raise DraftcacheError(
+            f"The model folder {model} does not exist.", "If it has moved, give it with --model."
+        )
     skeleton = load_skeleton(model, revision, trust_remote_code)
     with explained(model):
         paths = {name: find_file(model, revision, name) for name in _CONFIG_FILES}

@@ -30,7 +30,7 @@ _FEWEST_TOKENS = 16
 _CHECKED_TOKENS = 32  # A fault in the norm or the head shows on any token.
 _RESERVED = (
     *("model", "revision", "subfolder", "variant", "gguf_file", "config", "quantization_config"),
-    *("device", "trust_remote_code"),
+    *("use_safetensors", "key_mapping", "adapter_kwargs", "device", "trust_remote_code"),
 )
 
 

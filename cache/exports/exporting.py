@@ -6,7 +6,7 @@ import msgspec
 
 from ...core.console import Progress, format_bytes
 from ...core.errors import DamageError, DraftcacheError, UsageError
-from ...core.manifest import MANIFEST, Manifest, claim
+from ...core.manifest import MANIFEST, Manifest, claim, differences
 from ...core.store import Location, Store, without_secrets
 from ..reader import Cache, open_cache
 from .layout import Layout
@@ -86,7 +86,7 @@ def export_cache(
         draft_vocab=layout.draft_vocab,
     )
     if overwrite:
-        _clear_other_layout(store, format)
+        _clear_other_export(layout, manifest, taken)
     manifest = claim(store, manifest, overwrite=overwrite)
     _write_samples(layout, taken)
     if not (manifest.finished and all(map(store.glob, layout.FILES))):
@@ -134,29 +134,32 @@ def _samples_to_export(layout: Layout, format: str) -> list[int]:
     return taken
 
 
-def _clear_other_layout(store: Store, format: CacheFormat) -> None:
+def _clear_other_export(layout: Layout, wanted: CacheExportManifest, taken: list[int]) -> None:
+    store = layout.store
     with suppress(DamageError):  # `claim` deals with that.
-        if store.exists(MANIFEST) and (found := CacheExportManifest.read(store)).layout != format:
-            for pattern in found.FILES:
-                for name in store.glob(pattern):
-                    store.delete(name)
+        if store.exists(MANIFEST) and differences(found := wanted.read(store), wanted):
+            old = [name for pattern in found.FILES for name in store.glob(pattern)]
+            _check_space(layout, taken, freed=sum(map(store.size, old)))
+            for name in old:
+                store.delete(name)
 
 
 def _write_samples(layout: Layout, taken: list[int]) -> None:
     store, lengths = layout.store, layout.cache.lengths
     missing = [index for index in taken if not store.exists(layout.sample_name(index))]
     total, left = int(lengths[taken].sum()), int(lengths[missing].sum())
-    _check_space(layout, left, len(missing))
+    _check_space(layout, missing)
     with Progress("Exporting", total, "tokens", done=total - left) as progress:
         for index in missing:
             store.write(layout.sample_name(index), layout.encode(layout.cache[index]))
             progress.advance(int(lengths[index]))
 
 
-def _check_space(layout: Layout, tokens: int, files: int) -> None:
+def _check_space(layout: Layout, samples: list[int], freed: int = 0) -> None:
     state_bytes = layout.cache.manifest.verifier.hidden_size * layout.cache.dtype.itemsize
     token_bytes = layout.states_per_token * state_bytes + _ID_AND_MASK_BYTES
-    needed, free = tokens * token_bytes + files * _FILE_OVERHEAD_BYTES, layout.store.free_bytes()
+    tokens, free = int(layout.cache.lengths[samples].sum()), layout.store.free_bytes()
+    needed = tokens * token_bytes + len(samples) * _FILE_OVERHEAD_BYTES - freed
     if free is not None and needed > free:
         raise DraftcacheError(
             f"The export needs {format_bytes(needed)} more, and {layout.store} has "

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from ...core.console import warn
 from ...core.errors import DraftcacheError
+from ..manifest import shard_record
 from ..records import SetAside
 
-# Samples may be set aside at this rate, and this many more in a burst.
-_RATE = 0.01
-_BURST = 4
+# A run may set aside a few samples, and this share of the cache's.
+_FEW, _SHARE = 4, 0.01
+# So that a dead engine can't use up a large cache's share. Sound samples earn it back.
+_BURST = 100
 
 
 class TooManyFailures(DraftcacheError):
@@ -18,22 +20,22 @@ class TooManyFailures(DraftcacheError):
 class Allowance:
     """One for a whole run, however many workers it has."""
 
-    def __init__(self) -> None:
-        self._left: float = _BURST
+    def __init__(self, samples: int) -> None:
+        self._left = _FEW + _SHARE * samples
+        self._burst: float = _BURST
 
-    def tolerance(self, samples: int) -> int:
-        """How many may be set aside in the next shard, which has this many samples."""
-        return int(self._earned(samples))
+    @property
+    def tolerance(self) -> int:
+        """How many may be set aside in the next shard."""
+        return int(min(self._left, self._burst))
 
-    def settle(self, samples: int, set_aside: Sequence[SetAside]) -> None:
+    def settle(self, shard: int, samples: int, set_aside: Sequence[SetAside]) -> None:
         """Count a finished shard. Those that ran side by side can fail too often between them."""
-        stop_if_many(set_aside, self.tolerance(samples))
-        self._left = self._earned(samples) - len(set_aside)
+        stop_if_many(set_aside, self.tolerance)
+        self._left -= len(set_aside)
+        self._burst = min(self._burst - len(set_aside) + _SHARE * samples, _BURST)
         for sample in set_aside:
-            warn(f"Sample {sample.id!r} is set aside: {sample.reason}.")
-
-    def _earned(self, samples: int) -> float:
-        return min(self._left, _BURST) + _RATE * samples
+            warn(f"In {shard_record(shard)}, sample {sample.id!r} is set aside: {sample.reason}.")
 
 
 def stop_if_many(set_aside: Sequence[SetAside], tolerance: int) -> None:

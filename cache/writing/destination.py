@@ -76,10 +76,12 @@ def require_unreplaced(store: Store, origin: str) -> None:
 
 
 def _refuse_what_is_no_cache(store: Store, present: list[str]) -> None:
-    """Not even --overwrite replaces another stage's output, or a model in a folder `verifier`."""
+    """Not even --overwrite replaces another stage's output, or changes a model's folder."""
     if store.exists(MANIFEST):
         with suppress(DamageError):
             CacheManifest.read(store)
+    elif store.exists("config.json") and (store.glob("*.safetensors") or store.glob("*.bin")):
+        raise DraftcacheError(f"{store} holds a model.", "Give --out a folder of its own.")
     elif present and not any(name.startswith("shards/") for name in present):
         raise DraftcacheError(
             f"{store} is not a cache, but holds {present[0]}, which a cache would replace.",

@@ -1,20 +1,21 @@
 """The unit of work: one shard's samples through an engine, with nothing suspect let by."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...core.console import Progress
 from ...core.errors import DraftcacheError
 from ...core.store import Store
 from ..codecs.base import bytes_of
 from ..engines import Engine, Failure
-from ..manifest import CacheManifest
+from ..manifest import CacheManifest, shard_record
 from ..records import SampleRecord, SetAside
-from .allowance import stop_if_many
-from .plan import PlannedSample
+from .allowance import Allowance, stop_if_many
+from .plan import Plan, PlannedSample, stored_tokens
 from .prefixes import grow_forest
 from .spool import Spool
 from .writer import Member, ShardDraft
@@ -37,6 +38,23 @@ class ShardJob:
         self, engine: Engine, advance: Callable[[int], object] = lambda tokens: None
     ) -> ShardDraft:
         return _Computation(self, engine, advance).draft()
+
+
+def shard_jobs(
+    store: Store,
+    manifest: CacheManifest,
+    plan: Plan,
+    pending: list[int],
+    allowance: Allowance,
+    progress: Progress,
+) -> Iterator[ShardJob]:
+    """Each is made when it is asked for, with what is left of the allowance by then."""
+    for number in pending:
+        samples = plan.samples(number)
+        if store.exists(shard_record(number)):  # Another run got there first.
+            progress.advance(stored_tokens(samples))
+        else:
+            yield ShardJob(store, manifest, number, samples, allowance.tolerance)
 
 
 class _Computation:

@@ -62,9 +62,6 @@ class Output:
             self.store.delete(SEAL)
         return pending
 
-    def is_committed(self, number: int) -> bool:
-        return self.store.exists(shard_record(number))
-
     def write_shards(self, drafts: Iterable[ShardDraft], device: torch.device) -> None:
         """They are written while the next is made, which waits if the writers fall behind."""
         # A GPU makes a shard in less time than one thread takes to encode and store it.

@@ -1,12 +1,14 @@
 """All that an extraction will be, worked out without loading the verifier's weights."""
 
 import json
+from pathlib import Path
 
 from ...core.devices import compute_dtype, name_of, pick_device
 from ...core.errors import DraftcacheError
 from ...core.store import Store
 from ...prep.hub_models import model_json, resolve_model
 from ...prep.prepared import Prepared
+from ...prep.tokenizer import load_tokenizer, tokenizer_from_files
 from ..engines import EngineSettings
 from ..manifest import CacheManifest
 from ..options import ExtractOptions
@@ -22,7 +24,7 @@ _ENGINE_ARGS_THAT_CHANGE_STATES = ("dtype", "kv_cache_dtype", "quantization")
 
 class Request:
     def __init__(self, prepared: Prepared, options: ExtractOptions) -> None:
-        model, revision = _find_model(prepared, options.model)
+        model, revision = _find_model(prepared, options)
         verifier, configs = describe_verifier(model, revision, options.trust_remote_code)
         if options.layers is None:
             layers = default_taps(options.drafter, verifier.num_layers)
@@ -82,17 +84,27 @@ class Request:
         return weights + sum(map(len, self.verifier_files.values()))
 
 
-def _find_model(prepared: Prepared, override: str | None) -> tuple[str, str | None]:
-    if override is None:
-        return prepared.manifest.model, prepared.manifest.revision
-    model, revision = resolve_model(override)
-    ours = json.loads(prepared.tokenizer_files().get("tokenizer.json", b"{}"))
-    theirs = model_json(model, revision, "tokenizer.json")
-    vocabularies = [tokenizer.get("model", {}).get("vocab") for tokenizer in (ours, theirs)]
-    if all(vocabularies) and vocabularies[0] != vocabularies[1]:
+def _find_model(prepared: Prepared, options: ExtractOptions) -> tuple[str, str | None]:
+    made_for = prepared.manifest.model, prepared.manifest.revision
+    model, revision = made_for if options.model is None else resolve_model(options.model)
+    may_differ = options.model is not None or Path(model).is_dir()
+    if may_differ and _has_other_tokens(prepared, model, revision, options.trust_remote_code):
         raise DraftcacheError(
-            f"{model} has another tokenizer than {prepared.manifest.model}, "
-            f"which {prepared.store} was made for.",
-            "Leave --model out, or prepare the data for this model.",
+            f"{model} has another tokenizer than the one that {prepared.store} was made with.",
+            "Prepare the data for this model, or give the original one with --model.",
         )
     return model, revision
+
+
+def _has_other_tokens(prepared: Prepared, model: str, revision: str | None, trust: bool) -> bool:
+    files = prepared.tokenizer_files()
+    saved = json.loads(files.get("tokenizer.json", b"{}"))
+    ours, theirs = (
+        each.get("model", {}).get("vocab")
+        for each in (saved, model_json(model, revision, "tokenizer.json"))
+    )
+    if not (ours and theirs) or ours == theirs:
+        return False
+    # transformers may save the same vocabulary in another form than it found.
+    found = load_tokenizer(model, revision, trust_remote_code=trust)
+    return found.get_vocab() != tokenizer_from_files(files, trust_remote_code=trust).get_vocab()

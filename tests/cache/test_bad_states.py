@@ -1,13 +1,17 @@
 """What becomes of a sample when the engine fails on it."""
 
+import shutil
+
 import pytest
 import torch
 
-from draftcache.cache import ExtractOptions, extract, open_cache
+from draftcache.cache import ExtractOptions, RecodeOptions, extract, open_cache, recode
 from draftcache.cache.engines import Failure
+from draftcache.cache.records import SetAside
 from draftcache.cache.verification import verify_cache
+from draftcache.cache.writing.allowance import Allowance
 from draftcache.core import DraftcacheError
-from support.caches import fake_states, files_of, prepare_tokens, states_of
+from support.caches import CODECS, fake_states, files_of, identities, prepare_tokens, states_of
 from support.commands import run, summary
 
 SEQUENCES = [[3, 4, 5, 10 + number, 7, 8, 100 + number] for number in range(12)]
@@ -97,6 +101,47 @@ def test_many_faults_stop_the_run_and_lose_no_sample(prepared, fake_engine, tmp_
     fake_engine.spoil = lambda prefix, states: states
     extract(prepared, tmp_path / "rough", options)
     assert files_of(tmp_path / "rough") == files_of(tmp_path / "calm")
+
+
+def test_bad_neighbours_stop_a_run_only_past_its_share(tiny_verifier, fake_engine, tmp_path):
+    sequences = [[3 + number // 100, 10 + number % 100, 7] for number in range(300)]
+    prepared, options = prepare_tokens(tmp_path, tiny_verifier, sequences), {"shard_tokens": 100}
+
+    def spoil_first(count):
+        bad = sequences[:count]
+        fake_engine.spoil = lambda prefix, states: states * 0 if prefix in bad else states
+
+    spoil_first(7)
+    assert len(extract(prepared, tmp_path / "seven", ExtractOptions(**options)).set_aside) == 7
+    spoil_first(8)
+    with pytest.raises(DraftcacheError, match="Too many"):
+        extract(prepared, tmp_path / "eight", ExtractOptions(**options))
+
+
+def test_a_dead_engine_cannot_use_up_a_large_caches_share():
+    allowance, failed = Allowance(10**6), [SetAside(row, "id", "NaN") for row in range(60)]
+    allowance.settle(0, 60, failed)
+    assert allowance.tolerance == 40
+    allowance.settle(1, 10**4, [])
+    assert allowance.tolerance == 100
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("fault", [torch.neg, torch.zeros_like])
+def test_recode_follows_a_source_that_was_made_again(prepared, fake_engine, tmp_path, codec, fault):
+    source, options = tmp_path / "source", RecodeOptions(codec=codec)
+    fake_engine.spoil = lambda prefix, states: fault(states) if prefix[-1] == 104 else states
+    extract(prepared, source, ExtractOptions(shard_tokens=7))
+    recode(source, tmp_path / "copy", options)
+    shutil.rmtree(source)
+    fake_engine.spoil = lambda prefix, states: states
+    extract(prepared, source, ExtractOptions(shard_tokens=7))
+    recode(source, tmp_path / "copy", options)
+    recode(source, tmp_path / "fresh", options)
+    assert files_of(tmp_path / "copy") == files_of(tmp_path / "fresh")
+    before = identities(tmp_path / "copy")
+    recode(source, tmp_path / "copy", options)
+    assert identities(tmp_path / "copy") == before
 
 
 def test_keeping_nothing_is_a_failure(tiny_verifier, fake_engine, tmp_path):

@@ -95,9 +95,9 @@ def test_a_worker_refuses_another_model_at_the_same_path(change, words, tiny_cac
 
 
 def test_shards_that_ran_side_by_side_share_one_allowance():
-    allowance = Allowance()
+    allowance = Allowance(20)
     failed = [SetAside(row, f"sample-{row}", "NaN") for row in range(3)]
-    assert allowance.tolerance(10) >= len(failed)  # Each of the two was started with this.
-    allowance.settle(10, failed)
+    assert allowance.tolerance >= len(failed)  # Each of the two was started with this.
+    allowance.settle(0, 10, failed)
     with pytest.raises(TooManyFailures, match="sample-2"):
-        allowance.settle(10, failed)
+        allowance.settle(0, 10, failed)

@@ -3,18 +3,19 @@
 import json
 import random
 import shutil
+from unittest import mock
 
 import pytest
 import torch
 
-from draftcache.cache import ExtractOptions, extract, extraction, open_cache
+from draftcache.cache import ExtractOptions, extract, extraction, open_cache, recomputation
 from draftcache.cache.engines import open_engine
 from draftcache.cache.manifest import CacheManifest
 from draftcache.cache.verification import verify_cache
 from draftcache.cache.writing import jobs, output
 from draftcache.core import DamageError, DraftcacheError
 from support import tiny
-from support.caches import CODECS, files_of, flip_bit, identities
+from support.caches import CODECS, FakeEngine, files_of, flip_bit, identities
 
 OPTIONS = ExtractOptions(shard_tokens=500)
 SHARD = "shards/0000001-*"
@@ -161,9 +162,27 @@ def test_deep_catches_a_tap_that_is_one_block_off(tiny_prepared, tmp_path, monke
         )
         extract(tiny_prepared, tmp_path, ExtractOptions(codec="q4"))
     assert verify_cache(tmp_path).damage == []
-    assert "tap 5 differs" in verify_cache(tmp_path, deep=True).damage[0]
-    assert extract(tiny_prepared, tmp_path, ExtractOptions(codec="q4")).shards_written == 1
-    assert verify_cache(tmp_path, deep=True).damage == []
+    verdict = verify_cache(tmp_path, deep=True)
+    assert "tap 5 differs" in verdict.damage[0]
+    assert "any other may be wrong too" in verdict.remedy
+    extract(tiny_prepared, tmp_path, ExtractOptions(codec="q4"))  # Must not hide the evidence.
+    assert verify_cache(tmp_path, deep=True).damage == verdict.damage
+
+
+@pytest.mark.parametrize("value", [torch.nan, 0])
+def test_deep_does_not_pass_on_a_failed_recomputation(tiny_cache, monkeypatch, value):
+    engine = FakeEngine()
+    engine.spoil = lambda prefix, states: states * value
+    monkeypatch.setattr(recomputation, "open_engine", engine.open)
+    with pytest.raises(DraftcacheError, match="Could not recompute"):
+        verify_cache(tiny_cache, deep=True)
+
+
+def test_deep_computes_as_extract_was_told_to(tiny_prepared, tmp_path):
+    extract(tiny_prepared, tmp_path, ExtractOptions(compute_dtype="bfloat16"))
+    with mock.patch.object(recomputation, "open_engine", wraps=open_engine) as opened:
+        assert verify_cache(tmp_path, deep=True).damage == []
+    assert opened.call_args.args[-1].compute_dtype == "bfloat16"
 
 
 def test_deep_refuses_other_weights(tiny_cache, tmp_path):

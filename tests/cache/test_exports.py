@@ -226,6 +226,15 @@ def test_a_disk_that_is_too_small_is_noticed_first(tiny_cache, tmp_path, monkeyp
     export_cache(tiny_cache, tmp_path / "full", "speculators")
 
 
+def test_overwrite_keeps_the_old_export_if_the_new_one_wont_fit(tiny_cache, tmp_path, monkeypatch):
+    export_cache(tiny_cache, tmp_path, "modelopt", CacheExportOptions(layers=(2,)))
+    before = contents(tmp_path)
+    monkeypatch.setattr(Store, "free_bytes", lambda _: 0)
+    with pytest.raises(DraftcacheError, match="free"):
+        export_cache(tiny_cache, tmp_path, "modelopt", overwrite=True)
+    assert contents(tmp_path) == before
+
+
 def test_damage_is_not_exported(tiny_cache, tmp_path):
     damaged = shutil.copytree(tiny_cache, tmp_path / "cache")
     shard = max(damaged.rglob("*.safetensors"), key=lambda path: path.stat().st_size)

@@ -159,10 +159,20 @@ def test_a_model_with_another_tokenizer_is_refused(tiny_prepared, tiny_verifier,
     other = shutil.copytree(tiny_verifier, tmp_path / "other")
     tokenizer = json.loads((other / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
+    prepared_before = prepare_tokens(tmp_path, other, [[3, 4, 5]])
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     (other / "tokenizer.json").write_text(json.dumps(tokenizer))
     refusal = run("extract", tiny_prepared, "--out", tmp_path / "c", "--model", other, status=1)
     assert "another tokenizer" in refusal.output
+    in_place = ("extract", prepared_before, "--out", tmp_path / "c")
+    assert "another tokenizer" in run(*in_place, status=1).output
+    shutil.rmtree(other)
+    assert "If it has moved, give it with --model" in run(*in_place, status=1).output
+
+
+def test_a_models_folder_is_no_home_for_a_cache(tiny_prepared, tiny_verifier, tmp_path):
+    model = shutil.copytree(tiny_verifier, tmp_path / "model")
+    assert "holds a model" in run("extract", tiny_prepared, "--out", model, status=1).output
 
 
 def test_tokens_that_the_model_lacks_are_refused(tiny_prepared, tmp_path):

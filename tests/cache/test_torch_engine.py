@@ -194,7 +194,9 @@ def test_a_sample_past_the_models_last_position_is_explained(tmp_path):
         list(engine_for(tmp_path, layers=[1]).states(forest_of([(40, None)])))
 
 
-@pytest.mark.parametrize("name", ["dtype", "device", "revision", "subfolder", "rms_norm_eps"])
+@pytest.mark.parametrize(
+    "name", ["dtype", "device", "revision", "subfolder", "use_safetensors", "rms_norm_eps"]
+)
 def test_arguments_that_would_change_the_model_unrecorded_are_refused(llama, name):
     with pytest.raises(UsageError, match=f"can't set {name}"):
         engine_for(llama, engine_args={name: "1"})

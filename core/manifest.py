@@ -138,7 +138,7 @@ def differences(old: Manifest, new: Manifest) -> list[str]:
 
 
 def _differences(old: Any, new: Any, name: str, ignored: set[str]) -> Iterator[str]:
-    if name in ignored or old == new:
+    if name in ignored or _same(old, new):
         return
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
@@ -148,6 +148,15 @@ def _differences(old: Any, new: Any, name: str, ignored: set[str]) -> Iterator[s
         yield f"{name} has changed"
     else:
         yield f"{name} was {json.dumps(old)}, and is now {json.dumps(new)}"
+
+
+def _same(old: Any, new: Any) -> bool:
+    """1 equals 1.0, but 0 is not false: a chat template can tell those apart."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old.keys() == new.keys() and all(_same(old[key], new[key]) for key in old)
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_same, old, new))
+    return bool(old == new) and isinstance(old, bool) == isinstance(new, bool)
 
 
 def _own_files(store: Store, manifest: Manifest) -> list[str]:
@@ -168,7 +177,8 @@ def _manifest_bytes(store: Store) -> bytes:
 def _checked_fields(data: bytes, where: str) -> dict[str, Any]:
     # Our files start in one way and end in another, so a flipped bit or a cut leaves one of them.
     start = f'{{\n "format": "{_FORMAT_PREFIX}'.encode()
-    if not (start.lstrip(b"{\n ") in data or start.startswith(data) or _ENDING.search(data)):
+    written = data.rstrip(b"\0")  # A crash can leave zeros where the bytes were to go.
+    if not (start.lstrip(b"{\n ") in data or start.startswith(written) or _ENDING.search(data)):
         raise DraftcacheError(f"{where} was not written by draftcache.", "Use another folder.")
     try:
         fields = json.loads(data)

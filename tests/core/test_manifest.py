@@ -4,7 +4,7 @@ from typing import ClassVar
 import pytest
 
 from draftcache.core import DamageError, DraftcacheError
-from draftcache.core.manifest import Manifest, claim, kind_of
+from draftcache.core.manifest import Manifest, claim, differences, kind_of
 from draftcache.core.store import Store
 
 
@@ -77,3 +77,17 @@ def test_a_damaged_manifest_of_ours_can_be_replaced(tmp_path):
         claim(Store(tmp_path), NOTES)
     claim(Store(tmp_path), NOTES, overwrite=True)
     assert json.loads((tmp_path / "manifest.json").read_text())["pages"] == 1
+
+
+@pytest.mark.parametrize("kept", [0, 5])
+def test_the_zeros_that_a_crash_leaves_are_damage(kept):
+    with pytest.raises(DamageError):
+        Notes.from_bytes(NOTES.to_bytes()[:kept].ljust(200, b"\0"), "it")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "differ"),
+    [(0, False, True), ([{"a": True}], [{"a": 1}], True), (1, 1.0, False), ([1], [1.0], False)],
+)
+def test_a_number_equals_any_spelling_of_it_but_no_boolean(old, new, differ):
+    assert bool(differences(Notes(source={"x": old}), Notes(source={"x": new}))) == differ

@@ -2,11 +2,14 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..core.console import warn
 from ..core.errors import DraftcacheError
 from ..core.store import expanded
+from .network import http_status, is_proxy_fault, proxy_error
 
 # A verifier has the first of these. A repository with only a tokenizer has one of the others.
 _TELLTALES = ("config.json", "tokenizer_config.json", "tokenizer.json")
@@ -46,8 +49,26 @@ def model_json(name: str, revision: str | None, filename: str) -> dict[str, Any]
         ) from error
 
 
+def decoder_config(name: str, revision: str | None) -> dict[str, Any]:
+    """config.json, flattened: a model that also takes images nests its decoder's settings."""
+    config = model_json(name, revision, "config.json")
+    nested = config.get("text_config") or {}
+    flat = config | {key: value for key, value in nested.items() if value is not None}
+    # The weights are loaded in the dtype of the whole.
+    return flat | {"dtype": _dtype(config) or _dtype(nested)}
+
+
+def context_length(config: Mapping[str, Any]) -> int | None:
+    length: int | None = config.get("max_position_embeddings") or config.get("n_positions")
+    return length
+
+
+def _dtype(config: Mapping[str, Any]) -> Any:
+    return config.get("dtype") or config.get("torch_dtype")
+
+
 def _download(name: str, revision: str | None, filename: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import errors, hf_hub_download
 
     try:
         return Path(hf_hub_download(name, filename, revision=revision))
@@ -68,11 +89,31 @@ def _download(name: str, revision: str | None, filename: str) -> Path | None:
     except errors.RemoteEntryNotFoundError:
         return None
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-        # With the hub out of reach, a model that was fetched before is what the cache holds of it.
-        cached = (try_to_load_from_cache(name, each, revision=revision) for each in _TELLTALES)
-        if any(isinstance(path, str) for path in cached):
-            return None
+        _check_absent(name, revision, filename, error)
+        return None
+    except (ImportError, ValueError) as error:
+        if is_proxy_fault(error):
+            raise proxy_error(error) from error
+        raise
+
+
+def _check_absent(name: str, revision: str | None, filename: str, error: Exception) -> None:
+    """The hub gave no verdict on a file that isn't cached. Raise unless it can pass for absent."""
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    cached = (try_to_load_from_cache(name, each, revision=revision) for each in _TELLTALES)
+    if not any(isinstance(path, str) for path in cached):
         raise DraftcacheError(
             f"{name} is neither a folder nor in the local cache, and the hub did not serve it.",
             "Check the name, the network and HF_HUB_OFFLINE, or give --model a folder.",
         ) from error
+    known_absent = try_to_load_from_cache(name, filename, revision=revision) is not None
+    if known_absent or constants.HF_HUB_OFFLINE:
+        return
+    status = http_status(error)
+    if status == 429 or status >= 500:
+        raise DraftcacheError(
+            f"The hub answered HTTP {status} for {filename} of {name}, which is not cached.",
+            "Run the command again later. If the model has no such file, set HF_HUB_OFFLINE=1.",
+        ) from error
+    warn(f"The hub is out of reach and {filename} is not cached, so {name} is taken to have none.")

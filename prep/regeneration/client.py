@@ -15,6 +15,7 @@ import msgspec
 from ...core.console import format_seconds, note
 from ...core.errors import DraftcacheError, UsageError
 from ...core.store import without_secrets
+from ..network import proxy_error
 from .failures import CONNECTION_FAILED, SERVER_ERROR, TIMED_OUT, UNREADABLE_REPLY, Failure
 from .options import RegenerateOptions
 
@@ -51,15 +52,7 @@ class Client:
         self._options = options
         self._key_variable = options.api_key_env or _DEFAULT_KEY_VARIABLE
         self._key = _read_key(self._key_variable, required=options.api_key_env is not None)
-        self._http = httpx.Client(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
-            timeout=httpx.Timeout(options.timeout, connect=_CONNECT_SECONDS),
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
-            # A proxy from the environment could not reach a server on this machine.
-            mounts={"all://" + self._url.netloc.decode(): None}
-            if self._url.host in _THIS_MACHINE
-            else None,
-        )
+        self._http = _open_http(self._url, self._key, options.timeout)
         self._stopped = threading.Event()
         self._pausing = threading.Lock()
         self._paused_until = 0.0
@@ -149,6 +142,21 @@ class Client:
         for secret in filter(None, (self._key, url.password, *in_query)):
             text = text.replace(secret, "***")
         return " ".join(text.split())[:300].rstrip(".") + "."
+
+
+def _open_http(url: httpx.URL, key: str, timeout: float) -> httpx.Client:
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
+    # A proxy could not reach a server on this machine. Given a transport, httpx sets up none.
+    direct = httpx.HTTPTransport(limits=limits) if url.host in _THIS_MACHINE else None
+    try:
+        return httpx.Client(
+            headers={"Authorization": f"Bearer {key}"} if key else None,
+            timeout=httpx.Timeout(timeout, connect=_CONNECT_SECONDS),
+            limits=limits,
+            transport=direct,
+        )
+    except (ImportError, ValueError, httpx.InvalidURL) as error:
+        raise proxy_error(error) from error
 
 
 def _jittered(delay: float) -> float:

@@ -12,7 +12,7 @@ from ...core.console import warn
 from ...core.devices import compute_dtype, name_of, pick_device
 from ..checkpoint import fingerprint_folder
 from ..conversation import Message
-from ..hub_models import model_json, resolve_model
+from ..hub_models import context_length, decoder_config, resolve_model
 from ..model_loading import Model, load_model
 from ..parsing.values import Unusable
 from ..templates.chat import ChatTemplate
@@ -52,11 +52,10 @@ class LocalModel:
         self._template = ChatTemplate(self._tokenizer, self._spec)
         for warning in self._template.warnings():
             warn(warning)
-        config = model_json(*found, "config.json")
-        config = config.get("text_config", {}) | config
-        self._context = config.get("max_position_embeddings") or config.get("n_positions")
+        config = decoder_config(*found)
+        self._context = context_length(config)
         self._device = pick_device(options.device)
-        saved_as = config.get("dtype") or config.get("torch_dtype") or "float32"
+        saved_as = config["dtype"] or "float32"
         self._dtype = compute_dtype(self._device, saved_as, asked=options.compute_dtype)
 
     def identity(self) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from ...core.atomic import atomic_file
 from ...core.console import note, warn
 from ...core.errors import DamageError, DraftcacheError
 from ...core.manifest import fingerprint
+from ..network import http_status, is_proxy_fault, proxy_error, response_of
 from .files import row_count
 from .hub_blobs import fetch_blob
 
@@ -139,29 +140,22 @@ def _ask(dataset: str, request: Callable[[], Answer]) -> Answer:
         except DraftcacheError:
             raise
         except Exception as error:  # The client's HTTP library differs between its versions.
-            status = _status(error)
+            status = http_status(error)
             if not (status == 429 or status >= 500) or (pause := next(pauses, None)) is None:
                 raise _explained(dataset, error) from error
-            asked = _response(error).headers.get("Retry-After", "")
+            asked = response_of(error).headers.get("Retry-After", "")
             pause = min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause
         note(f"The hub answered {status}. Trying again in {pause} s.")
         time.sleep(pause)
 
 
-def _response(error: BaseException) -> Any:
-    """A failed download hides the hub's answer behind an error about the cache."""
-    return getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-
-
-def _status(error: BaseException) -> int:
-    return int(getattr(_response(error), "status_code", 0))
-
-
 def _explained(dataset: str, error: Exception) -> DraftcacheError:
     from huggingface_hub import errors
 
-    status = _status(error)
+    status = http_status(error)
     log_in = "run `hf auth login`, or set HF_TOKEN"
+    if is_proxy_fault(error):
+        return proxy_error(error, Unreachable)
     if isinstance(error, errors.GatedRepoError):
         return DraftcacheError(
             f"{dataset} is gated, and you have no access to it yet.",

@@ -1,13 +1,15 @@
+import json
 import re
 
 import httpx
 import huggingface_hub
 import pytest
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from draftcache.core import DraftcacheError
-from draftcache.prep.hub_models import model_json, resolve_model
+from draftcache.prep.hub_models import context_length, decoder_config, model_json, resolve_model
 from support.corpora import SMOLLM
+from support.rows import write
 
 
 def test_a_hub_id_resolves_to_a_commit_that_can_be_asked_for():
@@ -44,3 +46,45 @@ def test_the_hubs_refusals_are_explained(monkeypatch, error, message):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
     with pytest.raises(DraftcacheError, match=message):
         resolve_model("some/model@v9")
+
+
+@pytest.mark.parametrize("case", ["failing", "out of reach", "offline", "known to be absent"])
+def test_a_file_that_the_hub_did_not_serve_is_never_missed_in_silence(
+    case, monkeypatch, tmp_path, capsys
+):
+    def fail(*_, **__):
+        busy = httpx.Response(503, request=httpx.Request("HEAD", "/"))
+        cause = OSError() if case == "out of reach" else errors.HfHubHTTPError("", response=busy)
+        raise errors.LocalEntryNotFoundError("Not cached.") from cause
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", case == "offline")
+    commit, name = "c" * 40, "generation_config.json"
+    write(tmp_path / "models--a--b" / "snapshots" / commit / "config.json", "{}")
+    if case == "known to be absent":
+        write(tmp_path / "models--a--b" / ".no_exist" / commit / name, "")
+    if case == "failing":
+        with pytest.raises(DraftcacheError, match=f"HTTP 503 for {name}"):
+            model_json("a/b", commit, name)
+    else:
+        assert model_json("a/b", commit, name) == {}
+        assert (name in capsys.readouterr().err) == (case == "out of reach")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"n_positions": 64, "torch_dtype": "float16", "text_config": None},
+        {"n_positions": 64, "text_config": {"n_positions": None, "dtype": "float16"}},
+        {
+            "max_position_embeddings": 9,
+            "dtype": "float16",
+            "text_config": {"max_position_embeddings": 64, "dtype": "float32"},
+        },
+    ],
+)
+def test_sizes_are_the_decoders_and_the_dtype_is_the_whole_models(config, tmp_path):
+    write(tmp_path / "config.json", json.dumps(config))
+    found = decoder_config(str(tmp_path), None)
+    assert (context_length(found), found["dtype"]) == (64, "float16")

@@ -15,6 +15,7 @@ Row = tuple[int, list[str]]  # A line's number, and its cells.
 
 _NUMBER = re.compile(r"[-+]?(\d{1,30}(\.\d*)?|\.\d+)(e[-+]?\d{1,2})?", re.IGNORECASE | re.ASCII)
 _DIGITS = re.compile(rf"{_NUMBER.pattern}|\d[\d\s.,']*", re.IGNORECASE)  # Also 1 200 and 1,200.
+_GROUPED = re.compile(r"[1-9]\d{0,2}([, ]\d{3})+")
 _MEANT_AS_NUMBER = re.compile(r"[-+.\d]|(nan|inf|null|none)$", re.IGNORECASE)
 _ROW_HEADING = re.compile(
     r"((source|src|original|dataset) )?row( ?(number|num|no|id|index|idx))?s?"
@@ -45,8 +46,14 @@ def column_of_numbers(path: Path, text: str) -> Iterator[tuple[int, str]]:
         headings = sample.pop(0)[1]
     if not sample:
         return
+    if not headings and all(_GROUPED.fullmatch(delimiter.join(cells)) for _, cells in sample):
+        line, cells = sample[0]
+        raise DraftcacheError(
+            f"{path}, line {line} holds {delimiter.join(cells)!r}, one number or several.",
+            "Write numbers without separators, or give the right column the heading `row`.",
+        )
     column = _choose_column(path, headings, [cells for _, cells in sample])
-    width = len(headings) or len(sample[0][1])
+    width = len(headings) or min(len(cells) for _, cells in sample)
     for line, cells in chain(sample, rows):
         # Read as two cells, 1,234 would silently become row 1.
         if any(cells[width:]) and (headings or _NUMBER.fullmatch("".join(cells))):

@@ -29,6 +29,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     b"\x28\xb5\x2f\xfd": lambda path: pa.input_stream(path, compression="zstd"),
     b"\x50\x2a\x4d\x18": lambda path: pa.input_stream(path, compression="zstd"),
 }
+_BINARY_SUFFIXES = (".parquet", ".arrow", ".gz", ".zst", ".zstd", ".bz2", ".xz")
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -81,7 +82,8 @@ def looks_like_rows(path: Path) -> bool:
 @contextmanager
 def open_text(path: Path) -> Iterator[Read]:
     """Read a file as UTF-8, however it is compressed or encoded."""
-    opener = _by_prefix(_DECOMPRESSORS, _head(path)) or (lambda path: path.open("rb"))
+    _refuse_stub(path, start := _head(path))
+    opener = _by_prefix(_DECOMPRESSORS, start) or (lambda path: path.open("rb"))
     with closing(opener(path)) as file:
         head = file.read(4096)
         encoding = _wide_encoding(head)
@@ -95,6 +97,13 @@ def open_text(path: Path) -> Iterator[Read]:
         utf8 = _transcoded(read, encoding) if encoding else read
         has_old_mac_lines = b"\r" in head.rstrip(b"\r\0") and b"\n" not in head
         yield (lambda size: utf8(size).replace(b"\r", b"\n")) if has_old_mac_lines else utf8
+
+
+def _refuse_stub(path: Path, head: bytes) -> None:
+    """Too little is left to judge by content. Passing it over would move later rows' numbers."""
+    is_cut = any(magic != head and magic.startswith(head) for magic in (*_TABLES, *_DECOMPRESSORS))
+    if is_cut and path.suffix.lower() in _BINARY_SUFFIXES:
+        raise EOFError("it ends within its first bytes" if head else "it is empty")
 
 
 def _refuse_other_kinds(path: Path, head: bytes) -> None:

@@ -23,6 +23,7 @@ _BETWEEN_ROWS = re.compile(rb"(?:[\s,\x1a\x1e]|\xef\xbb\xbf)*+")
 _AFTER_ROW = re.compile(rb"(?:[ \t\r,\x1a]|\xef\xbb\xbf)*+(?:[\n\[{]|\Z)")
 _LINE_BREAK = re.compile(rb"\n\s*")
 _OPENS_BLOCK = re.compile(rb"[\[{,]\s*\n([ \t]+)\S")
+_OPENS_FLAT_BLOCK = re.compile(rb'(?:\[\r?\n)?\{\r?\n"[^"\n]*" ?:')
 _CLOSERS = {b"[": b"]", b"{": b"}"}
 _skim = msgspec.json.Decoder(msgspec.Raw).decode
 
@@ -143,20 +144,46 @@ class _Text:
         return TOO_LARGE if oversize or end > MAX_ROW_BYTES else row
 
     def _skip_broken_row(self) -> Fault:
-        """Go on at the next line, or after an indented block at the next row that lines up."""
+        """Go on at the next line, or after the block of a pretty-printed row."""
         first_line = self.line
         line_end = max(len(self.peek(0, min(self._line_size(), _CHUNK)).rstrip()) - 1, 0)
         block = _OPENS_BLOCK.match(self._buffer, self._start + line_end)
-        next_row = re.compile(rb"[ \t]{0,%d}[\[{]" % self._indent)
-        size = self._skip_line()
         if block and len(block[1]) > self._indent:
-            while self._line_size() + self._held() and not self._match(next_row, 0):
-                size += self._skip_line()
+            size = self._skip_indented_block()
+        elif opening := self.peek(0, self._match(_OPENS_FLAT_BLOCK, 0)):
+            size = self._skip_flat_block(opening)
+        else:
+            size = self._skip_line()
         self.gave_up_at_end = not self.skip_to_row()
         return Fault(
             "broken JSON",
             f"The quotes or brackets don't pair up in the {size:,} bytes from line {first_line}.",
         )
+
+    def _skip_indented_block(self) -> int:
+        """Up to the next row that lines up. Jackson opens it on the line that closes this one."""
+        next_row = re.compile(rb"[ \t]{0,%d}(?:[\]}][\]} ]*, *)?[\[{]" % self._indent)
+        size = self._skip_line()
+        while self._line_size() + self._held():
+            if end := self._match(next_row, 0):
+                self.advance(end - 1)
+                break
+            size += self._skip_line()
+        return size
+
+    def _skip_flat_block(self, opening: bytes) -> int:
+        """With no indent to go by, count the brackets at the ends of lines, where no text is.
+
+        In case one is missing, stop too where a row opens as this one did.
+        """
+        size, depth = self._skip_line(), 1
+        while depth and (length := self._line_size()) + self._held():
+            if self.peek(0, len(opening)) == opening:
+                break
+            line = self.peek(0, length).strip()
+            depth += line.endswith((b"[", b"{")) - line.startswith((b"]", b"}"))
+            size += self._skip_line()
+        return size
 
     def _line_size(self) -> int:
         """Without its line feed, and counted no further than the limit on a row."""

@@ -61,8 +61,12 @@ class LocalSource:
     def would_read(self, new_file: Path) -> bool:
         """Whether its folder or glob would take in a data file that is yet to be written."""
         given, new_file = expanded(self.name).resolve(), new_file.resolve()
-        if not given.exists():
-            return bool(re.match(glob_translate(given.as_posix()), new_file.as_posix()))
+        if not given.exists():  # A glob, which may match the file or a folder above it.
+            matches = re.compile(glob_translate(given.as_posix())).match
+            folders = [up for up in new_file.parents if matches(str(up)) or matches(f"{up}/")]
+            if not folders:
+                return bool(matches(new_file.as_posix()))
+            given = folders[-1]
         if not new_file.is_relative_to(given):
             return False
         name = new_file.relative_to(given).as_posix()
@@ -102,8 +106,11 @@ def _paths_called(name: str) -> list[Path]:
     pattern = os.path.expanduser(name)  # noqa: PTH111
     if os.path.lexists(pattern):
         return [Path(pattern)]
-    matches = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207
-    return [path for path in matches if path.is_dir() or _is_data(path)]
+    matches = list(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
+    # `**` matches a folder and all that it holds. The folder decides, as it knows its splits.
+    folders = set(filter(Path.is_dir, matches))
+    outermost = (path for path in matches if folders.isdisjoint(path.parents))
+    return [path for path in outermost if path in folders or _is_data(path)]
 
 
 def _data_files(folder: Path) -> list[str]:

@@ -9,6 +9,7 @@ _DATA_SUFFIX = re.compile(r"\.(parquet|arrow|jsonl?|ndjson)(\.(gz|zstd?|bz2|xz))
 _BOOKKEEPING = re.compile(
     r"(^|/)(\.|__)|(^|[./])(manifest\.json|rejects\.jsonl)$"
     r"|(^|/)(dataset_infos?|dataset_dict|state|config)\.json$"
+    r"|(^|/)(tokenizer(_config)?\.json|chat_template\.jinja)$"
 )
 _NUMBERED = re.compile(r"(.+?)-\d{5}-of-\d{5}")
 _USUAL = re.compile(r"(?:^|[-._/ \d])(train|test|validation|valid|val|dev|eval)(?=[-._/ \d])")
@@ -35,7 +36,11 @@ def splits_by_name(names: Iterable[str]) -> dict[str, list[str]]:
 def _split_of(name: str) -> str | None:
     *folders, base = name.split("/")
     if numbered := _NUMBERED.match(base):
-        return folders[-1] if numbered[1] in ("data", "part") and folders else numbered[1]
+        stem = numbered[1]
+        usual_folders = [folder for folder in folders if _USUAL.match(f"{folder}/")]
+        if usual_folders and not _USUAL.search(f"{stem}-"):
+            return usual_folders[-1]
+        return folders[-1] if stem in ("data", "part") and folders else stem
     usual = _USUAL.search(name)
     return usual[1] if usual else None
 

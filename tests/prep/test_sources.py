@@ -6,6 +6,7 @@ import hashlib
 import json
 import lzma
 import os
+import re
 import tracemalloc
 from datetime import date
 from decimal import Decimal
@@ -20,7 +21,9 @@ from draftcache.core import DamageError, DraftcacheError
 from draftcache.prep.options import SelectOptions
 from draftcache.prep.rows import MAX_ROW_BYTES
 from draftcache.prep.sources import json_rows
+from draftcache.prep.sources.local import open_local
 from draftcache.prep.sources.order import shuffled
+from draftcache.prep.sources.splits import splits_by_name
 from draftcache.prep.stream import open_selection
 from support.rows import assistant, chats, jsonl, numbers, parquet, screened, user, write
 
@@ -285,3 +288,80 @@ def test_mixing_a_folders_splits_is_said(tmp_path, capsys):
         write(tmp_path / name, jsonl(chats(0, 1)))
     assert len(screened(tmp_path)) == 2
     assert "(test, train)" in " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [("b.parquet", b""), ("b.parquet", b"PAR"), ("b.ARROW", b"\xff"), ("b.jsonl.gz", b"")],
+)
+def test_a_shard_cut_before_its_magic_stops_the_run(name, data, tmp_path):
+    write(tmp_path / "a.parquet", parquet(chats(0, 2)))
+    write(tmp_path / name, data)
+    with pytest.raises(DamageError, match=f"{name} is damaged or cut short"):
+        screened(tmp_path)
+
+
+def test_a_glob_that_matches_a_folder_keeps_to_its_split(tmp_path):
+    write(tmp_path / "train.jsonl", jsonl(chats(0, 1)))
+    write(tmp_path / "test.jsonl", jsonl(chats(1, 2)))
+    write(tmp_path / "test" / "more.jsonl", jsonl(chats(2, 3)))
+    assert numbers(f"{tmp_path}/**", split="train") == [0]
+    assert numbers(f"{tmp_path}/**") == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        ("train/shard-00000-of-00001.parquet", "train"),
+        ("test_sft/en/data-00000-of-00001.parquet", "test_sft"),
+        ("train/test-00000-of-00001.parquet", "test"),
+        ("data/chat-00000-of-00001.parquet", "chat"),
+        ("held_out/data-00000-of-00001.arrow", "held_out"),
+    ],
+)
+def test_a_shards_split_is_its_folder_where_only_that_has_a_usual_name(name, split):
+    assert splits_by_name([name]) == {split: [name]}
+
+
+def jackson(rows):
+    text = json.dumps(rows, indent=1).replace("\n ", "\n")
+    return re.sub(r"(?<=\})\s+(?=\])", " ", re.sub(r"(?<=[\[,])\s+(?=\{)", " ", text))
+
+
+@pytest.mark.parametrize("at", [0, 2, 4])
+@pytest.mark.parametrize("damage", ['a " b', "a\nb"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        jackson,
+        lambda rows: json.dumps(rows, indent=0),
+        lambda rows: json.dumps(rows, indent=0).replace("\n", "\r\n"),
+        lambda rows: "\n".join(json.dumps(row, indent=0) for row in rows),
+    ],
+    ids=["Jackson", "no indent", "no indent, CRLF", "no indent, no array"],
+)
+def test_a_row_that_does_not_pair_up_costs_only_itself_in_any_style(form, damage, at, tmp_path):
+    rows = screened(write(tmp_path / "a", form(chats(0, 5)).replace(f"Question {at}", damage)))
+    assert rows.pop(at).reason == "broken JSON"
+    assert rows == chats(0, at) + chats(at + 1, 5)
+
+
+def test_a_lost_bracket_costs_one_row_where_nothing_is_indented(tmp_path):
+    text = json.dumps(chats(0, 3), indent=0).replace('0."\n}\n]', '0."\n}')
+    rejection, *rows = screened(write(tmp_path / "a", text))
+    assert (rejection.reason, rows) == ("broken JSON", chats(1, 3))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "split", "output", "is_read"),
+    [
+        ("*", None, "sub/own.jsonl", True),
+        ("*.jsonl", None, "own.jsonl", True),
+        ("*.jsonl", None, "sub/own.jsonl", False),
+        ("**", None, "own.jsonl", True),
+        ("**", "train", "own.jsonl", False),
+    ],
+)
+def test_a_glob_knows_which_new_files_it_would_read(pattern, split, output, is_read, tmp_path):
+    write(tmp_path / "train.jsonl", jsonl(chats(0, 1)))
+    assert open_local(f"{tmp_path}/{pattern}", split).would_read(tmp_path / output) == is_read

@@ -31,3 +31,8 @@ class Conversation(msgspec.Struct, frozen=True, omit_defaults=True):
     tools: list[dict[str, Any]] | None = None
     category: str | None = None
     """The row's own, by which `eval` reports."""
+
+
+def is_supervised(message: Message) -> bool:
+    """An answer that is trained on, as against one that is context only."""
+    return message.role == "assistant" and message.weight == 1

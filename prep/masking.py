@@ -36,6 +36,8 @@ class MaskedRow(NamedTuple):
     input_ids: bytes = b""
     """The int32 ids of all the row's samples, end to end."""
     loss_mask: bytes = b""
+    conversation: str | None = None
+    """The hash that the row came with, which then stands in for its digest when it is stored."""
 
 
 class RowMasker:
@@ -110,7 +112,7 @@ class RowMasker:
             cut_samples=sum(map(bool, losses)),
             cut_tokens=sum(losses),
         )
-        return MaskedRow(masked, ids.tobytes(), bytes(mask))
+        return MaskedRow(masked, ids.tobytes(), bytes(mask), parsed.part_of)
 
     def _nothing_left(self, samples: list[Sample]) -> Refusal:
         if starts := [sample.loss_mask.index(1) for sample in samples if 1 in sample.loss_mask]:

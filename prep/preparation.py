@@ -16,7 +16,7 @@ from ..core.errors import DraftcacheError, UsageError
 from ..core.manifest import claim, differences
 from ..core.store import Location, Store
 from .accounting import Tally
-from .hub_models import model_json, resolve_model
+from .hub_models import context_length, decoder_config, resolve_model
 from .masking import RowMasker
 from .options import SelectOptions
 from .prepare_options import DEFAULT_MAX_LENGTH, PrepareOptions
@@ -29,6 +29,7 @@ from .prepared import (
     ModelShape,
     PreparedManifest,
     StoredFile,
+    part_name,
 )
 from .prepared_writer import PreparedWriter, delete_commits
 from .rows import RawRow
@@ -63,8 +64,7 @@ def prepare(
     _refuse_own_output(rows, store)
     model, revision = resolve_model(options.model)
     tokenizer = load_tokenizer(model, revision, trust_remote_code=options.trust_remote_code)
-    config = model_json(model, revision, "config.json")
-    config |= config.get("text_config") or {}
+    config = decoder_config(model, revision)
     wanted = _manifest(model, revision, tokenizer, config, options, rows)
     vocabulary = config.get("vocab_size") or len(tokenizer)
     masker = RowMasker(rows.parser, tokenizer, wanted.template, wanted.max_length, vocabulary)
@@ -73,6 +73,9 @@ def prepare(
 
     _follow_a_moved_model(store, wanted)
     contents = claim(store, wanted, overwrite=overwrite or _holds_a_failure(store)).contents
+    if contents and not contents.parts:
+        wanted.write(store)  # The mark of that failure must not outlive the parts to come.
+        contents = None
     if contents and _is_done(store, contents, rows):
         note(f"{store} is up to date.")
     else:
@@ -94,6 +97,7 @@ def _refuse_own_output(rows: Selection, store: Store) -> None:
     outputs = {(store.folder / name).resolve() for name in names}
     if clash := next((path for path in rows.local_files if path.resolve() in outputs), None):
         raise UsageError(f"{clash} is a source, and would be replaced.", "Choose another --out.")
+    rows.refuse_as_source(store.folder / part_name(0))
 
 
 def _manifest(
@@ -130,7 +134,7 @@ def _shape(config: Mapping[str, Any]) -> ModelShape | None:
 
 
 def _max_length(asked: int | None, config: Mapping[str, Any]) -> int:
-    context = config.get("max_position_embeddings") or config.get("n_positions")
+    context = context_length(config)
     if asked and context and asked > context:
         warn(f"--max-length {asked:,} is more than the model's context of {context:,} tokens.")
     return asked or min(DEFAULT_MAX_LENGTH, context or DEFAULT_MAX_LENGTH)
@@ -158,7 +162,7 @@ def _holds_a_failure(store: Store) -> bool:
 
 
 def _is_done(store: Store, contents: Contents, rows: Selection) -> bool:
-    if not contents.parts or (rows.options.strict and contents.counts.rejected):
+    if rows.options.strict and contents.counts.rejected:
         return False  # Going through the rows again names the one at fault.
     damage = next(filter(None, (file.damage(store) for file in contents.files())), None)
     if damage:

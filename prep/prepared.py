@@ -31,6 +31,10 @@ _SAMPLES_A_BATCH = 256
 _RERUN = "Run the same `draftcache prepare` command again: it completes or mends the output."
 
 
+def part_name(number: int) -> str:
+    return f"train-{number:05}.parquet"
+
+
 class StoredFile(msgspec.Struct, frozen=True):
     name: str
     size: int

@@ -17,7 +17,7 @@ from ..core.store import Store
 from .accounting import Rejection, Tally
 from .distinct import Distinct
 from .masking import Masked, MaskedRow, Outcome
-from .prepared import COMMITS, SCHEMA, Counts, Part, StoredFile
+from .prepared import COMMITS, SCHEMA, Counts, Part, StoredFile, part_name
 
 # A part ends at whichever comes first, so parts depend on the data alone.
 ROWS_A_PART = 4096
@@ -65,7 +65,7 @@ class PreparedWriter:
             return
         part = None
         if pending.ids:
-            name = f"train-{len(self.parts):05}.parquet"
+            name = part_name(len(self.parts))
             part = Part(StoredFile.write(self._store, name, [pending.parquet()]), len(pending.ids))
         commit = _Commit(part=part, outcomes=msgspec.msgpack.encode(pending.outcomes))
         self._store.write(_commit_name(self._commits), commit.to_bytes())
@@ -137,7 +137,7 @@ class _Pending:
         self.outcomes.append(row.outcome)
         if ids and not isinstance(row.outcome, Rejection):
             self.ids += ids
-            self._conversations += [row.outcome.digest] * len(ids)
+            self._conversations += [row.conversation or row.outcome.digest] * len(ids)
             self._lengths += row.outcome.lengths
             self._input_ids += row.input_ids
             self._loss_mask += row.loss_mask

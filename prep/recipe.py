@@ -17,7 +17,6 @@ from ..core.store import expanded
 from .selection_file import refuse_inputs
 from .sources.census import rows_and_sha256
 from .sources.hub import HubSource
-from .sources.local import LocalSource
 from .sources.opening import BUNDLED, SAMPLE
 from .sources.source import Source
 from .stream import Selection
@@ -136,16 +135,6 @@ def publish(
     for target, data in files.items():
         with atomic_file(target) as file:
             file.write(data)
-
-
-def refuse_output_among_sources(out: Path, selection: Selection) -> None:
-    """It would be one of the source's files by the time that the recipe is used."""
-    for source in selection.sources:
-        if isinstance(source, LocalSource) and source.would_read(out):
-            raise UsageError(
-                f"{out} would become part of the source {source.name}, which the recipe pins.",
-                "Choose an --out outside it.",
-            )
 
 
 def _pinned(source: Source, folder: Path) -> RecipeSource:

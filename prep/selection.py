@@ -7,7 +7,7 @@ from ..core.console import Progress
 from ..core.store import Location, expanded
 from .accounting import Rejection, Tally
 from .options import SelectOptions
-from .recipe import check_recipe_path, publish, refuse_output_among_sources
+from .recipe import check_recipe_path, publish
 from .selection_file import SelectionFile, SelectionManifest, SelectSummary
 from .selection_formats import as_line
 from .stream import Selection, Sources, open_selection
@@ -29,7 +29,7 @@ def select(
     recipe = None if save_recipe is None else check_recipe_path(expanded(save_recipe))
     selection = open_selection(sources, options)
     if recipe:
-        refuse_output_among_sources(output.path, selection)
+        selection.refuse_as_source(output.path)
     wanted = SelectionManifest(command="select", inputs=selection.identity, sources=selection.names)
     contents = output.claim(wanted, selection.local_files, overwrite=overwrite)
     if contents and not recipe:

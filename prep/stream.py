@@ -60,6 +60,15 @@ class Selection:
         files = [shard.file for shard in shards if isinstance(shard, LocalShard)]
         return [*files, self.mapping.path] if self.mapping else files
 
+    def refuse_as_source(self, output: Path) -> None:
+        """A later run would read this file too, and so find its sources changed."""
+        for source in self.sources:
+            if isinstance(source, LocalSource) and source.would_read(output):
+                raise UsageError(
+                    f"{output} would become part of the source {source.name}.",
+                    "Choose an --out outside it.",
+                )
+
     def rows(self) -> Iterator[RawRow]:
         if self._order is None:
             return self._shards.in_turn(self.options.limit, self.parser.columns)

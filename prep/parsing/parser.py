@@ -1,6 +1,7 @@
 """Turns a raw row into a conversation or a rejection. It keeps no state, so workers can run it."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -22,6 +23,7 @@ from .turns import arrange
 from .values import Fields, Unusable, brief, fields_of, first, fold, label, unwrapped, value_of
 
 _IDS = ("id", "conversation_id", "uuid", "question_id", "prompt_id")
+_HASH = re.compile("[0-9a-f]{32}")
 _canonical_json = msgspec.json.Encoder(order="deterministic").encode
 
 
@@ -46,6 +48,8 @@ class Parsed(msgspec.Struct, frozen=True, kw_only=True):
     conversation: Conversation | None = None
     tokens: Tokens | None = None
     repairs: tuple[str, ...] = ()
+    part_of: str | None = None
+    """The conversation that a row of prepared data came from. Held-out splits go by it."""
 
     @property
     def digest(self) -> str:
@@ -87,9 +91,16 @@ class Parser:
         field = self._field if isinstance(value, dict) else None
         row_id = _own_id(row) or f"row-{raw.number}"
         if "input_ids" in row and not field and not _has_messages(row):
-            return Parsed(id=row_id, number=raw.number, place=raw.place, tokens=_tokens(row))
+            return Parsed(
+                id=row_id,
+                number=raw.number,
+                place=raw.place,
+                tokens=_tokens(row),
+                part_of=_own_hash(row),
+            )
         refuse_media(row)
-        messages, repairs = arrange(find_messages(row, field), self._roles)
+        repairs: set[str] = set()
+        messages, rearranged = arrange(find_messages(row, field, repairs), self._roles)
         if messages[0].role != "system" and (system := find_system_message(row)):
             messages.insert(0, system)
         conversation = Conversation(row_id, messages, read_tools(row), label(row.get("category")))
@@ -98,7 +109,7 @@ class Parser:
             number=raw.number,
             place=raw.place,
             conversation=conversation,
-            repairs=tuple(sorted(repairs)),
+            repairs=tuple(sorted(repairs | rearranged)),
         )
 
 
@@ -107,6 +118,11 @@ def _own_id(row: Fields) -> str | None:
         if name in row and (found := label(row[name])):
             return found
     return None
+
+
+def _own_hash(row: Fields) -> str | None:
+    value = row.get("conversation")
+    return value if isinstance(value, str) and _HASH.fullmatch(value) else None
 
 
 def _has_messages(row: Fields) -> bool:

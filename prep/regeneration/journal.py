@@ -57,6 +57,10 @@ class Journal:
     def rows(self) -> int:
         return int(self._run("SELECT count(DISTINCT row) FROM answers")[0])
 
+    def reaches(self, row: int) -> bool:
+        """Whether it holds an answer for this row or a later one."""
+        return bool(self._run("SELECT 1 FROM answers WHERE row >= ?", row))
+
     def get(self, row: int, turn: int) -> Message | None:
         query = "SELECT message, checksum FROM answers WHERE row = ? AND turn = ?"
         if not (found := self._run(query, row, turn)):

@@ -48,6 +48,7 @@ def regenerate(
     """
     output = SelectionFile(out)
     rows = open_selection(sources, selection)
+    rows.refuse_as_source(output.path)
     backend = _open_backend(options)
     inputs = rows.identity | backend.identity() | _sampling(options)
     wanted = SelectionManifest(command="regenerate", inputs=inputs, sources=rows.names)
@@ -58,7 +59,8 @@ def regenerate(
         _claim_journal(journal, wanted, overwrite)
         lines = partial(_lines, rows, backend, journal)
         contents = output.write(wanted, lines, strict=rows.options.strict)
-        journal.is_spent = not _to_retry(contents)
+        # A --limit may stop short of the answers that an earlier run paid for.
+        journal.is_spent = not (_to_retry(contents) or journal.reaches(contents.read))
     summary = output.summary(contents, up_to_date=False)
     return RegenerateSummary(**asdict(summary), to_retry=_to_retry(contents))
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from ..conversation import Conversation, Message
+from ..conversation import Conversation, Message, is_supervised
 from ..parsing import Parsed
 from .answers import is_still_reasoning
 from .failures import Failure
@@ -42,7 +42,7 @@ class Rewrite:
         if not self._old:
             return True
         following = self._old[0]
-        return following.follow_up or _is_replaceable(following)
+        return following.follow_up or is_supervised(following)
 
     @property
     def conversation(self) -> Conversation:
@@ -83,7 +83,7 @@ class Rewrite:
     def _copy_context(self) -> None:
         while self._old and not self.waiting:
             message = self._old.popleft()
-            if _is_replaceable(message):  # It follows another answer, so no prompt asks for it.
+            if is_supervised(message):  # It follows another answer, so no prompt asks for it.
                 self._pop_while("tool")
             else:
                 self.messages.append(replace(message, follow_up=False))
@@ -112,10 +112,6 @@ class Backend(Protocol):
 
         The meter hears of each as soon as it is done, though its turn may come much later.
         """
-
-
-def _is_replaceable(message: Message) -> bool:
-    return message.role == "assistant" and message.weight == 1
 
 
 def _says_something(answer: Message) -> bool:

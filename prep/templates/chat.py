@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...core.errors import DraftcacheError
-from ..conversation import Message
+from ..conversation import Message, is_supervised
 from ..tokenizer import Tokenizer
 from . import probes
 from .dialect import END_THINK, THINK, Dialect, learn_dialect
@@ -16,7 +16,7 @@ from .encoding import Encoder
 from .endings import learn_endings
 from .rendering import Refusal, Renderer, Tools
 from .spec import TemplateSpec
-from .threads import Thread, Threader, is_supervised
+from .threads import Thread, Threader
 from .turns import Turns
 
 SPLIT_BY_TEMPLATE = "split where the template rewrites history"

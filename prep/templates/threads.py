@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cache
 
-from ..conversation import Message
+from ..conversation import Message, is_supervised
 from . import probes
 from .rendering import Refusal, Tools, Written
 from .turns import NO_REASONING, Turn, Turns
@@ -22,10 +22,6 @@ class Thread:
         self.text = turn.prompt + turn.text + turn.stop
         self.answers.append((len(turn.prompt), len(self.text)))
         self.repairs |= turn.repairs
-
-
-def is_supervised(message: Message) -> bool:
-    return message.role == "assistant" and message.weight == 1
 
 
 class Threader:

@@ -48,6 +48,13 @@ def said(role, value):
         {"instruction": "Q", "input": "", "output": "A"},
         {"question": "Q", "answer": "A"},
         {"turns": [Q, A]},
+        *(
+            {name: misfit, "prompt": "Q", "response": "A"}
+            for name, misfit in [("conversation", "abc123"), ("turns", 2), ("messages", [])]
+        ),
+        {"messages": 2, "conversation": [Q, A]},
+        {"prompt": "Q", "question": "Q", "answer": "A"},
+        {"prompt": [Q], "question": "Q", "answer": "A"},
         {"messages": [user([{"type": "text", "value": "Q"}]), assistant([{"text": "A"}])]},
         {"messages": [user("Q", loss_weight=0.0), assistant("A", weight=1, tool_calls=[])]},
         {"messages": [Q, A], "tools": "[]", "images": [], "score": float("nan")},
@@ -64,6 +71,10 @@ def test_every_layout_gives_the_same_conversation(row):
     [
         ({"instruction": "I", "input": "X", "output": "A"}, [user("I\n\nX"), A]),
         ({"instruction": "Q", "system": "S", "history": [["Q", "A"]]}, [SYSTEM, Q, A, Q]),
+        ({"instruction": "I", "question": "Q", "answer": "A"}, [user("I\n\nQ"), A]),
+        ({"prompt": "Q", "instruction": "I"}, [user("I\n\nQ")]),
+        ({"prompt": "Solve Q", "question": "Q", "answer": "A"}, [user("Solve Q"), A]),
+        ({"prompt": "I: X", "instruction": "I", "input": "X", "output": "A"}, [user("I: X"), A]),
         ({"prompt": "[1, 2]"}, [user("[1, 2]")]),
         ({"prompt": [SYSTEM, Q]}, [SYSTEM, Q]),
         ({"turns": ["Q", "Then?"]}, [Q, user("Then?", follow_up=True)]),
@@ -105,6 +116,16 @@ def test_rows_that_need_no_repair(row, expected):
             for value in (None, 5, "", " \n", [])
             for broken in ([value], [user(value)], [Q, assistant(value)])
         ),
+        *(
+            (
+                {"instruction": "I", "input": "X", "output": "A", "prompt": f"# I # X # A{end}"},
+                [user("I\n\nX"), A],
+                "prompt with its answer left out",
+            )
+            for end in ("", "\n", " </s>", "<|end_of_text|>")
+        ),
+        ({"prompt": [Q], "question": "Why?"}, [Q], "second question left out"),
+        ({"prompt": "Q", "question": {"stem": "Why?"}}, [Q], "second question left out"),
         ([Q, CALLING, RESULT, assistant(None)], [Q, CALLING], "shortened"),
         ([{"role": "system", "content": ""}, Q, A], [Q, A], "empty system message removed"),
         ([SYSTEM, A, Q, A], [SYSTEM, Q, A], "opening answer removed"),
@@ -125,6 +146,7 @@ def test_repairs_are_made_and_named(row, expected, repair):
         *(({"conversations": bad}, "no messages", "") for bad in ([], None, 3, "text", Q)),
         ({"dialog": [Q, A]}, "no messages", '["dialog"]. Name the right one with --messages-field'),
         (None, "no messages", "null"),
+        ({"messages": '[{"role": "us', "prompt": "Q"}, "no messages", "not a list"),
         (
             [Q, said("my_model", "A")],
             "unknown role",

@@ -321,7 +321,7 @@ def test_prepared_data_is_a_source_but_never_for_its_own_folder(command, model, 
     assert "is a source" in run(*again, out, status=2).stderr
     run(*again, tmp_path / "copy")
     for copy, original in zip(samples_in(tmp_path / "copy"), samples_in(out), strict=True):
-        assert copy == original | {"conversation": copy["conversation"]}
+        assert copy == original
 
 
 def test_workers_change_no_byte(command, tmp_path, small_parts):
@@ -442,3 +442,34 @@ def test_a_tokenizers_own_code_runs_only_when_trusted(command, model, tmp_path):
 
 def test_it_is_a_python_function_too(tiny_chats, model, out):
     assert prepare(tiny_chats, out, PrepareOptions(model=model, workers=1)).kept == 40
+
+
+def test_preparing_prepared_data_keeps_a_split_conversation_together(command, model, out, tmp_path):
+    run(*command([chat("a", "b", "c", "d")], "--chat-template", QWEN3))
+    counts = summary("prepare", out, "--model", model, "--dedupe", "--out", tmp_path / "copy")
+    assert (counts["read"], counts["kept"]) == (2, 2)
+    assert samples_in(tmp_path / "copy") == samples_in(out)
+
+
+def test_an_output_that_a_rerun_would_read_is_refused_at_once(model, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    tiny.write_jsonl(folder / "a.jsonl", [chat("a", "b")])
+    result = run("prepare", folder, "--model", model, "--out", folder / "prepared", status=2)
+    assert "part of the source" in result.stderr
+    assert not (folder / "prepared").exists()
+
+
+def test_an_early_failure_gives_no_leave_to_delete_later_parts(command, out, small_parts):
+    rows, add = tiny.conversations(24), prepared_writer.PreparedWriter.add
+    for parts in 0, 2:
+
+        def interrupted(self, row, parts=parts):
+            if len(self.parts) == parts:
+                raise KeyboardInterrupt
+            add(self, row)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(prepared_writer.PreparedWriter, "add", interrupted)
+            run(*command(rows), status=1)
+    assert "other inputs" in run(*command(rows, "--max-length", 99), status=1).stderr
+    assert "Resuming after 16 rows" in run(*command(rows)).stderr

@@ -372,3 +372,18 @@ def test_the_address_may_be_spelled_in_several_ways(job, server, ending):
 def test_wrong_usage(job, server, flags, said):
     assert said in job.fail(*flags, status=2)
     assert not server.requests
+
+
+def test_a_smaller_limit_keeps_the_answers_beyond_it(job, server):
+    job.interrupt()
+    job.run("--limit", 2)
+    job.run("--overwrite")
+    assert not server.asked("q2")
+    assert job.rows() == job.expected()
+    assert not (job.folder / "out.jsonl.journal").exists()
+
+
+def test_an_output_that_a_rerun_would_read_is_refused_at_once(job, server):
+    job.source = job.folder
+    assert "part of the source" in job.fail(status=2)
+    assert not server.requests

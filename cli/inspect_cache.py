@@ -12,7 +12,7 @@ from ..core.console import format_bytes, printable
 from ..core.errors import UsageError
 from ..core.store import Location, Store
 from ..prep.inspection import sample_text, text_decoder
-from .inspect_prepared import print_view, sample_lines
+from .views import print_view, sample_lines
 
 
 def show(

@@ -1,21 +1,20 @@
 """`draftcache inspect` on prepared data: a report, one sample, or a page with both."""
 
 import json
-import os
 from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
 
-import click
 import jinja2
 import msgspec
 
 from ..cache.estimate import estimate_cache
 from ..core.atomic import atomic_file
 from ..core.console import format_bytes, note, printable
-from ..core.store import Location
+from ..core.store import Location, expanded
 from ..prep.inspection import PreparedReport, SampleText, inspect_prepared, sample_texts
 from ..prep.prepared import Prepared, open_prepared
+from .views import print_view, sample_lines, visible
 
 _BAR_WIDTH = 40
 _SAMPLES_ON_A_PAGE = 8
@@ -40,14 +39,7 @@ def show(
         fields = {"kind": "prepared", **msgspec.to_builtins(report), "cache": cache}
         print_view(fields if as_json else _report_lines(prepared, report, cache))
     if html:
-        _write_page(Path(html), prepared, report, cache, chosen)
-
-
-def print_view(output: dict[str, object] | Iterator[str]) -> None:
-    if isinstance(output, dict):
-        click.echo(json.dumps(msgspec.to_builtins(output)))  # ASCII, so free of control codes.
-    else:
-        click.echo("\n".join(output), color=False if os.environ.get("NO_COLOR") else None)
+        _write_page(expanded(html), prepared, report, cache, chosen)
 
 
 def _cache_to_come(prepared: Prepared) -> _CacheToCome | None:
@@ -83,24 +75,6 @@ def _report_lines(
         yield f"  --codec {codec:<10}{format_bytes(size):>10}"
 
 
-def sample_lines(sample: SampleText) -> Iterator[str]:
-    """Every line of text gets a margin, so that the text can't pass for a mark of ours."""
-    yield (
-        f"Sample {sample.index}, id {printable(repr(sample.id))}: {sample.tokens:,} tokens, "
-        f"{sample.supervised_tokens:,} supervised. These are the lines marked +."
-    )
-    for stretch in sample.stretches:
-        for line in _visible(stretch.text).removesuffix("\n").split("\n"):
-            if stretch.supervised:
-                yield click.style(f"+ | {line}", fg="green", bold=True)
-            else:
-                yield f"  | {line}"
-
-
-def _visible(text: str) -> str:
-    return printable(text).replace("\n", "↵\n")
-
-
 def _write_page(
     path: Path,
     prepared: Prepared,
@@ -111,7 +85,7 @@ def _write_page(
     spread = {n * prepared.samples // _SAMPLES_ON_A_PAGE for n in range(_SAMPLES_ON_A_PAGE)}
     others = sample_texts(prepared, sorted(spread - {each.index for each in chosen}))
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    pages.filters |= {"visible": _visible, "bytes": format_bytes, "number": "{:,}".format}
+    pages.filters |= {"visible": visible, "bytes": format_bytes, "number": "{:,}".format}
     layout = files(__package__).joinpath("prepared_page.html.jinja").read_text(encoding="utf-8")
     page = pages.from_string(layout).render(
         location=str(prepared.store), report=report, cache=cache, samples=[*chosen, *others]

@@ -4,22 +4,20 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-import click
 import msgspec
 
 from ..core.console import printable
 from ..core.errors import UsageError
 from ..train.inspection import RunReport, inspect_run
+from .views import print_view
 
 
 def show(path: str, *, sample: int | None, html: Path | None, as_json: bool) -> None:
     if sample is not None or html:
         raise UsageError("A run has no samples to show.", f"Its curves are in {path}/metrics.png.")
     report = inspect_run(path)
-    if as_json:
-        click.echo(json.dumps({"kind": "run", **msgspec.to_builtins(report)}))
-    else:
-        click.echo(printable("\n".join(_lines(path, report))))
+    fields = {"kind": "run", **msgspec.to_builtins(report)}
+    print_view(fields if as_json else map(printable, _lines(path, report)))
 
 
 def _lines(path: str, report: RunReport) -> Iterator[str]:

@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from html import escape
 from pathlib import Path
 
+import msgspec
+
 from ..core.atomic import atomic_file
-from ..core.console import printable
-from ..core.errors import DraftcacheError
+from ..core.console import note, printable
+from ..core.errors import UsageError
 from ..core.store import Location, expanded
-from ..prep.conversation import Conversation, Message
+from ..prep.conversation import Conversation, Message, is_supervised
 from ..prep.selection_check import SelectionOverview, inspect_selection
 from ..prep.selection_file import manifest_path, refuse_inputs
-from .report import finish
+from .views import print_view, text_lines
 
 _CONVERSATIONS_ON_A_PAGE = 20
 _PAGE_HEAD = """<!doctype html><meta charset="utf-8"><title>Conversations</title>
@@ -26,19 +28,20 @@ def show(path: Location, *, sample: int | None, html: Path | None, as_json: bool
     first_few = range(_CONVERSATIONS_ON_A_PAGE if html else 0)
     overview = inspect_selection(file, first_few if sample is None else range(sample, sample + 1))
     if sample is not None and not overview.examples:
-        raise DraftcacheError(
+        raise UsageError(
             f"{file} has no conversation {sample}.",
             f"Give --sample a number from 0 to {overview.kept - 1}.",
         )
-    lines = list(_overview_lines(file, overview))
+    lines = list(map(printable, _overview_lines(file, overview)))
     if sample is not None:
         lines += _conversation_lines(overview.examples[0])
     if html:
+        html = expanded(html)
         refuse_inputs(html, [each for each in (file, manifest_path(file)) if each.exists()])
         with atomic_file(html) as page:
             page.write((_PAGE_HEAD + "".join(map(_as_html, overview.examples))).encode())
-        lines.append(f"Wrote {html}.")
-    finish(overview, lines, as_json=as_json)
+        note(f"Wrote {html}.")
+    print_view({"kind": "selection", **msgspec.structs.asdict(overview)} if as_json else lines)
 
 
 def _overview_lines(file: Path, overview: SelectionOverview) -> Iterator[str]:
@@ -56,9 +59,11 @@ def _overview_lines(file: Path, overview: SelectionOverview) -> Iterator[str]:
         yield f"  With {trait}: {count:,}"
 
 
-def _conversation_lines(conversation: Conversation) -> list[str]:
-    messages = (f"[{message.role}]\n{_text(message)}" for message in conversation.messages)
-    return [f"\nConversation {conversation.id}", *messages]
+def _conversation_lines(conversation: Conversation) -> Iterator[str]:
+    yield f"\nConversation {printable(repr(conversation.id))}. Answers to train on are marked +."
+    for message in conversation.messages:
+        yield f"[{message.role}]"
+        yield from text_lines(_text(message), supervised=is_supervised(message))
 
 
 def _as_html(conversation: Conversation) -> str:

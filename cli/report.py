@@ -1,5 +1,6 @@
 """How every command ends: a short summary, the next command, and JSON on request."""
 
+import json
 import shlex
 from collections.abc import Iterable, Sequence
 
@@ -18,4 +19,9 @@ def finish(
     if then:
         note(f"Next: {shlex.join(['draftcache', *map(str, then)])}")
     if as_json:
-        click.echo(msgspec.json.encode(summary, enc_hook=str).decode())
+        print_json(summary)
+
+
+def print_json(value: object) -> None:
+    # msgspec knows our types and writes NaN as null. json keeps to ASCII, so has no control code.
+    click.echo(json.dumps(json.loads(msgspec.json.encode(value, enc_hook=str))))

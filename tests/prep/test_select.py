@@ -187,9 +187,16 @@ def test_inspect_counts_and_shows_data_as_text(tmp_path, out, capsys):
     assert overview["messages"] == {"user": 3, "assistant": 2, "tool": 1}
     assert overview["conversations_with"]["no answer"] == 1
     assert overview["examples"] == RICH[1:]
-    assert "<b>Q\\x1b[2J" in shown.err
+    assert overview["kind"] == "selection"
+    assert "  | <b>Q\\x1b[2J" in run("inspect", out, "--sample", 1).stdout
     page = (tmp_path / "page.html").read_text()
     assert "&lt;b&gt;Q" in page
     assert "<script>" not in page
-    with pytest.raises(DraftcacheError, match="from 0 to 1"):
-        show(out, sample=2, html=None, as_json=False)
+    assert "from 0 to 1" in run("inspect", out, "--sample", 2, status=2).stderr
+
+
+def test_json_on_stdout_holds_no_control_code(tmp_path):
+    source = write(tmp_path / "a", jsonl([{"prompt": "a\x9b31m\u202e"}]))
+    out = tmp_path / "\u202e.jsonl"
+    assert run("select", source, "--out", out, "--json").stdout.isascii()
+    assert run("inspect", out, "--sample", 0, "--json").stdout.isascii()

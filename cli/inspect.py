@@ -15,7 +15,7 @@ from .outputs import kind_at
 @click.option(
     "--html",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Write one self-contained page about prepared data.",
+    help="Write one self-contained page about prepared data or a selection.",
 )
 @json_flag
 def command(path: str, sample: int | None, html: Path | None, as_json: bool) -> None:

@@ -2,7 +2,9 @@
 
 from bisect import insort
 from collections.abc import Iterator
+from functools import partial
 from heapq import nlargest
+from itertools import compress
 
 import msgspec
 import torch
@@ -18,6 +20,7 @@ from .manifest import VERIFIER_RECORD, CacheManifest
 from .options import RecodeOptions
 from .records import Shard, ShardRecord, VerifierRecord, read_seal
 from .sizes import Volume, bytes_by_codec
+from .threads import in_threads
 from .writing.destination import check_new_home, check_space, is_begun
 from .writing.output import Output
 from .writing.spool import Spool
@@ -47,7 +50,9 @@ def recode(
         check_new_home(store, wanted, planned.space_needed(), overwrite=overwrite)
     output = Output(store, wanted, overwrite=overwrite)
     pending = output.pending(planned.estimated_bytes[wanted.codec])
-    for number in [number for number in output.shards if _is_stale(source, old, output, number)]:
+    copied = sorted(output.shards)
+    stale = list(in_threads(partial(_is_stale, source, old, output), copied))
+    for number in compress(copied, stale):
         warn(f"Shard {number} of {source} has changed since it was copied. It will be rebuilt.")
         output.withdraw(number)
         insort(pending, number)
@@ -105,8 +110,7 @@ def _spot_check(
     """A shard's samples, and the states of its longest segment if it has one."""
     record = ShardRecord.numbered(store, manifest, number)
     samples = sample_records(store, record)
-    segments = (segment for sample in samples for segment in sample.segments)
-    longest = nlargest(1, segments, key=lambda segment: segment.tokens)
+    longest = nlargest(1, stored_segments(samples), key=lambda segment: segment.tokens)
     return [each.id for each in samples], list(segment_states(store, manifest, record, longest))
 
 

@@ -100,7 +100,7 @@ def claim(store: Store, wanted: AnyManifest, *, overwrite: bool = False) -> AnyM
     """
     if store.folder:
         remove_abandoned(store.folder)
-    strays = _own_files(store, wanted)
+    strays = store.glob(*wanted.FILES)
     if not store.exists(MANIFEST):
         if strays and not overwrite:
             raise DraftcacheError(
@@ -125,7 +125,7 @@ def claim(store: Store, wanted: AnyManifest, *, overwrite: bool = False) -> AnyM
                 f"{store} was made with other inputs: {'; '.join(changes)}.",
                 "Choose another --out, or add --overwrite to replace it.",
             )
-    for name in _own_files(store, wanted):
+    for name in store.glob(*wanted.FILES):
         store.delete(name)
     wanted.write(store)
     return wanted
@@ -157,10 +157,6 @@ def _same(old: Any, new: Any) -> bool:
     if isinstance(old, list) and isinstance(new, list):
         return len(old) == len(new) and all(map(_same, old, new))
     return bool(old == new) and isinstance(old, bool) == isinstance(new, bool)
-
-
-def _own_files(store: Store, manifest: Manifest) -> list[str]:
-    return [name for pattern in manifest.FILES for name in store.glob(pattern)]
 
 
 def _manifest_bytes(store: Store) -> bytes:

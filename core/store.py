@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -46,12 +46,9 @@ class Store:
             return int(info["size"])
         raise FileNotFoundError(self.describe(name))
 
-    def glob(self, pattern: str) -> list[str]:
-        """The sorted names of the files that match. A wildcard never matches a `/`."""
-        if self.folder:
-            found = (path for path in self.folder.glob(pattern) if path.is_file())
-            return sorted(path.relative_to(self.folder).as_posix() for path in found)
-        return sorted(self._remote.glob(pattern))
+    def glob(self, *patterns: str) -> list[str]:
+        """The files that match, sorted within each pattern. A wildcard never matches a `/`."""
+        return [name for pattern in patterns for name in sorted(self._matches(pattern))]
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
         """A file's bytes, or those of a range that it has. A missing one: FileNotFoundError."""
@@ -97,6 +94,12 @@ class Store:
         folder = self.folder.absolute()
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
         return shutil.disk_usage(nearest).free
+
+    def _matches(self, pattern: str) -> Iterable[str]:
+        if self.folder:
+            found = (path for path in self.folder.glob(pattern) if path.is_file())
+            return [path.relative_to(self.folder).as_posix() for path in found]
+        return self._remote.glob(pattern)
 
     @cached_property
     def _remote(self) -> RemoteFolder:

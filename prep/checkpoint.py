@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 import xxhash
 
 from ..core.manifest import fingerprint
+from ..core.store import Store
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 _HASHED_WHOLE = 1 << 30
@@ -17,6 +18,10 @@ _WINDOW = 1 << 14
 def weight_files(folder: Path) -> list[Path]:
     """Safetensors files where there are any, as transformers prefers them."""
     return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
+
+
+def holds_a_model(store: Store) -> bool:
+    return store.exists("config.json") and bool(store.glob("*.safetensors", "*.bin"))
 
 
 def fingerprint_folder(folder: Path) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from ..core.console import warn
 from ..core.errors import DraftcacheError
 from ..core.store import expanded
-from .network import http_status, is_proxy_fault, proxy_error
+from .network import explaining_proxy, http_status
 
 # A verifier has the first of these. A repository with only a tokenizer has one of the others.
 _TELLTALES = ("config.json", "tokenizer_config.json", "tokenizer.json")
@@ -71,7 +71,8 @@ def _download(name: str, revision: str | None, filename: str) -> Path | None:
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(name, filename, revision=revision))
+        with explaining_proxy():
+            return Path(hf_hub_download(name, filename, revision=revision))
     except errors.GatedRepoError as error:
         raise DraftcacheError(
             f"{name} is a gated model, and you have no access to it yet.",
@@ -91,10 +92,6 @@ def _download(name: str, revision: str | None, filename: str) -> Path | None:
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
         _check_absent(name, revision, filename, error)
         return None
-    except (ImportError, ValueError) as error:
-        if is_proxy_fault(error):
-            raise proxy_error(error) from error
-        raise
 
 
 def _check_absent(name: str, revision: str | None, filename: str, error: Exception) -> None:

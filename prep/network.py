@@ -1,6 +1,8 @@
 """What a failed request says of its cause, whichever HTTP library made it."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ..core.errors import DraftcacheError
@@ -21,6 +23,16 @@ def http_status(error: BaseException) -> int:
 
 def is_proxy_fault(error: BaseException) -> bool:
     return bool(_PROXY_FAULT.match(str(error)))
+
+
+@contextmanager
+def explaining_proxy() -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, ValueError) as error:
+        if is_proxy_fault(error):
+            raise proxy_error(error) from error
+        raise
 
 
 def proxy_error(

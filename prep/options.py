@@ -1,11 +1,20 @@
 """Which rows to take from the sources, and how to read them."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
 from ..core.options import Options, option
+
+TemplateArgs = Annotated[
+    dict[str, Any],
+    option(
+        "A variable for the chat template, such as enable_thinking=false. Can be repeated.",
+        flag="--template-arg",
+        metavar="NAME=VALUE",
+    ),
+]
 
 
 class SelectOptions(Options, frozen=True, kw_only=True):

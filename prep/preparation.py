@@ -93,8 +93,7 @@ def prepare(
 def _refuse_own_output(rows: Selection, store: Store) -> None:
     if store.folder is None:
         return
-    names = (name for pattern in PreparedManifest.FILES for name in store.glob(pattern))
-    outputs = {(store.folder / name).resolve() for name in names}
+    outputs = {(store.folder / name).resolve() for name in store.glob(*PreparedManifest.FILES)}
     if clash := next((path for path in rows.local_files if path.resolve() in outputs), None):
         raise UsageError(f"{clash} is a source, and would be replaced.", "Choose another --out.")
     rows.refuse_as_source(store.folder / part_name(0))

@@ -1,11 +1,12 @@
 """How conversations become ids and loss masks."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
 from ..core.options import Options, option
+from .options import TemplateArgs
 
 DEFAULT_MAX_LENGTH = 8192
 
@@ -26,14 +27,7 @@ class PrepareOptions(Options, frozen=True, kw_only=True):
     chat_template: Annotated[
         Path | None, option("A Jinja template to use instead of the model's.", metavar="FILE")
     ] = None
-    template_args: Annotated[
-        dict[str, Any],
-        option(
-            "A variable for the chat template, such as enable_thinking=false. Can be repeated.",
-            flag="--template-arg",
-            metavar="NAME=VALUE",
-        ),
-    ] = msgspec.field(default_factory=dict)
+    template_args: TemplateArgs = msgspec.field(default_factory=dict)
     workers: Annotated[
         int | None,
         option(

@@ -14,7 +14,7 @@ from ..core.atomic import atomic_file
 from ..core.errors import DraftcacheError, UsageError
 from ..core.store import Location, expanded, without_secrets
 from .nemotron import guide_lines
-from .network import is_proxy_fault, proxy_error
+from .network import explaining_proxy
 from .options import SelectOptions
 from .recipe import Recipe, RecipeMapping, RecipeSource, find_recipe, read_recipe
 from .selection import conversation_lines
@@ -165,13 +165,10 @@ def _downloaded(pinned: RecipeMapping) -> Path:
     if path.exists() and sha256_of(path) == pinned.sha256.lower():
         return path
     try:
-        response = httpx.get(pinned.location, follow_redirects=True, timeout=30)
+        with explaining_proxy():
+            response = httpx.get(pinned.location, follow_redirects=True, timeout=30)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise _not_fetched(address, str(error)) from error
-    except (ImportError, ValueError) as error:
-        if is_proxy_fault(error):
-            raise proxy_error(error) from error
-        raise
     if not response.is_success:
         raise _not_fetched(address, f"HTTP {response.status_code}")
     _check_mapping(pinned, address, hashlib.sha256(response.content).hexdigest())

@@ -66,7 +66,7 @@ def newest(store: Store, *, with_optimizer: bool) -> Checkpoint | None:
 
 
 def _keep_only(store: Store, steps: Container[int]) -> None:
-    for name in (name for pattern in CHECKPOINT_FILES for name in store.glob(pattern)):
+    for name in store.glob(*CHECKPOINT_FILES):
         if _step_of(name) not in steps:
             store.delete(name)
 

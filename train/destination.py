@@ -13,6 +13,7 @@ from ..core.atomic import write_error
 from ..core.errors import DamageError, DraftcacheError, UsageError
 from ..core.manifest import MANIFEST
 from ..core.store import Store
+from ..prep.checkpoint import holds_a_model
 from .run import BASE, FROZEN, Files, Recipe, RunManifest
 
 
@@ -26,7 +27,7 @@ def check_home(store: Store, init: str | None) -> Path:
     if store.exists(MANIFEST):
         with suppress(DamageError):  # --overwrite may yet replace it.
             RunManifest.read(store)
-    elif store.exists("config.json") and (store.glob("*.safetensors") or store.glob("*.bin")):
+    elif holds_a_model(store):
         raise DraftcacheError(f"{store} holds a model.", remedy)
     return folder
 

@@ -110,7 +110,7 @@ def _format_for(drafter: str, name: str, trained: Trained) -> Format:
 
 def _check_holds_no_other_model(store: Store) -> None:
     """Not even --overwrite may mix the drafter into one, or replace one."""
-    found = (name for pattern in _FILES_THAT_SERVERS_LOAD for name in store.glob(pattern))
+    found = store.glob(*_FILES_THAT_SERVERS_LOAD)
     others = [name for name in found if not (name == WEIGHTS and store.exists(MANIFEST))]
     if others:
         raise DraftcacheError(

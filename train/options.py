@@ -7,6 +7,7 @@ import msgspec
 
 from ..core.errors import UsageError
 from ..core.options import Options, option
+from ..prep.options import TemplateArgs
 from .drafters import DEFAULT_DRAFTER, DRAFTERS
 
 DEFAULT_EPOCHS = 3
@@ -97,14 +98,7 @@ class EvalOptions(Options, frozen=True, kw_only=True):
         Path | None,
         option("A Jinja template to use instead of the run's or the verifier's.", metavar="FILE"),
     ] = None
-    template_args: Annotated[
-        dict[str, Any],
-        option(
-            "A variable for the chat template, added to the run's own. Can be repeated.",
-            flag="--template-arg",
-            metavar="NAME=VALUE",
-        ),
-    ] = msgspec.field(default_factory=dict)
+    template_args: TemplateArgs = msgspec.field(default_factory=dict)
     max_new_tokens: Annotated[int, option("The longest answer to generate.", ge=2)] = 128
     temperature: Annotated[
         float,

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from msgspec.structs import replace
-
 from ..cache.engines.loading import load_verifier
 from ..cache.engines.weights import weights_of_model
 from ..cache.verifier import VerifierInfo, describe_verifier
@@ -12,7 +10,7 @@ from ..core.devices import compute_dtype, pick_device
 from ..core.errors import DraftcacheError, UsageError
 from ..core.store import Location
 from ..prep.hub_models import resolve_model
-from ..prep.templates.spec import TemplateSpec, template_spec
+from ..prep.templates.spec import overridden, template_spec
 from ..prep.tokenizer import load_tokenizer, tokenizer_from_files
 from .decoding.verifier import Verifier
 from .drafters import drafter_class
@@ -42,7 +40,7 @@ class Pairing:
             self.info = describe_verifier(name, revision, trust)[0]
             self.tokenizer = load_tokenizer(name, revision, trust_remote_code=trust)
             self.template = template_spec(self.tokenizer, name, revision)
-        self.template = self._as_asked(self.template)
+        self.template = overridden(self.template, options.chat_template, options.template_args)
         self.saved = open_drafter(location, self.info)
 
     def load(self) -> tuple[Verifier, Drafter[Any]]:
@@ -55,13 +53,6 @@ class Pairing:
         shared = None if self.run else weights_of_model(model, self.info, trust)
         drafter = drafter_class(saved.drafter).restored(saved.config, saved.tensors, shared)
         return verifier, drafter.to(verifier.device, dtype).requires_grad_(False)
-
-    def _as_asked(self, template: TemplateSpec) -> TemplateSpec:
-        if path := self._options.chat_template:
-            info = self.info
-            read = template_spec(self.tokenizer, info.model, info.revision, chat_template=path)
-            template = replace(template, text=read.text, tool_text=read.tool_text)
-        return replace(template, arguments=template.arguments | self._options.template_args)
 
 
 def _verifier_named(location: Location, options: EvalOptions) -> str:

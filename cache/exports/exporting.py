@@ -138,7 +138,7 @@ def _clear_other_export(layout: Layout, wanted: CacheExportManifest, taken: list
     store = layout.store
     with suppress(DamageError):  # `claim` deals with that.
         if store.exists(MANIFEST) and differences(found := wanted.read(store), wanted):
-            old = [name for pattern in found.FILES for name in store.glob(pattern)]
+            old = store.glob(*found.FILES)
             _check_space(layout, taken, freed=sum(map(store.size, old)))
             for name in old:
                 store.delete(name)

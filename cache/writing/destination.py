@@ -8,6 +8,7 @@ from ...core.console import format_bytes, warn
 from ...core.errors import DamageError, DraftcacheError
 from ...core.manifest import MANIFEST, claim, differences
 from ...core.store import Store
+from ...prep.checkpoint import holds_a_model
 from ..manifest import VERIFIER_RECORD, CacheManifest
 from ..records import VerifierRecord
 
@@ -25,7 +26,7 @@ def check_new_home(
     store: Store, wanted: CacheManifest, sizes: dict[str, int], *, overwrite: bool
 ) -> None:
     """Raise if a cache that is not yet begun can't be written. Leaves what is there alone."""
-    present = [name for pattern in wanted.FILES for name in store.glob(pattern)]
+    present = store.glob(*wanted.FILES)
     _refuse_what_is_no_cache(store, present)
     if not overwrite and (present or store.exists(MANIFEST)):
         claim_cache(store, wanted, overwrite=False)  # Refuses, naming the difference.
@@ -80,7 +81,7 @@ def _refuse_what_is_no_cache(store: Store, present: list[str]) -> None:
     if store.exists(MANIFEST):
         with suppress(DamageError):
             CacheManifest.read(store)
-    elif store.exists("config.json") and (store.glob("*.safetensors") or store.glob("*.bin")):
+    elif holds_a_model(store):
         raise DraftcacheError(f"{store} holds a model.", "Give --out a folder of its own.")
     elif present and not any(name.startswith("shards/") for name in present):
         raise DraftcacheError(

@@ -24,13 +24,14 @@ _ENGINE_ARGS_THAT_CHANGE_STATES = ("dtype", "kv_cache_dtype", "quantization")
 
 class Request:
     def __init__(self, prepared: Prepared, options: ExtractOptions) -> None:
-        model, revision = _find_model(prepared, options)
+        tokenizer = prepared.tokenizer_files()
+        model, revision = _find_model(prepared, tokenizer, options)
         verifier, configs = describe_verifier(model, revision, options.trust_remote_code)
         if options.layers is None:
             layers = default_taps(options.drafter, verifier.num_layers)
         else:
             layers = checked_taps(options.layers, verifier.num_layers)
-        self.verifier_files = prepared.tokenizer_files() | configs
+        self.verifier_files = tokenizer | configs
         self.plan = Plan(prepared, options.shard_tokens, verifier.rope_limit)
         if self.plan.highest_token >= verifier.vocab_size:
             raise DraftcacheError(
@@ -84,11 +85,13 @@ class Request:
         return weights + sum(map(len, self.verifier_files.values()))
 
 
-def _find_model(prepared: Prepared, options: ExtractOptions) -> tuple[str, str | None]:
+def _find_model(
+    prepared: Prepared, tokenizer: dict[str, bytes], options: ExtractOptions
+) -> tuple[str, str | None]:
     made_for = prepared.manifest.model, prepared.manifest.revision
     model, revision = made_for if options.model is None else resolve_model(options.model)
     may_differ = options.model is not None or Path(model).is_dir()
-    if may_differ and _has_other_tokens(prepared, model, revision, options.trust_remote_code):
+    if may_differ and _has_other_tokens(tokenizer, model, revision, options.trust_remote_code):
         raise DraftcacheError(
             f"{model} has another tokenizer than the one that {prepared.store} was made with.",
             "Prepare the data for this model, or give the original one with --model.",
@@ -96,8 +99,9 @@ def _find_model(prepared: Prepared, options: ExtractOptions) -> tuple[str, str |
     return model, revision
 
 
-def _has_other_tokens(prepared: Prepared, model: str, revision: str | None, trust: bool) -> bool:
-    files = prepared.tokenizer_files()
+def _has_other_tokens(
+    files: dict[str, bytes], model: str, revision: str | None, trust: bool
+) -> bool:
     saved = json.loads(files.get("tokenizer.json", b"{}"))
     ours, theirs = (
         each.get("model", {}).get("vocab")

@@ -8,6 +8,7 @@ import msgspec
 
 from ...core.errors import UsageError
 from ...core.options import Options, option
+from ..options import TemplateArgs
 
 _SET_FOR_EACH_REQUEST = ("model", "messages", "tools", "stream", "n")
 
@@ -26,14 +27,7 @@ class RegenerateOptions(Options, frozen=True, kw_only=True):
     top_p: Annotated[
         float | None, option("Nucleus sampling. Default: the model's own.", gt=0, le=1)
     ] = None
-    template_args: Annotated[
-        dict[str, Any],
-        option(
-            "A variable for the chat template, such as enable_thinking=false. Can be repeated.",
-            flag="--template-arg",
-            metavar="K=V",
-        ),
-    ] = msgspec.field(default_factory=dict)
+    template_args: TemplateArgs = msgspec.field(default_factory=dict)
     concurrency: Annotated[
         int, option("Requests in flight; without --endpoint, prompts in a batch.", ge=1, le=1024)
     ] = 32

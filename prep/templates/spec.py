@@ -38,13 +38,21 @@ def template_spec(
     found = _read(chat_template) if chat_template else tokenizer.chat_template
     # Models that also take images may keep the template with their processor.
     found = found or model_json(model, revision, "chat_template.json").get("chat_template")
+    stops = _stop_token_ids(tokenizer, model, revision)
+    return TemplateSpec(**_texts(found), arguments=dict(arguments or {}), stop_token_ids=stops)
+
+
+def overridden(
+    spec: TemplateSpec, chat_template: Path | None, arguments: Mapping[str, Any]
+) -> TemplateSpec:
+    """With that file's template if there is one, and these arguments added to its own."""
+    texts = _texts(_read(chat_template)) if chat_template else {}
+    return msgspec.structs.replace(spec, **texts, arguments={**spec.arguments, **arguments})
+
+
+def _texts(found: Any) -> dict[str, Any]:
     named = found if isinstance(found, dict) else {"default": found}
-    return TemplateSpec(
-        text=named.get("default"),
-        tool_text=named.get("tool_use"),
-        arguments=dict(arguments or {}),
-        stop_token_ids=_stop_token_ids(tokenizer, model, revision),
-    )
+    return {"text": named.get("default"), "tool_text": named.get("tool_use")}
 
 
 def _read(path: Path) -> str | dict[str, str]:

@@ -84,4 +84,7 @@ def _may_be_in_use(path: Path, host: str, pid: int) -> bool:
         os.kill(pid, 0)
     except ProcessLookupError:
         return False
+    # A dead process keeps its id until it is reaped, which for an orphan can take seconds.
+    with suppress(OSError):
+        return b"\nState:\tZ" not in Path(f"/proc/{pid}/status").read_bytes()
     return True

@@ -38,3 +38,14 @@ def test_only_a_dead_writers_partial_file_is_removed(tmp_path):
         assert len(list(tmp_path.iterdir())) == 3
         remove_abandoned(tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == [".mine.partial", "alive"]
+
+
+def test_a_dead_writer_counts_as_dead_before_it_is_reaped(tmp_path):
+    if not (child := os.fork()):
+        with atomic_file(tmp_path / "lost"):
+            os._exit(0)
+    os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
+    assert list(tmp_path.iterdir())
+    remove_abandoned(tmp_path)
+    os.waitpid(child, 0)
+    assert not list(tmp_path.iterdir())

@@ -1,5 +1,7 @@
 """The processes that train together under torchrun, or the one that trains alone."""
 
+import gc
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -76,11 +78,15 @@ def join_ranks(device: torch.device) -> Iterator[Ranks]:
         return
     ours = not distributed.is_initialized()
     if ours:
+        # Imported later, as DDP does, it would hold the group forever in its default arguments.
+        # Gloo's threads would then outlive Python, and at times abort a rank that had finished.
+        importlib.import_module("torch.distributed.nn")
         backend = "nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(backend, timeout=_LONGEST_WAIT)
     yield Ranks(distributed.get_rank(), distributed.get_world_size(), device)
     # Not after an error: it would wait for the other ranks, and the error would go unseen.
     if ours:
+        gc.collect()  # DDP must let go first: freeing the group from there can deadlock.
         distributed.destroy_process_group()
 
 

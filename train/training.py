@@ -52,10 +52,17 @@ def train(
     folder = check_home(store, options.init)
     with join_ranks(pick_device(options.device)) as ranks:
         setup = Setup(locations, store, options, ranks)
-        with alone_in(folder) if ranks.leads else nullcontext():
-            learner, steps_done = _resume(setup, store, ranks, overwrite)
-            loop = _run(setup, learner, steps_done, store, folder, options, ranks)
-        (tokens,) = ranks.sum(torch.tensor(loop.tokens, device=ranks.device))
+        return _train(setup, store, folder, options, ranks, overwrite)
+
+
+def _train(
+    setup: Setup, store: Store, folder: Path, options: TrainOptions, ranks: Ranks, overwrite: bool
+) -> TrainSummary:
+    """A function of its own, so that the learner is gone before the ranks part."""
+    with alone_in(folder) if ranks.leads else nullcontext():
+        learner, steps_done = _resume(setup, store, ranks, overwrite)
+        loop = _run(setup, learner, steps_done, store, folder, options, ranks)
+    (tokens,) = ranks.sum(torch.tensor(loop.tokens, device=ranks.device))
     last = ("held_out", setup.schedule.steps)
     scores = (each for each in read_metrics(folder) if (each.split, each.step) == last)
     return TrainSummary(

@@ -101,23 +101,41 @@ def test_six_steps_a_kill_and_four_more_equal_ten(tiny_cache, tmp_path, drafter)
         assert checkpoints.saved_steps(Store(tmp_path / name)) == [10, 8]
 
 
-def test_two_ranks_equal_one_process_even_when_one_has_nothing(tiny_cache, tmp_path):
-    # An epoch is one step of three batches and an empty one, which falls to the second rank.
-    tokens = int(open_cache(tiny_cache).lengths.sum() / 2.8)
-    flags = ["--batch-tokens", tokens, "--epochs", 3, "--compute-dtype", "float32"]
-    assert summary("train", tiny_cache, "--out", tmp_path / "each", *flags)["steps"] == 9
-    alone = summary("train", tiny_cache, "--out", tmp_path / "one", *flags, "--accumulate", 4)
+def on_two_ranks(*command):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
     launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    launcher += ["--local-addr", "127.0.0.1", "-m", "draftcache.cli", "train", tiny_cache]
     done = subprocess.run(
-        [*map(str, [*launcher, "--out", tmp_path / "two", *flags, "--accumulate", 2, "--json"])],
+        [*map(str, [*launcher, "--local-addr", "127.0.0.1", *command])],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         timeout=300,
         check=False,
     )
     assert done.returncode == 0, done.stderr.decode()
+    return done
+
+
+def test_no_gloo_thread_is_left_to_abort_a_rank_as_it_exits(tiny_cache, tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import pathlib, sys, time\n"
+        "from draftcache.train import TrainOptions, train\n"
+        "train(*sys.argv[1:], TrainOptions(max_steps=1))\n"
+        "time.sleep(1)\n"  # /proc lists a thread for a moment after it has been joined.
+        "print([each.read_text() for each in pathlib.Path('/proc/self/task').glob('*/comm')])\n"
+    )
+    threads = on_two_ranks(tmp_path / "script.py", tiny_cache, tmp_path / "run").stdout
+    assert b"python" in threads
+    assert b"gloo" not in threads
+
+
+def test_two_ranks_equal_one_process_even_when_one_has_nothing(tiny_cache, tmp_path):
+    # An epoch is one step of three batches and an empty one, which falls to the second rank.
+    tokens = int(open_cache(tiny_cache).lengths.sum() / 2.8)
+    flags = ["--batch-tokens", tokens, "--epochs", 3, "--compute-dtype", "float32"]
+    assert summary("train", tiny_cache, "--out", tmp_path / "each", *flags)["steps"] == 9
+    alone = summary("train", tiny_cache, "--out", tmp_path / "one", *flags, "--accumulate", 4)
+    command = ("train", tiny_cache, "--out", tmp_path / "two", *flags, "--accumulate", 2, "--json")
+    done = on_two_ranks("-m", "draftcache.cli", *command)
     together = json.loads(done.stdout)
     assert together["steps"] == alone["steps"] == 3
     assert together["held_out"]["loss"] == pytest.approx(alone["held_out"]["loss"], rel=1e-4)

@@ -1,0 +1,179 @@
+"""Store what this code writes, for later code to be tested on.
+
+    python tests/released/write_fixtures.py tests/released/version2
+
+Run it once for each release that changes a format. Never write an old version's folder again.
+"""
+
+import argparse
+import contextlib
+import json
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from transformers import AutoModelForCausalLM
+
+HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parent))
+
+from support import tiny  # noqa: E402
+from support.commands import run  # noqa: E402
+
+# Manifests record absolute paths, so everything is built in a place that names no machine.
+WORKSHOP = Path("/tmp/draftcache-fixtures")
+STEPS = 8
+
+EXTRACT = "extract prepared --shard-tokens 128 --compute-dtype float32 --device cpu"
+TRAIN = (
+    f"train caches/raw --max-steps {STEPS} --save-every {STEPS // 2} --batch-tokens 96"
+    " --held-out 0.25 --learning-rate 0.01 --compute-dtype float32 --device cpu"
+    " --set intermediate_size=16"
+)
+# By output, in the order of the work. They are stored too, so that tests can run them again.
+COMMANDS = {
+    "selection/chats.jsonl": "select chats.jsonl --dedupe",
+    "prepared": "prepare selection/chats.jsonl --model verifier --workers 1",
+    "caches/raw": f"{EXTRACT} --codec raw",
+    "caches/lossless": f"{EXTRACT} --codec lossless",
+    "caches/q8": f"{EXTRACT} --codec q8",
+    "caches/q4": f"{EXTRACT} --codec q4",
+    "half-caches/raw": f"{EXTRACT} --codec raw --part 0/2",
+    "half-caches/q4": f"{EXTRACT} --codec q4 --part 0/2",
+    "runs/eagle3": f"{TRAIN} --drafter eagle3 --draft-vocab 64",
+    "runs/dflash": (
+        f"{TRAIN} --drafter dflash --set num_hidden_layers=1 --set block_size=4 --set max_anchors=8"
+    ),
+    "exports/hf": "export runs/eagle3 --format hf",
+    "exports/speculators": "export caches/raw --format speculators --layers 4 --draft-vocab 64",
+}
+RECIPES = {
+    "mixed": "openai.jsonl sharegpt.json alpaca.jsonl table.parquet --seed 7 --limit 16 --dedupe",
+    "folder": "data --seed 1 --limit 5",
+}
+
+
+def short_chats(count, seed):
+    rows = tiny.conversations(count, seed)
+    for row in rows:
+        del row["messages"][5:]
+        for message in row["messages"]:
+            words = 7 if message["role"] == "assistant" else 2
+            message["content"] = " ".join(message["content"].split()[:words])
+    return rows
+
+
+def write_verifier():
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "head_dim": 8}
+    tiny.save_verifier("verifier", num_attention_heads=2, num_key_value_heads=1, **sizes)
+    # Real checkpoints are in bfloat16, and it halves every copy of the embedding.
+    model = AutoModelForCausalLM.from_pretrained("verifier", dtype=torch.bfloat16)
+    model.save_pretrained("narrowed")
+    for file in Path("narrowed").iterdir():
+        file.replace(Path("verifier", file.name))
+    Path("narrowed").rmdir()
+
+
+def write_chain():
+    chats = short_chats(12, seed=0)
+    # The repeat is rejected, which gives the selection its file of rejects.
+    tiny.write_jsonl(Path("chats.jsonl"), [*chats, chats[0] | {"id": "repeat"}])
+    commands = {out: f"{command} --out {out}" for out, command in COMMANDS.items()}
+    for out, command in commands.items():
+        if out == "exports/hf":
+            # First, so that the export is of the run as it is stored.
+            for folder in Path("runs").glob("*/"):
+                rewind(folder)
+        run(*shlex.split(command))
+    Path("commands.json").write_text(json.dumps(commands, indent=1) + "\n")
+
+
+def rewind(folder):
+    """Leave a run as if it had been killed half way, and its last weights beside it."""
+    last = folder / "checkpoints" / f"step-{STEPS:08}"
+    last.with_suffix(".weights.safetensors").rename(folder.with_suffix(".expected.safetensors"))
+    last.with_suffix(".json").unlink()
+    (folder / "metrics.png").unlink()
+    log = folder / "metrics.jsonl"
+    lines = log.read_text().splitlines(keepends=True)
+    log.write_text("".join(line for line in lines if json.loads(line)["step"] <= STEPS // 2))
+
+
+def write_mixed_sources(folder):
+    chats = [row["messages"] for row in short_chats(16, seed=1)]
+    speakers = {"system": "system", "user": "human", "assistant": "gpt"}
+    openai = [{"id": f"openai-{n}", "messages": chat} for n, chat in enumerate(chats[:4])]
+    openai.append({"messages": [{"role": "narrator", "content": "Once upon a time"}]})
+    tiny.write_jsonl(folder / "openai.jsonl", openai)
+    sharegpt = [
+        {"conversations": [{"from": speakers[m["role"]], "value": m["content"]} for m in chat]}
+        for chat in [chats[0], *chats[4:8]]  # The first is a repeat, in another layout.
+    ]
+    (folder / "sharegpt.json").write_text(json.dumps(sharegpt, indent=1) + "\n")
+    alpaca = [
+        {"instruction": chat[1]["content"], "input": "café" * (n % 2), "output": chat[2]["content"]}
+        for n, chat in enumerate(chats[8:12])
+    ]
+    tiny.write_jsonl(folder / "alpaca.jsonl", alpaca)
+    table = [
+        {"uuid": f"table-{n}", "category": "chat", "messages": chat}
+        for n, chat in enumerate(chats[12:])
+    ]
+    pq.write_table(pa.Table.from_pylist(table), folder / "table.parquet")
+
+
+def write_folder_source(folder):
+    # Without ids, rows are named by their numbers. Reading the CSV would shift those of c.jsonl.
+    rows = [{"messages": row["messages"]} for row in short_chats(8, seed=2)]
+    folder.mkdir()
+    tiny.write_jsonl(folder / "a.jsonl", rows[:4])
+    (folder / "b.csv").write_text("prompt,response\nwhy tea,warm tea\nwhat bird,a small bird\n")
+    tiny.write_jsonl(folder / "c.jsonl", rows[4:])
+
+
+def save_recipe(folder, arguments):
+    with contextlib.chdir(folder):
+        run("select", *arguments.split(), "--out", "output.jsonl", "--save-recipe", "recipe.toml")
+        for sidecar in Path().glob("output.jsonl.*"):
+            sidecar.unlink()
+
+
+def write_recipes():
+    for name in RECIPES:
+        Path("recipes", name).mkdir(parents=True)
+    write_mixed_sources(Path("recipes/mixed"))
+    write_folder_source(Path("recipes/folder/data"))
+    for name, arguments in RECIPES.items():
+        save_recipe(Path("recipes", name), arguments)
+    # Rows that the first release kept, but misread.
+    for source in sorted(HERE.glob("misread/*.jsonl")):
+        folder = Path("recipes/misread", source.stem)
+        folder.mkdir(parents=True)
+        shutil.copyfile(source, folder / source.name)
+        save_recipe(folder, source.name)
+
+
+def write_fixtures(folder):
+    for each in (folder, WORKSHOP):
+        if each.exists():
+            sys.exit(f"{each} exists, and is not written into. Stored outputs must never change.")
+    WORKSHOP.mkdir()
+    try:
+        with contextlib.chdir(WORKSHOP):
+            Path(".gitattributes").write_text("* -text -diff\n")
+            write_verifier()
+            write_chain()
+            write_recipes()
+        shutil.copytree(WORKSHOP, folder, ignore=shutil.ignore_patterns(".lock"))
+    finally:
+        shutil.rmtree(WORKSHOP)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="a folder that does not exist yet")
+    write_fixtures(parser.parse_args().folder)

@@ -1,0 +1,247 @@
+"""What each release wrote stays usable. write_fixtures.py made the version folders."""
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from draftcache.cache import open_cache
+from support.commands import run, summary
+
+HERE = Path(__file__).parent
+VERSIONS = sorted(folder.name for folder in HERE.glob("version*/"))
+DRAFTERS = ["eagle3", "dflash"]
+# The most that a token's states may differ from the verifier's, on average. All are bfloat16.
+CODEC_ERROR = {"raw": 0.004, "lossless": 0.004, "q8": 0.01, "q4": 0.12}
+CACHES = [f"caches/{codec}" for codec in CODEC_ERROR]
+FINISHED = ["selection/chats.jsonl", "prepared", *CACHES, "exports/hf", "exports/speculators"]
+# As a share of how far the second half of training moves the weights. Other CPU kernels give
+# under 0.00001. A lost optimizer state, or another order of samples, gives 0.29 or more.
+RESUME_ERROR = 0.01
+
+
+@pytest.fixture(autouse=True, params=VERSIONS)
+def stored(request, tmp_path, monkeypatch):
+    """Each test works in a copy of this folder."""
+    monkeypatch.chdir(shutil.copytree(HERE / request.param, tmp_path / request.param))
+    return HERE / request.param
+
+
+def rerun(output, *more):
+    """The command that made an output, less any --part, and told where the verifier is now."""
+    words = shlex.split(json.loads(Path("commands.json").read_text())[output])
+    if "--part" in words:
+        del words[words.index("--part") : words.index("--part") + 2]
+    if words[0] == "extract":
+        words += ["--model", "verifier"]
+    return summary(*words, *more)
+
+
+def data_files(folder="."):
+    """All but the manifests, which take the new path of a verifier that has moved."""
+    files = (each for each in Path(folder).rglob("*") if each.is_file())
+    return {
+        str(file): file.read_bytes()
+        for file in files
+        if not file.name.endswith(("manifest.json", ".lock"))
+    }
+
+
+def rows_of(path):
+    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
+
+
+def states_of(sample):
+    return torch.cat([sample.taps, sample.final[:, None]], dim=1).float()
+
+
+def error_between(states, expected):
+    """The mean relative error of a token, in the worst tap."""
+    return float(((states - expected).norm(dim=-1) / expected.norm(dim=-1)).mean(0).max())
+
+
+@pytest.mark.parametrize(
+    "output", ["selection/chats.jsonl", "prepared", *CACHES, "runs/eagle3", "runs/dflash"]
+)
+def test_an_output_is_verified_and_inspected(output):
+    kind, _, name = output.partition("/")
+    if kind == "runs":  # Their only fault is that they are half trained.
+        (fault,) = json.loads(run("verify", output, "--json", status=1).stdout)["damage"]
+        assert "unfinished" in fault
+    else:
+        assert summary("verify", output)["damage"] == []
+    assert run("inspect", output).stdout.strip()
+    report = summary("inspect", output)
+    expected = {
+        "selection": {"kept": 12},
+        "prepared": {"samples": 12},
+        "caches": {"finished": True, "samples": 12, "codec": name, "layers": [2, 4, 5]},
+        "runs": {"drafter": name, "step": 4, "steps": 8},
+    }[kind]
+    assert {field: report[field] for field in expected} == expected
+
+
+def test_an_exported_drafter_is_verified():
+    assert summary("verify", "exports/hf")["damage"] == []
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "selection/chats.jsonl",
+        "prepared/*.parquet",
+        "caches/q4/shards/*.safetensors",
+        "runs/dflash/checkpoints/*.optimizer.safetensors",
+        "exports/hf/model.safetensors",
+    ],
+)
+def test_a_changed_byte_is_still_found(pattern):
+    file = min(Path().glob(pattern))
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+    output = "prepared" if file.parts[0] == "prepared" else Path(*file.parts[:2])
+    damage = json.loads(run("verify", output, "--json", status=1).stdout)["damage"]
+    assert file.name in " ".join(damage)
+
+
+@pytest.mark.parametrize("codec", CODEC_ERROR)
+def test_a_cache_gives_the_prepared_tokens_and_the_verifiers_states(codec):
+    cache = open_cache(f"caches/{codec}")
+    rows = pq.read_table(sorted(Path("prepared").glob("*.parquet"))).to_pylist()
+    model = AutoModelForCausalLM.from_pretrained("verifier", dtype=torch.float32)
+    expected = []
+    for sample, row in zip(cache, rows, strict=True):
+        assert (sample.id, sample.conversation) == (row["id"], row["conversation"])
+        assert sample.input_ids.tolist() == row["input_ids"]
+        assert sample.loss_mask.tolist() == row["loss_mask"]
+        with torch.no_grad():
+            streams = model(sample.input_ids[None], output_hidden_states=True).hidden_states
+        expected.append(torch.stack([streams[tap][0] for tap in (2, 4, 5, -1)], dim=1))
+    states = torch.cat([states_of(sample) for sample in cache])
+    assert error_between(states, torch.cat(expected)) < CODEC_ERROR[codec]
+    assert states_of(cache.packed(range(len(cache)))).equal(states)
+    assert cache.verifier_weights().head.float().equal(model.lm_head.weight)
+
+
+def test_a_cache_passes_a_deep_check():
+    verdict = summary("verify", "caches/q8", "--deep", "--model", "verifier")
+    assert verdict["damage"] == []
+    assert verdict["recomputed"] > 0
+
+
+def test_the_selection_and_the_prepared_data_feed_the_next_stage():
+    run("prepare", "selection/chats.jsonl", "--model", "verifier", "--out", "new", "--workers", 1)
+    old, new = (pq.read_table(sorted(Path(each).glob("*.parquet"))) for each in ("prepared", "new"))
+    assert new.select(old.column_names).to_pylist() == old.to_pylist()
+    assert summary("extract", "prepared", "--model", "verifier", "--out", "cache")["samples"] == 12
+
+
+@pytest.mark.parametrize("output", FINISHED)
+def test_a_rerun_is_accepted_and_changes_no_data(output):
+    before = data_files()
+    done = rerun(output)
+    assert done.get("up_to_date", True)
+    assert done.get("shards_written", 0) == 0
+    assert data_files() == before
+
+
+def test_every_stage_is_rerun_in_turn_after_the_verifier_has_moved():
+    before = data_files()
+    for output in FINISHED:
+        rerun(output)
+    assert data_files() == before
+    assert rerun("runs/eagle3")["resumed_from"] == 4
+
+
+@pytest.mark.parametrize("codec", ["raw", "q4"])
+def test_a_half_written_cache_is_completed(codec):
+    half = f"half-caches/{codec}"
+    report = summary("inspect", half)
+    assert not report["finished"]
+    shards = data_files(f"{half}/shards")
+    times = {name: Path(name).stat().st_mtime_ns for name in shards}
+
+    done = rerun(half)
+    assert done["finished"]
+    assert 0 < done["shards_written"] == report["planned_shards"] - report["shards"]
+    assert shards.items() < data_files(f"{half}/shards").items()
+    assert {name: Path(name).stat().st_mtime_ns for name in shards} == times
+    assert summary("verify", half)["damage"] == []
+
+    completed, whole = (open_cache(each).packed(range(12)) for each in (half, f"caches/{codec}"))
+    assert completed.ids == whole.ids
+    assert completed.input_ids.equal(whole.input_ids)
+    assert completed.loss_mask.equal(whole.loss_mask)
+    assert error_between(states_of(completed), states_of(whole)) < CODEC_ERROR[codec]
+
+
+@pytest.mark.parametrize("drafter", DRAFTERS)
+def test_a_half_trained_run_resumes_to_the_weights_of_an_undisturbed_one(drafter):
+    folder = Path("runs", drafter)
+    half = load_file(folder / "checkpoints/step-00000004.weights.safetensors")
+    earlier = rows_of(folder / "metrics.jsonl")
+
+    done = rerun(f"runs/{drafter}")
+    assert (done["resumed_from"], done["steps"]) == (4, 8)
+    assert done["held_out_samples"] > 0
+    assert rows_of(folder / "metrics.jsonl")[: len(earlier)] == earlier
+    assert summary("verify", folder)["damage"] == []
+
+    weights = load_file(folder / "checkpoints/step-00000008.weights.safetensors")
+    expected = load_file(f"runs/{drafter}.expected.safetensors")
+    assert weights.keys() == expected.keys()
+
+    def distance(tensors):
+        return float(torch.cat([(tensors[k] - expected[k]).flatten() for k in expected]).norm())
+
+    assert distance(weights) / distance(half) < RESUME_ERROR
+
+
+@pytest.mark.parametrize("drafter", DRAFTERS)
+def test_a_run_is_evaluated_on_its_held_out_prompts(drafter):
+    done = summary("eval", f"runs/{drafter}", "--model", "verifier", "--max-new-tokens", 6)
+    assert done["matches_verifier"]
+    assert done["prompts"] > 0
+
+
+def test_an_exported_drafter_speculates_as_its_run_does():
+    flags = ["--model", "verifier", "--prompts", "chats.jsonl", "--limit", 2, "--max-new-tokens", 8]
+    of_run, of_export = (summary("eval", each, *flags) for each in ("runs/eagle3", "exports/hf"))
+    assert of_export["matches_verifier"]
+    assert of_export["rounds"] == of_run["rounds"] > 0
+    assert of_export["acceptance_length"] == of_run["acceptance_length"]
+
+
+@pytest.mark.parametrize(
+    ("output", "pattern"),
+    [("exports/hf", "*.safetensors"), ("exports/speculators", "hidden_states/*.safetensors")],
+)
+def test_exporting_again_gives_the_same_tensors(output, pattern, stored):
+    shutil.rmtree(output)
+    rerun(output)
+    files = sorted((stored / output).glob(pattern))
+    assert files
+    for file in files:
+        again = load_file(file.relative_to(stored))
+        torch.testing.assert_close(again, load_file(file), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["mixed", "folder"])
+def test_a_recipe_is_reproduced_byte_for_byte(name):
+    assert summary("reproduce", f"recipes/{name}/recipe.toml", "--out", "rows.jsonl")["matched"]
+    assert Path("rows.jsonl").read_bytes() == Path("recipes", name, "output.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize("name", sorted(each.stem for each in HERE.glob("misread/*.jsonl")))
+def test_a_recipe_of_misread_rows_gives_the_same_rows_by_id(name):
+    folder = Path("recipes/misread", name)
+    run("reproduce", folder / "recipe.toml", "--out", "rows.jsonl")
+    ids = [row["id"] for row in rows_of("rows.jsonl")]
+    assert ids == [row["id"] for row in rows_of(folder / "output.jsonl")]

@@ -10,7 +10,7 @@ BIN := .venv/bin
 DRAFTCACHE := $(BIN)/draftcache
 INSTALLED := .venv/.installed
 PEERS := .venv-vllm/.installed .venv-peers/.installed
-FOLDERS := cli train cache prep core mappings
+FOLDERS := cli train cache prep verifier core mappings
 TORCH := $(shell grep '^torch==' constraints.txt)
 
 # ARGS goes to the stage that you name. PREPARE_ARGS, EXTRACT_ARGS and TRAIN_ARGS reach any stage.

@@ -11,11 +11,12 @@ import msgspec
 import torch
 
 from draftcache.cache import ExtractOptions, RecodeOptions, extract, open_cache, recode
-from draftcache.cache.files import Span, write_checked
-from draftcache.cache.index import encode_index
-from draftcache.cache.manifest import INDEX, SEAL
-from draftcache.cache.records import IndexRow, read_seal
+from draftcache.cache.format.index import encode_index
+from draftcache.cache.format.manifest import INDEX, INDEX_RECORD
+from draftcache.cache.format.records import IndexRow, read_index_record
+from draftcache.cache.format.spans import Span
 from draftcache.core.console import console
+from draftcache.core.records import CheckedFile
 from draftcache.core.store import Store
 from draftcache.prep import PrepareOptions, SelectOptions, prepare
 
@@ -180,7 +181,7 @@ def bytes_read(caches):
     for codec in caches:
         cache = open_cache(HERE / codec)
         number = int(cache.lengths.argsort()[len(cache) // 2])
-        shards = read_seal(Store(HERE / codec), cache.manifest).shards
+        shards = read_index_record(Store(HERE / codec), cache.manifest).shards
         a_token = sum(s.file.size for s in shards) / sum(s.stored_tokens for s in shards)
         before = int(counters.read_text().split()[1])
         own = len(cache[number].final) * a_token
@@ -197,12 +198,17 @@ def a_million_samples(model):
         place = Span(bits(31), bits(13), f"{bits(64):016x}")
         return IndexRow(row, f"{bits(128):032x}", f"{bits(64):016x}", bits(11), bits(10), place)
 
-    store, seal = Store(HERE / "million"), read_seal(Store(HERE / "q4"), model.manifest)
+    store, index_record = (
+        Store(HERE / "million"),
+        read_index_record(Store(HERE / "q4"), model.manifest),
+    )
     rows = ([index_row(row) for row in order[start::shards]] for start in range(shards))
-    index = write_checked(store, INDEX, encode_index(rows))
-    seal = msgspec.structs.replace(seal, index=index, shards=seal.shards[:1] * shards)
+    index = CheckedFile.write(store, INDEX, encode_index(rows))
+    index_record = msgspec.structs.replace(
+        index_record, index=index, shards=index_record.shards[:1] * shards
+    )
     msgspec.structs.replace(model.manifest, shards=shards).write(store)
-    store.write(SEAL, seal.to_bytes())
+    store.write(INDEX_RECORD, index_record.to_bytes())
     started = time.process_time()
     assert len(open_cache(store.location)) == 1_000_000
     seconds = time.process_time() - started

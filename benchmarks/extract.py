@@ -101,8 +101,8 @@ def timed_extract(prepared, out, options, clock):
     Loading, checking and closing the verifier are left out: they don't grow with the data.
     """
     from draftcache.cache import extract
-    from draftcache.cache.engines.torch_engine import TorchEngine
-    from draftcache.cache.engines.vllm_engine import VllmEngine
+    from draftcache.cache.engines.hf.engine import TorchEngine
+    from draftcache.cache.engines.vllm.engine import VllmEngine
 
     engine = {"torch": TorchEngine, "vllm": VllmEngine}[options.engine]
     calls = {"check": [], "states": [], "close": []}

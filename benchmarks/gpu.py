@@ -105,8 +105,7 @@ def _run(size, work):
     import torch
 
     from draftcache.cache import ExtractOptions, open_cache
-    from draftcache.cache.engines.memory import release_memory
-    from draftcache.core.devices import pick_device
+    from draftcache.core.devices import pick_device, release_memory
 
     device = pick_device()
     heading(f"gpu: {torch.cuda.get_device_name() if device.type == 'cuda' else 'no GPU'}")
@@ -136,7 +135,7 @@ def _run(size, work):
 
 
 def _train(drafter, size, work):
-    from draftcache.cache.engines.memory import release_memory
+    from draftcache.core.devices import release_memory
     from draftcache.train import TrainOptions, train
 
     options = TrainOptions(drafter=drafter, max_steps=size.steps)
@@ -148,7 +147,7 @@ def _train(drafter, size, work):
 
 def _evaluate(run):
     """Random weights leave nothing to accept, but the output must still be the verifier's."""
-    from draftcache.cache.engines.memory import release_memory
+    from draftcache.core.devices import release_memory
     from draftcache.prep import SelectOptions
     from draftcache.train import EvalOptions, evaluate
 
@@ -261,8 +260,8 @@ def _random_drafter(name, cache, out):
 
     from draftcache.core.store import Store
     from draftcache.train import TrainOptions
-    from draftcache.train.ranks import join_ranks
-    from draftcache.train.setup import Setup
+    from draftcache.train.distributed import join_ranks
+    from draftcache.train.training import Setup
 
     with join_ranks(torch.device("cpu")) as ranks:
         drafter = Setup([cache], Store(out), TrainOptions(drafter=name), ranks).drafter
@@ -275,9 +274,8 @@ def _loss_and_gradients(drafter, cache, device, dtype):
     import numpy as np
     import torch
 
-    from draftcache.train.corpus import Corpus
+    from draftcache.train.data import Corpus, Planned
     from draftcache.train.losses import Teacher
-    from draftcache.train.schedule import Planned
 
     drafter, corpus = copy.deepcopy(drafter).to(device), Corpus([cache], None, device)
     teacher = Teacher(corpus.caches[0].verifier_weights(), drafter.vocabulary, "kl", dtype)

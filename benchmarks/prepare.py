@@ -16,8 +16,9 @@ from unittest.mock import patch
 from transformers import AutoTokenizer
 
 from draftcache.core.console import console
-from draftcache.prep import PrepareOptions, preparation, prepare
-from draftcache.prep.prepared import open_prepared
+from draftcache.prep import PrepareOptions, prepare
+from draftcache.prep.prepared import prepare as preparation
+from draftcache.prep.prepared.format import open_prepared
 
 from .harness import PEERS_PYTHON, SMOLLM, WORK, corpus, heading, measure, report
 

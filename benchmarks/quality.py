@@ -13,7 +13,7 @@ from pathlib import Path
 
 from draftcache.cache import open_cache
 from draftcache.core.store import Store
-from draftcache.train.saved import Run
+from draftcache.train.run.folder import Run
 
 from .harness import (
     PEERS_PYTHON,

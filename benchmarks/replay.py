@@ -11,9 +11,9 @@ import sys
 import torch
 
 from draftcache.cache import open_cache
-from draftcache.train.batches import Batch
+from draftcache.train.batch import Batch
 from draftcache.train.drafters import drafter_class
-from draftcache.train.opening import open_drafter
+from draftcache.train.formats.load import open_drafter
 
 
 @torch.inference_mode()

@@ -13,13 +13,7 @@ from pathlib import Path
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from draftcache.cache import (
-    CacheExportOptions,
-    ExtractOptions,
-    export_cache,
-    extract,
-    open_cache,
-)
+from draftcache.cache import CacheExportOptions, ExtractOptions, export_cache, extract, open_cache
 from draftcache.core.devices import has_native_bfloat16
 from draftcache.prep import PrepareOptions, SelectOptions, prepare
 from draftcache.train import TrainOptions, train
@@ -30,7 +24,7 @@ HERE = WORK / "train"
 CONVERSATIONS = {"eagle3": 24, "dflash": 8}
 VOCABULARY = {"eagle3": 8192, "dflash": 49_152}
 BATCH_TOKENS = 1024  # speculators' EAGLE-3 is slower at both half and twice this.
-ANCHORS_A_SAMPLE = 32
+ANCHORS_PER_SAMPLE = 32
 
 PRECISION = "bfloat16" if has_native_bfloat16(torch.device("cpu")) else "float32"
 OPTIMIZER = "muon"  # Each side's default.
@@ -48,7 +42,7 @@ def build_inputs(drafter):
 
 def anchors_a_batch():
     lengths = open_cache(HERE / "dflash" / "cache").lengths
-    return round(ANCHORS_A_SAMPLE * BATCH_TOKENS / lengths.mean())
+    return round(ANCHORS_PER_SAMPLE * BATCH_TOKENS / lengths.mean())
 
 
 def train_ours(drafter):

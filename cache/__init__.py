@@ -1,8 +1,8 @@
 """The cache of a verifier's hidden states: writing, reading, checking and exporting it.
 
-The modules here are the format, its reader, and one for each command. `writing/` turns samples
-into shards, with states from `engines/` and bytes from `codecs/`. `cluster/` spreads that over Ray.
-`exports/` writes other trainers' layouts.
+The files here are the reader, and one for each command. `format/` is the bytes on disk. `writing/`
+turns samples into shards, with states from `engines/` and bytes from `codecs/`. `cluster/` spreads
+that over Ray. `exports/` writes other trainers' formats.
 """
 
 import lazy_loader

@@ -1,8 +1,9 @@
-from .exports.exporting import CacheExport as CacheExport
-from .exports.exporting import export_cache as export_cache
+from .exports.export import CacheExport as CacheExport
+from .exports.export import export_cache as export_cache
 from .exports.options import CacheExportOptions as CacheExportOptions
 from .extraction import extract as extract
-from .inspection import inspect_cache as inspect_cache
+from .inspect import CacheSummary as CacheSummary
+from .inspect import inspect_cache as inspect_cache
 from .options import ExtractOptions as ExtractOptions
 from .options import RecodeOptions as RecodeOptions
 from .reader import Cache as Cache
@@ -10,6 +11,5 @@ from .reader import Packed as Packed
 from .reader import Sample as Sample
 from .reader import open_cache as open_cache
 from .recoding import recode as recode
-from .verification import CacheVerdict as CacheVerdict
-from .verification import verify_cache as verify_cache
-from .writing.summary import CacheSummary as CacheSummary
+from .verify import CacheVerdict as CacheVerdict
+from .verify import verify_cache as verify_cache

@@ -1,23 +1,31 @@
-"""Runs the verifier over prepared data, and writes the cache."""
+"""`extract`, from top to bottom: describe the verifier, plan, claim, compute, finish."""
 
+import json
 from collections.abc import Iterator
 from contextlib import closing
 
 from ..core.console import Progress
-from ..core.devices import pick_device
+from ..core.devices import compute_dtype, name_of, pick_device
+from ..core.errors import DraftcacheError
 from ..core.store import Location, Store
-from ..prep.prepared import open_prepared
+from ..prep.prepared.format import Prepared, open_prepared
+from ..verifier.describe import describe_verifier
+from ..verifier.files import ModelFiles, decoder_config, resolve_model
+from ..verifier.info import VerifierInfo
+from ..verifier.taps import checked_taps, default_taps
+from ..verifier.tokenizer import load_tokenizer, tokenizer_from_files
 from .cluster.driver import Cluster
-from .engines import Engine, open_engine
+from .codecs.sizes import ITEM_BYTES
+from .engines import ENGINES, open_engine
+from .engines.base import Engine, EngineSettings
+from .format.manifest import CacheManifest
+from .inspect import CacheSummary
 from .options import ExtractOptions
-from .writing.allowance import Allowance, TooManyFailures
+from .writing.compute import Extraction, FailureBudget, TooManyFailures, shard_jobs
 from .writing.destination import check_new_home, check_space, is_begun
-from .writing.jobs import shard_jobs
-from .writing.output import Output
-from .writing.request import Request
-from .writing.summary import CacheSummary
+from .writing.plan import Plan
 from .writing.verifier_files import keep_verifier
-from .writing.writer import ShardDraft
+from .writing.writer import CacheWriter, PendingShard
 
 
 def extract(
@@ -31,72 +39,157 @@ def extract(
 
     Run again, it goes on where it stopped, rebuilds what is damaged, or does nothing.
     """
-    options = options or ExtractOptions()
-    request, store = Request(open_prepared(prepared), options), Store(out)
-    planned = request.summary(store)
+    options, data, store = options or ExtractOptions(), open_prepared(prepared), Store(out)
+    verifier, files = _describe(data, options)
+    work = _plan(data, verifier, options)
+    planned = CacheSummary.planned(
+        store, work.manifest, work.plan.totals(), _sizes(work), _verifier_bytes(verifier, files)
+    )
     if options.dry_run:
         return planned
-    verifier = _ThisProcess(request) if options.ray is None else Cluster(request, store, options)
-    with closing(verifier):
-        if not is_begun(store, request.manifest):
-            check_new_home(store, request.manifest, planned.space_needed(), overwrite=overwrite)
-            verifier.load()  # Nothing is claimed or replaced for a verifier that won't load.
-        output = Output(store, request.manifest, overwrite=overwrite)
-        pending = output.pending(planned.estimated_bytes[options.codec], options.share())
+
+    runner = _ThisProcess(work) if options.ray is None else Cluster(work, store, options)
+    with closing(runner):
+        if not is_begun(store, work.manifest):
+            check_new_home(store, work.manifest, planned.space_needed(), overwrite=overwrite)
+            runner.load()  # Nothing is claimed or replaced for a verifier that won't load.
+        writer = CacheWriter(store, work.manifest, overwrite=overwrite)
+        pending = writer.pending(planned.estimated_bytes[options.codec], options.share())
         if pending:
-            check_space(store, options.codec, request.sizes(pending))
-        keep_verifier(store, output.manifest.origin, request.verifier_files, verifier.weights)
+            check_space(store, options.codec, _sizes(work, pending))
+        keep_verifier(store, writer.manifest.origin, files, runner.weights)
         if pending:
             try:
-                verifier.write_shards(output, pending)
+                runner.write_shards(writer, pending)
             except TooManyFailures:
-                _give_another_chance(output)
+                writer.withdraw_incomplete()  # A failing engine's victims get another chance.
                 raise
-    return planned.after(output, output.finish())
+    index = writer.finish()
+    return planned.after(len(writer.written), writer.shards.values(), index)
+
+
+def _describe(data: Prepared, options: ExtractOptions) -> tuple[VerifierInfo, dict[str, bytes]]:
+    """The verifier, and the config and tokenizer files that the cache keeps of it."""
+    tokenizer = data.tokenizer_files()
+    model = _find_model(data, tokenizer, options)
+    verifier, configs = describe_verifier(model, options.trust_remote_code)
+    return verifier, tokenizer | configs
+
+
+def _plan(data: Prepared, verifier: VerifierInfo, options: ExtractOptions) -> Extraction:
+    if options.layers is None:
+        layers = default_taps(options.drafter, verifier.num_layers)
+    else:
+        layers = checked_taps(options.layers, verifier.num_layers)
+    plan = Plan(data, options.shard_tokens, verifier.rope_limit)
+    if plan.highest_token >= verifier.vocab_size:
+        raise DraftcacheError(
+            f"{data.store} holds token {plan.highest_token:,}, "
+            f"and {verifier.model} has only {verifier.vocab_size:,} tokens.",
+            "Prepare the data with this model's own tokenizer.",
+        )
+    recorded = ENGINES[options.engine].args_that_change_states
+    arithmetic = {name: options.engine_args.get(name) for name in recorded}
+    arithmetic["compute_dtype"] = options.compute_dtype
+    manifest = CacheManifest(
+        verifier=verifier,
+        prepared=data.fingerprint,
+        template=data.manifest.template,
+        layers=layers,
+        dtype=options.dtype,
+        codec=options.codec,
+        engine=options.engine,
+        arithmetic={name: value for name, value in arithmetic.items() if value is not None},
+        shard_tokens=options.shard_tokens,
+        shards=plan.shards,
+        plan=plan.fingerprint,
+    )
+    settings = EngineSettings(
+        device=options.device,
+        stored_dtype=options.dtype,
+        compute_dtype=options.compute_dtype,
+        batch_tokens=options.batch_tokens,
+        engine_args=options.engine_args,
+        trust_remote_code=options.trust_remote_code,
+    )
+    return Extraction(manifest.signed(), plan, settings)
+
+
+def _sizes(work: Extraction, shards: list[int] | None = None) -> dict[str, int]:
+    """The bytes that these shards will take, or all of them, under each codec."""
+    manifest, asked = work.manifest, work.settings.compute_dtype
+    likely = compute_dtype(
+        pick_device(), manifest.verifier.dtype, stored=manifest.dtype, asked=asked
+    )
+    totals = work.plan.totals(shards)
+    return totals.bytes_by_codec(manifest.state_shape, manifest.dtype, name_of(likely))
+
+
+def _verifier_bytes(verifier: VerifierInfo, files: dict[str, bytes]) -> int:
+    tied = decoder_config(json.loads(files["config.json"])).get("tie_word_embeddings")
+    table = verifier.vocab_size * verifier.hidden_size * ITEM_BYTES[verifier.dtype]
+    return table * (1 if tied else 2) + sum(map(len, files.values()))
 
 
 class _ThisProcess:
     """Loads the verifier when it is first called for, which may be never."""
 
-    def __init__(self, request: Request) -> None:
-        self._request = request
-        self._device = pick_device(request.engine_settings.device)
+    def __init__(self, work: Extraction) -> None:
+        self._work = work
+        self._device = pick_device(work.settings.device)
         self._engine: Engine | None = None
 
     def load(self) -> Engine:
         if self._engine is None:
-            manifest, settings = self._request.manifest, self._request.engine_settings
+            manifest, settings = self._work.manifest, self._work.settings
             self._engine = open_engine(
                 manifest.engine, manifest.verifier, manifest.layers, settings
             )
-            self._engine.check(self._request.plan.first_tokens())
+            self._engine.check(self._work.plan.first_tokens())
         return self._engine
 
     def weights(self) -> bytes:
         return self.load().weights().to_bytes()
 
-    def write_shards(self, output: Output, pending: list[int]) -> None:
-        engine, tokens = self.load(), self._request.plan.volume(pending).stored_tokens
-        with Progress("Extracting", tokens, "tokens") as progress:
-            output.write_shards(self._drafts(engine, output, pending, progress), self._device)
+    def write_shards(self, writer: CacheWriter, pending: list[int]) -> None:
+        engine, plan = self.load(), self._work.plan
+        budget = FailureBudget(plan.totals().samples)
+
+        def computed() -> Iterator[PendingShard]:
+            for job in shard_jobs(writer.store, writer.manifest, plan, pending, budget, progress):
+                shard = job.compute(engine, progress.advance)
+                budget.charge(job.number, len(job.samples), shard.set_aside)
+                yield shard
+
+        with Progress("Extracting", plan.totals(pending).stored_tokens, "tokens") as progress:
+            writer.write_shards(computed(), self._device)
 
     def close(self) -> None:
         if self._engine is not None:
             self._engine.close()
 
-    def _drafts(
-        self, engine: Engine, output: Output, pending: list[int], progress: Progress
-    ) -> Iterator[ShardDraft]:
-        plan = self._request.plan
-        allowance = Allowance(plan.volume().samples)
-        for job in shard_jobs(output.store, output.manifest, plan, pending, allowance, progress):
-            draft = job.compute(engine, progress.advance)
-            allowance.settle(job.number, len(job.samples), draft.set_aside)
-            yield draft
+
+def _find_model(
+    prepared: Prepared, tokenizer: dict[str, bytes], options: ExtractOptions
+) -> ModelFiles:
+    made_for = ModelFiles(prepared.manifest.model, prepared.manifest.revision)
+    model = made_for if options.model is None else resolve_model(options.model)
+    may_differ = options.model is not None or model.is_folder
+    if may_differ and _has_other_tokens(tokenizer, model, options.trust_remote_code):
+        raise DraftcacheError(
+            f"{model.name} has another tokenizer than the one that {prepared.store} was made with.",
+            "Prepare the data for this model, or give the original one with --model.",
+        )
+    return model
 
 
-def _give_another_chance(output: Output) -> None:
-    """Samples that a failing engine set aside were probably not at fault."""
-    for number in output.written:
-        if output.shards[number].set_aside:
-            output.withdraw(number)
+def _has_other_tokens(files: dict[str, bytes], model: ModelFiles, trust: bool) -> bool:
+    saved = json.loads(files.get("tokenizer.json", b"{}"))
+    ours, theirs = (
+        each.get("model", {}).get("vocab") for each in (saved, model.json("tokenizer.json"))
+    )
+    if not (ours and theirs) or ours == theirs:
+        return False
+    # transformers may save the same vocabulary in another form than it found.
+    found = load_tokenizer(model, trust_remote_code=trust)
+    return found.get_vocab() != tokenizer_from_files(files, trust_remote_code=trust).get_vocab()

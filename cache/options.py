@@ -1,29 +1,35 @@
 """The settings of `extract` and `recode`."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 
+from ..core.drafters import DEFAULT_DRAFTER, DRAFTERS
 from ..core.errors import UsageError
-from ..core.options import Options, option
+from ..core.options import (
+    ComputeDtype,
+    Device,
+    DtypeName,
+    Layers,
+    Options,
+    TrustRemoteCode,
+    option,
+)
+from .codecs import CODECS
+from .engines import ENGINES
 
-CodecName = Literal["raw", "lossless", "q8", "q4"]
-DtypeName = Literal["bfloat16", "float16", "float32"]
-DrafterName = Literal["eagle3", "dflash"]
-
-_CODECS = "How states are stored. lossless is 1.4 times smaller than raw, q8 1.9 and q4 3.5."
+Codec = Annotated[str, option("How states are stored. q8 and q4 lose precision.", choices=CODECS)]
 
 
 class ExtractOptions(Options, frozen=True, kw_only=True):
     """How `extract` runs the verifier, and what it keeps."""
 
-    drafter: Annotated[DrafterName, option("Keep the taps that this drafter reads.")] = "eagle3"
-    layers: Annotated[
-        tuple[int, ...] | None,
-        option("Keep these taps instead. Tap s is the stream after s blocks.", metavar="2,15,27"),
-    ] = None
-    codec: Annotated[CodecName, option(_CODECS)] = "raw"
+    drafter: Annotated[str, option("Keep the taps that this drafter reads.", choices=DRAFTERS)] = (
+        DEFAULT_DRAFTER
+    )
+    layers: Layers = None
+    codec: Codec = "raw"
     dtype: Annotated[DtypeName, option("The stored dtype.")] = "bfloat16"
     shard_tokens: Annotated[
         int, option("The most tokens in a shard, unless one sample has more.", ge=1)
@@ -31,18 +37,13 @@ class ExtractOptions(Options, frozen=True, kw_only=True):
     dry_run: Annotated[
         bool, option("Give tokens, bytes under each codec and free space, and write nothing.")
     ] = False
-    engine: Annotated[Literal["torch", "vllm"], option("What runs the verifier.")] = "torch"
+    engine: Annotated[str, option("What runs the verifier.", choices=ENGINES)] = "torch"
     engine_args: Annotated[
         dict[str, Any],
         option("An argument for the engine. Repeatable.", flag="--engine-arg", metavar="K=V"),
     ] = msgspec.field(default_factory=dict)
-    device: Annotated[
-        str | None, option("cpu, cuda, cuda:1 and so on. The default is CUDA if there is a GPU.")
-    ] = None
-    compute_dtype: Annotated[
-        DtypeName | None,
-        option("The verifier's arithmetic. The default suits the checkpoint and the device."),
-    ] = None
+    device: Device = None
+    compute_dtype: ComputeDtype = None
     batch_tokens: Annotated[
         int | None, option("Tokens in a forward pass. The default suits the device.", ge=1)
     ] = None
@@ -50,7 +51,7 @@ class ExtractOptions(Options, frozen=True, kw_only=True):
         str | None,
         option("Where the verifier is, if not where `prepare` found it: a hub id or a folder."),
     ] = None
-    trust_remote_code: Annotated[bool, option("Run code that comes with the model.")] = False
+    trust_remote_code: TrustRemoteCode = False
     part: Annotated[
         str | None,
         option("Write only share I of N, counted from 0, as one of N jobs.", metavar="I/N"),
@@ -101,7 +102,5 @@ class ExtractOptions(Options, frozen=True, kw_only=True):
 class RecodeOptions(Options, frozen=True, kw_only=True):
     """How `recode` stores a cache's states anew."""
 
-    codec: Annotated[CodecName, option(_CODECS)]
-    device: Annotated[
-        str | None, option("Where q8 and q4 are computed. The default is CUDA if there is a GPU.")
-    ] = None
+    codec: Codec
+    device: Device = None

@@ -1,4 +1,4 @@
-"""Reads a finished cache."""
+"""Reads a finished cache: by sample for training, and by shard for `verify` and `recode`."""
 
 import math
 import operator
@@ -13,18 +13,28 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..core.parallel import batched_by
 from ..core.store import Location, Store
+from ..verifier.weights import VerifierWeights
 from .buffers import buffer_of
-from .codecs import open_codec
-from .codecs.base import bytes_of
-from .files import read_spans
-from .index import decode_index
-from .manifest import VERIFIER_RECORD, CacheManifest
-from .records import SampleRecord, SegmentSpan, Shard, VerifierRecord, read_seal
-from .verifier import VerifierWeights
+from .codecs import codec_class
+from .codecs.base import Codec, bytes_of
+from .format.index import decode_index
+from .format.manifest import VERIFIER_RECORD, CacheManifest
+from .format.records import (
+    SampleRecord,
+    SegmentSpan,
+    Shard,
+    ShardRecord,
+    VerifierRecord,
+    read_index_record,
+)
+from .format.spans import read_spans
 
 CPU = torch.device("cpu")
 _SAMPLE_RECORD = msgspec.json.Decoder(SampleRecord)
+
+_BYTES_PER_GROUP = 16 << 20
 
 
 class Sample(NamedTuple):
@@ -64,10 +74,10 @@ class Cache:
     def __init__(self, location: Location) -> None:
         self._store = Store(location)
         self.manifest = CacheManifest.read(self._store)
-        seal = read_seal(self._store, self.manifest)
-        self._shards = seal.shards
-        self._index = decode_index(seal.index.read(self._store))
-        self.fingerprint: str = seal.fingerprint
+        index_record = read_index_record(self._store, self.manifest)
+        self._shards = index_record.shards
+        self._index = decode_index(index_record.index.read(self._store))
+        self.fingerprint: str = index_record.fingerprint
         self.dtype: torch.dtype = getattr(torch, self.manifest.dtype)
         self.lengths: NDArray[np.int32] = self._index.tokens
         self.supervised: NDArray[np.int32] = self._index.supervised_tokens
@@ -153,6 +163,11 @@ def open_cache(location: Location) -> Cache:
     return Cache(location)
 
 
+def open_codec(manifest: CacheManifest, calibration: bytes, device: torch.device) -> Codec:
+    dtype = getattr(torch, manifest.dtype)
+    return codec_class(manifest.codec)(manifest.state_shape, dtype, calibration, device)
+
+
 def read_states(
     store: Store,
     manifest: CacheManifest,
@@ -175,3 +190,16 @@ def _calibration(store: Store, shard: Shard) -> bytes:
 def _tokens(record: SampleRecord) -> tuple[Tensor, Tensor]:
     input_ids = np.fromiter(record.input_ids, np.int64, len(record.input_ids))
     return torch.from_numpy(input_ids), torch.from_numpy(record.loss_mask())
+
+
+def segment_states(
+    store: Store,
+    manifest: CacheManifest,
+    record: ShardRecord,
+    segments: list[SegmentSpan],
+    device: torch.device = CPU,
+) -> Iterator[Tensor]:
+    """Each segment's states. Small neighbours are fetched and decoded together."""
+    for group in batched_by(segments, lambda span: span.size, _BYTES_PER_GROUP):
+        states = read_states(store, manifest, record.shard, group, device)
+        yield from states.cpu().split([span.tokens for span in group])

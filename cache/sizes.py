@@ -1,22 +1,23 @@
-"""How large a cache will be, known before the verifier loads. Imports no torch."""
+"""How much some shards hold, and how large they are under each codec. Imports no torch."""
+
+from collections.abc import Collection
+from typing import Any, Self
 
 import msgspec
 
-HEADER_BYTES = 512
-Q8_GROUP = 32
-ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+from .codecs import CODECS
+from .codecs.sizes import States
+from .format.records import Shard
+from .format.shard import HEADER_BYTES
 
-# Mantissas don't compress. A sign and an exponent together come down to about this many bits.
-_SIGN_AND_EXPONENT_BITS = 4.05
-_MANTISSA_BITS = {"bfloat16": 7, "float16": 10, "float32": 23}
-_LOSSLESS_BYTES_A_SAMPLE = 100
-_BYTES_A_SAMPLE = 330
-_BYTES_A_SHARD = HEADER_BYTES + 900
-_BYTES_A_CACHE = 4000
+_BYTES_PER_SAMPLE = 330
+_BYTES_PER_SHARD = HEADER_BYTES + 900
+_BYTES_PER_CACHE = 4000
+_TEXT_BYTES_PER_TOKEN = 6
 
 
-class Volume(msgspec.Struct, frozen=True, kw_only=True):
-    """What some shards hold."""
+class Totals(msgspec.Struct, frozen=True, kw_only=True):
+    """What some shards hold, or will."""
 
     shards: int
     samples: int
@@ -24,33 +25,36 @@ class Volume(msgspec.Struct, frozen=True, kw_only=True):
     stored_tokens: int
     """With each shared prefix counted once."""
     text_bytes: int
-    """The samples' ids and token ids, written out."""
+    """About what the samples' ids and token ids take, written out."""
 
+    @classmethod
+    def of(cls, shards: Collection[Shard]) -> Self:
+        tokens = sum(shard.tokens for shard in shards)
+        return cls(
+            shards=len(shards),
+            samples=sum(shard.samples for shard in shards),
+            tokens=tokens,
+            stored_tokens=sum(shard.stored_tokens for shard in shards),
+            text_bytes=_TEXT_BYTES_PER_TOKEN * tokens,
+        )
 
-def row_sections(codec: str, slots: int, hidden: int) -> list[int]:
-    """The bytes in each of the three sections of a token's row, under a lossy codec."""
-    if codec == "q8":
-        return [2 * slots, slots * -(-hidden // Q8_GROUP), slots * hidden]
-    return [2 * slots, -(-slots * hidden // 2), -(-hidden // 4)]
+    def counts(self) -> dict[str, Any]:
+        """Those that reports show."""
+        return {
+            name: getattr(self, name) for name in ("shards", "samples", "tokens", "stored_tokens")
+        }
 
-
-def bytes_by_codec(
-    volume: Volume, shape: tuple[int, int], dtype: str, computed_in: str = "float32"
-) -> dict[str, int]:
-    """The shards, their records and the index. `shape` is one token's: taps + 1, and hidden."""
-    values = shape[0] * shape[1]
-    bits = _SIGN_AND_EXPONENT_BITS + min(_MANTISSA_BITS[dtype], _MANTISSA_BITS[computed_in])
-    tokens, calibration = volume.stored_tokens, volume.shards * 4 * values
-    states = {
-        "raw": tokens * values * ITEM_BYTES[dtype],
-        "lossless": round(tokens * values * bits / 8) + volume.samples * _LOSSLESS_BYTES_A_SAMPLE,
-        "q8": tokens * sum(row_sections("q8", *shape)) + calibration,
-        "q4": tokens * sum(row_sections("q4", *shape)) + calibration,
-    }
-    beside_states = (
-        volume.text_bytes
-        + volume.samples * _BYTES_A_SAMPLE
-        + volume.shards * _BYTES_A_SHARD
-        + _BYTES_A_CACHE
-    )
-    return {codec: size + beside_states for codec, size in states.items()}
+    def bytes_by_codec(
+        self, shape: tuple[int, int], dtype: str, computed_in: str = "float32"
+    ) -> dict[str, int]:
+        """The shards, their records and the index. `shape` is one token's: taps + 1, and hidden."""
+        states = States(*shape, dtype, computed_in)
+        sizes = {name: codec.size(states) for name, codec in CODECS.items()}
+        return {
+            name: round(self.stored_tokens * size.per_token)
+            + self.samples * (size.per_sample + _BYTES_PER_SAMPLE)
+            + self.shards * (size.per_shard + _BYTES_PER_SHARD)
+            + self.text_bytes
+            + _BYTES_PER_CACHE
+            for name, size in sizes.items()
+        }

@@ -1,5 +1,74 @@
-"""The `draftcache` command."""
+"""The `draftcache` command, and how its failures reach the user."""
 
-from .app import main
+import importlib
+import os
+from typing import Any
 
-__all__ = ["main"]
+import click
+
+from ..core.console import console, printable
+from ..core.errors import DraftcacheError, UsageError
+
+# In the order of the work, each with the module that holds it as NAME_command.
+COMMANDS = {
+    "select": "prep",
+    "reproduce": "prep",
+    "regenerate": "prep",
+    "prepare": "prep",
+    "extract": "cache",
+    "recode": "cache",
+    "train": "train",
+    "eval": "train",
+    "export": "export",
+    "inspect": "inspect",
+    "verify": "verify",
+}
+
+
+class _Stages(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module = importlib.import_module(f".{COMMANDS[cmd_name]}", __package__)
+        command: click.Command = getattr(module, f"{cmd_name}_command")
+        return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        try:
+            return super().resolve_command(ctx, args)
+        except click.NoSuchCommand as error:  # click suggests only commands that have been loaded.
+            raise click.NoSuchCommand(error.command_name, possibilities=COMMANDS, ctx=ctx) from None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except DraftcacheError as error:
+            _complain(error.cause, error.remedy)
+            ctx.exit(2 if isinstance(error, UsageError) else 1)
+        except BrokenPipeError:
+            raise  # click ends quietly when a pager closes.
+        except OSError as error:
+            _complain(
+                f"{error}.", "Check the path and its permissions, then run the command again."
+            )
+            ctx.exit(1)
+        except KeyboardInterrupt:
+            _complain("Interrupted.", "Finished work is kept: run the same command to go on.")
+            ctx.exit(1)
+
+
+def _complain(cause: str, remedy: str) -> None:
+    console.print(printable(f"Error: {cause}"), style="red")
+    console.print(printable(remedy))
+
+
+@click.group(cls=_Stages, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="draftcache")
+def main() -> None:
+    """Train speculative-decoding drafters offline, from a cache of a verifier's hidden states."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

@@ -1,16 +1,17 @@
 """`draftcache export`"""
 
-from typing import cast, get_args
+from typing import cast
 
 import click
 
-from ..cache.exports.options import CacheExportOptions, CacheFormat
+from ..cache.exports import CACHE_FORMATS
+from ..cache.exports.options import CacheExportOptions
 from ..core.console import warn
 from ..core.errors import DraftcacheError, UsageError
 from ..core.manifest import kind_of
 from ..core.store import Store
-from . import report
 from .flags import flags_of, json_flag, overwrite_flag
+from .output import finish
 
 
 @click.command("export")
@@ -18,14 +19,14 @@ from .flags import flags_of, json_flag, overwrite_flag
 @click.option(
     "--format",
     required=True,
-    type=click.Choice(["hf", *get_args(CacheFormat)]),
+    type=click.Choice(["hf", *CACHE_FORMATS]),
     help="For a run: hf or speculators. For a cache: speculators, specforge or modelopt.",
 )
 @click.option("--out", required=True, metavar="DIR", help="The folder to write.")
 @flags_of(CacheExportOptions)
 @overwrite_flag
 @json_flag
-def command(
+def export_command(
     path: str, format: str, out: str, options: CacheExportOptions, overwrite: bool, as_json: bool
 ) -> None:
     """Write a run for a server, or a cache for another trainer."""
@@ -48,7 +49,7 @@ def command(
 
 
 def _export_run(path: str, format: str, out: str, overwrite: bool, as_json: bool) -> None:
-    from ..train.exporting import RunFormat, export_run
+    from ..train.formats.export import RunFormat, export_run
 
     done = export_run(path, out, cast(RunFormat, format), overwrite=overwrite)
     for caveat in done.caveats:
@@ -57,7 +58,7 @@ def _export_run(path: str, format: str, out: str, overwrite: bool, as_json: bool
         f"Exported the {done.drafter} drafter of step {done.step:,} to {done.out}.",
         *(f"Serve it with {server}:\n  {line}" for server, line in done.commands.items()),
     ]
-    report.finish(done, lines, as_json=as_json)
+    finish(done, lines, as_json=as_json)
 
 
 def _export_cache(
@@ -65,7 +66,7 @@ def _export_cache(
 ) -> None:
     from ..cache import export_cache
 
-    done = export_cache(path, out, cast(CacheFormat, format), options, overwrite=overwrite)
+    done = export_cache(path, out, format, options, overwrite=overwrite)
     for caveat in done.caveats:
         warn(caveat)
     if done.left_out:
@@ -75,4 +76,4 @@ def _export_cache(
         f"In {format}'s numbering the taps are {done.layer_ids}. Give its trainer:",
         *(f"  {setting}" for setting in done.settings),
     ]
-    report.finish(done, lines, as_json=as_json)
+    finish(done, lines, as_json=as_json)

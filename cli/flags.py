@@ -48,6 +48,8 @@ def _flag(field: msgspec.structs.FieldInfo) -> Callable[[Command], Command]:
     if (settings["metavar"] or "").startswith("["):  # As in --ray [ADDRESS]. Left out, it is auto.
         settings |= {"is_flag": False, "flag_value": "auto"}
     match _value_type(types.type_info(field.type)):
+        case types.StrType() if choices := (meta.extra or {})["choices"]:
+            settings["type"] = click.Choice(list(choices))
         case types.BoolType():
             settings["is_flag"] = True
         case types.IntType():

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from .flags import json_flag
-from .outputs import kind_at
+from .verify import kind_at
 
 
 @click.command("inspect")
@@ -18,7 +18,7 @@ from .outputs import kind_at
     help="Write one self-contained page about prepared data or a selection.",
 )
 @json_flag
-def command(path: str, sample: int | None, html: Path | None, as_json: bool) -> None:
+def inspect_command(path: str, sample: int | None, html: Path | None, as_json: bool) -> None:
     """Show what a selection, prepared data, a cache or a run holds."""
     kind = kind_at(path, ("selection", "prepared", "cache", "run"))
     view = importlib.import_module(f".inspect_{kind}", __package__)

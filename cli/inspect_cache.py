@@ -6,13 +6,13 @@ from pathlib import Path
 import msgspec
 import torch
 
-from ..cache.inspection import CacheReport, inspect_cache
+from ..cache.inspect import CacheReport, inspect_cache
 from ..cache.reader import open_cache
 from ..core.console import format_bytes, printable
 from ..core.errors import UsageError
 from ..core.store import Location, Store
-from ..prep.inspection import sample_text, text_decoder
-from .views import print_view, sample_lines
+from ..prep.prepared.inspect import sample_text, text_decoder
+from .output import print_view, sample_lines
 
 
 def show(

@@ -8,16 +8,15 @@ from pathlib import Path
 import jinja2
 import msgspec
 
-from ..cache.estimate import estimate_cache
-from ..core.atomic import atomic_file
+from ..cache.inspect import estimate_cache
 from ..core.console import format_bytes, note, printable
-from ..core.store import Location, expanded
-from ..prep.inspection import PreparedReport, SampleText, inspect_prepared, sample_texts
-from ..prep.prepared import Prepared, open_prepared
-from .views import print_view, sample_lines, visible
+from ..core.store import Location, atomic_file, expanded
+from ..prep.prepared.format import Prepared, open_prepared
+from ..prep.prepared.inspect import PreparedReport, SampleText, inspect_prepared, sample_texts
+from .output import print_view, sample_lines, visible
 
 _BAR_WIDTH = 40
-_SAMPLES_ON_A_PAGE = 8
+_SAMPLES_ON_PER_PAGE = 8
 
 
 class _CacheToCome(msgspec.Struct, frozen=True):
@@ -82,7 +81,7 @@ def _write_page(
     cache: _CacheToCome | None,
     chosen: list[SampleText],
 ) -> None:
-    spread = {n * prepared.samples // _SAMPLES_ON_A_PAGE for n in range(_SAMPLES_ON_A_PAGE)}
+    spread = {n * prepared.samples // _SAMPLES_ON_PER_PAGE for n in range(_SAMPLES_ON_PER_PAGE)}
     others = sample_texts(prepared, sorted(spread - {each.index for each in chosen}))
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     pages.filters |= {"visible": visible, "bytes": format_bytes, "number": "{:,}".format}

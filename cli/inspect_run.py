@@ -8,8 +8,8 @@ import msgspec
 
 from ..core.console import printable
 from ..core.errors import UsageError
-from ..train.inspection import RunReport, inspect_run
-from .views import print_view
+from ..train.run.folder import RunReport, inspect_run
+from .output import print_view
 
 
 def show(path: str, *, sample: int | None, html: Path | None, as_json: bool) -> None:

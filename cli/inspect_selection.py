@@ -6,16 +6,15 @@ from pathlib import Path
 
 import msgspec
 
-from ..core.atomic import atomic_file
 from ..core.console import note, printable
 from ..core.errors import UsageError
-from ..core.store import Location, expanded
+from ..core.store import Location, atomic_file, expanded
 from ..prep.conversation import Conversation, Message, is_supervised
-from ..prep.selection_check import SelectionOverview, inspect_selection
-from ..prep.selection_file import manifest_path, refuse_inputs
-from .views import print_view, text_lines
+from ..prep.selection.file import manifest_path, refuse_inputs
+from ..prep.selection.inspect import SelectionOverview, inspect_selection
+from .output import print_view, text_lines
 
-_CONVERSATIONS_ON_A_PAGE = 20
+_CONVERSATIONS_ON_PER_PAGE = 20
 _PAGE_HEAD = """<!doctype html><meta charset="utf-8"><title>Conversations</title>
 <style>body{font-family:sans-serif;max-width:60em;margin:auto}
 pre{white-space:pre-wrap;padding:.5em;background:#f3f3f3}.assistant{background:#dff3df}</style>
@@ -25,7 +24,7 @@ pre{white-space:pre-wrap;padding:.5em;background:#f3f3f3}.assistant{background:#
 def show(path: Location, *, sample: int | None, html: Path | None, as_json: bool) -> None:
     """`sample` counts from 0. Without it, the page shows the first conversations."""
     file = expanded(path)
-    first_few = range(_CONVERSATIONS_ON_A_PAGE if html else 0)
+    first_few = range(_CONVERSATIONS_ON_PER_PAGE if html else 0)
     overview = inspect_selection(file, first_few if sample is None else range(sample, sample + 1))
     if sample is not None and not overview.examples:
         raise UsageError(

@@ -1,17 +1,20 @@
-"""`draftcache train`"""
+"""`train` and `eval`."""
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from ..train.options import TrainOptions
+from ..core.errors import DraftcacheError
+from ..prep.options import SelectOptions
+from ..train.options import EvalOptions, TrainOptions
 from .flags import flags_of, json_flag, overwrite_flag
-from .report import finish
+from .output import finish
 
 if TYPE_CHECKING:
-    from ..train import TrainSummary
+    from ..train import EvalSummary, TrainSummary
 
 
 @click.command("train")
@@ -20,7 +23,7 @@ if TYPE_CHECKING:
 @flags_of(TrainOptions)
 @overwrite_flag
 @json_flag
-def command(
+def train_command(
     caches: tuple[str, ...], out: str, options: TrainOptions, overwrite: bool, as_json: bool
 ) -> None:
     """Train a drafter from one or more caches."""
@@ -29,10 +32,10 @@ def command(
     summary = train(caches, out, options, overwrite=overwrite)
     if os.environ.get("RANK", "0") == "0":
         prompts = [] if summary.held_out_samples else ["--prompts", "FILE"]
-        finish(summary, _lines(summary, out), as_json=as_json, then=["eval", out, *prompts])
+        finish(summary, _train_lines(summary, out), as_json=as_json, then=["eval", out, *prompts])
 
 
-def _lines(summary: "TrainSummary", out: str) -> Iterator[str]:
+def _train_lines(summary: "TrainSummary", out: str) -> Iterator[str]:
     if summary.tokens_per_second is None:
         yield f"{out} was finished already."
     else:
@@ -44,3 +47,53 @@ def _lines(summary: "TrainSummary", out: str) -> Iterator[str]:
         yield f"{summary.skipped_steps:,} steps made no update, because they were not finite."
     if summary.held_out:
         yield f"On {summary.held_out_samples:,} held-out samples: {summary.held_out}"
+
+
+@click.command("eval")
+@click.argument("drafter", metavar="RUN")
+@click.option(
+    "--prompts",
+    metavar="SOURCE",
+    multiple=True,
+    help="A file or data set of prompts. Default: 50 of the run's held-out samples, or --limit.",
+)
+@flags_of(EvalOptions)
+@flags_of(SelectOptions, "selection")
+@json_flag
+def eval_command(
+    drafter: str,
+    prompts: tuple[str, ...],
+    options: EvalOptions,
+    selection: SelectOptions,
+    as_json: bool,
+) -> None:
+    """Measure a run, or any EAGLE-3 or DFlash checkpoint, by speculating with it."""
+    from ..train import evaluate
+
+    summary = evaluate(drafter, prompts, options, selection=selection)
+    export = ["export", drafter, "--format", "hf", "--out", f"{drafter.rstrip('/')}-hf"]
+    exportable = Path(drafter, "checkpoints").is_dir() and not summary.faults
+    finish(summary, _eval_lines(summary), as_json=as_json, then=export if exportable else ())
+    if summary.faults:
+        raise DraftcacheError(
+            f"{len(summary.faults):,} tokens differ from the verifier's: {summary.faults[0]}.",
+            "This verifier's output depends on how many tokens it reads at once. If the gaps are "
+            "tiny, that is rounding; if not, measure the exported drafter in vLLM instead.",
+        )
+
+
+def _eval_lines(summary: "EvalSummary") -> Iterator[str]:
+    yield (
+        f"Generated {summary.generated_tokens:,} tokens for {summary.prompts:,} prompts in "
+        f"{summary.compute_dtype}: {summary.tokens_per_second:,.1f} tokens/s with the drafter, "
+        f"{summary.tokens_per_second_without_drafter:,.1f} without."
+    )
+    if summary.refused:
+        yield f"Conversations that the template refused, wholly or in part: {summary.refused:,}."
+    if summary.matches_verifier:
+        ties = f", but for {summary.near_ties:,} near-ties" if summary.near_ties else ""
+        yield f"The output is identical to the verifier's own{ties}."
+    yield f"Accepted by position: {' '.join(f'{x:.1%}' for x in summary.acceptance_by_position)}"
+    for category, length in summary.acceptance_by_category.items():
+        yield f"  {category}: {length:.2f}"
+    yield f"Acceptance length: {summary.acceptance_length:.2f}"

@@ -1,12 +1,16 @@
 """`draftcache verify`"""
 
+from collections.abc import Collection
+
 import click
 
 from ..core.console import note
-from ..core.errors import DamageError, UsageError
+from ..core.errors import DamageError, DraftcacheError, UsageError
+from ..core.manifest import kind_of
+from ..core.records import KINDS
+from ..core.store import Store
 from .flags import json_flag
-from .outputs import kind_at
-from .report import finish
+from .output import finish
 
 _RERUN = "Run the command that made it again: that rebuilds what is damaged or missing."
 
@@ -18,7 +22,7 @@ _RERUN = "Run the command that made it again: that rebuilds what is damaged or m
 @click.option("--device", help="For --deep: cpu, cuda or cuda:N.")
 @click.option("--trust-remote-code", is_flag=True, help="For --deep: run the verifier's own code.")
 @json_flag
-def command(
+def verify_command(
     path: str,
     deep: bool,
     model: str | None,
@@ -60,3 +64,14 @@ def _conclude(verdict: object, damage: list[str], remedy: str, as_json: bool) ->
     finish(verdict, damage or ["No damage found."], as_json=as_json)
     if damage:
         raise DamageError(f"Found {len(damage):,} fault{'s' * (len(damage) > 1)}.", remedy)
+
+
+def kind_at(path: str, known: Collection[str]) -> str:
+    store = Store(path)
+    kind = "selection" if store.folder and store.folder.is_file() else kind_of(store)
+    if kind not in known:
+        raise DraftcacheError(
+            f"{store} holds {KINDS.get(kind, kind)}, which this command doesn't read.",
+            f"Give {' or '.join(KINDS[each] for each in known)}.",
+        )
+    return kind

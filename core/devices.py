@@ -1,9 +1,14 @@
-"""Where to compute, and in which dtype."""
+"""Where to compute and in which dtype, running out of memory, and copies to and from a GPU."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from .errors import DraftcacheError, UsageError
 
@@ -73,5 +78,54 @@ def name_of(dtype: torch.dtype) -> str:
 def explaining_out_of_memory(remedy: str) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise DraftcacheError("The device ran out of memory.", remedy) from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        phrase in str(error) for phrase in phrases
+    )
+
+
+def release_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    if device.type != "cuda":
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)
+
+
+class Download:
+    """Starts now, and `result` waits for it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._done = None
+        if not tensor.is_cuda:
+            self._copy = tensor.cpu()
+            return
+        self._copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        stream = _copy_stream(tensor.device)
+        stream.wait_stream(torch.cuda.current_stream(tensor.device))
+        with torch.cuda.stream(stream):
+            self._copy.copy_(tensor, non_blocking=True)
+        tensor.record_stream(stream)
+        self._done = stream.record_event()
+
+    def result(self) -> Tensor:
+        if self._done is not None:
+            self._done.synchronize()
+        return self._copy
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -1,61 +1,14 @@
-"""Versioned, checksummed JSON records, and the manifest that says what made an output."""
+"""The manifest that says what made an output, and the guard on where an output may go."""
 
-import hashlib
 import json
-import re
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self, TypeVar
 
-import msgspec
-
-from .atomic import remove_abandoned
 from .errors import DamageError, DraftcacheError
-from .store import Store
+from .records import FORMAT_PREFIX, Record, checked_fields
+from .store import Store, remove_abandoned
 
 MANIFEST = "manifest.json"
-_FORMAT_PREFIX = "draftcache."
-_ENDING = re.compile(rb'\n "checksum": "[0-9a-f]{64}"\n}\n$')
-_RESTORE = "Restore it from a copy, or redo the output from the start with --overwrite."
-
-
-def fingerprint(value: object) -> str:
-    """SHA-256 of a value as compact, ASCII-only JSON with sorted keys."""
-    plain = msgspec.to_builtins(value, enc_hook=str, str_keys=True)
-    text = json.dumps(plain, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
-class Record(msgspec.Struct, frozen=True, kw_only=True):
-    """A JSON file that carries its format's name, its version and its own checksum."""
-
-    KIND: ClassVar[str]
-    VERSION: ClassVar[int] = 1
-
-    def to_bytes(self) -> bytes:
-        fields = {"format": _FORMAT_PREFIX + self.KIND, "version": self.VERSION}
-        fields |= msgspec.to_builtins(self, enc_hook=str, str_keys=True)
-        return json.dumps(fields | {"checksum": fingerprint(fields)}, indent=1).encode() + b"\n"
-
-    @classmethod
-    def from_bytes(cls, data: bytes, where: str) -> Self:
-        fields = _checked_fields(data, where)
-        kind = fields["format"].removeprefix(_FORMAT_PREFIX)
-        if kind != cls.KIND:
-            raise DraftcacheError(
-                f"{where} describes {KINDS.get(kind, kind)}, "
-                f"where {KINDS.get(cls.KIND, cls.KIND)} is needed.",
-                "Check the path: `draftcache inspect` shows what a folder holds.",
-            )
-        if fields["version"] > cls.VERSION:
-            raise DraftcacheError(
-                f"{where} is in version {fields['version']} of the {kind} format, "
-                f"and this draftcache reads up to version {cls.VERSION}.",
-                "Upgrade draftcache.",
-            )
-        try:
-            return msgspec.convert(fields, cls, str_keys=True, dec_hook=lambda to, raw: to(raw))
-        except msgspec.ValidationError as error:
-            raise DamageError(f"{where} is malformed: {error}.", _RESTORE) from error
 
 
 class Manifest(Record, frozen=True, kw_only=True):
@@ -77,20 +30,11 @@ class Manifest(Record, frozen=True, kw_only=True):
 
 AnyManifest = TypeVar("AnyManifest", bound=Manifest)
 
-KINDS = {
-    "selection": "a selection",
-    "prepared": "prepared data",
-    "cache": "a cache",
-    "run": "a training run",
-    "run-export": "an exported drafter",
-    "cache-export": "an exported cache",
-}
-
 
 def kind_of(store: Store) -> str:
     """Which stage's output a folder holds, as named in `KINDS`."""
-    fields = _checked_fields(_manifest_bytes(store), store.describe(MANIFEST))
-    return str(fields["format"]).removeprefix(_FORMAT_PREFIX)
+    fields = checked_fields(_manifest_bytes(store), store.describe(MANIFEST))
+    return str(fields["format"]).removeprefix(FORMAT_PREFIX)
 
 
 def claim(store: Store, wanted: AnyManifest, *, overwrite: bool = False) -> AnyManifest:
@@ -170,16 +114,5 @@ def _manifest_bytes(store: Store) -> bytes:
         ) from error
 
 
-def _checked_fields(data: bytes, where: str) -> dict[str, Any]:
-    # Our files start in one way and end in another, so a flipped bit or a cut leaves one of them.
-    start = f'{{\n "format": "{_FORMAT_PREFIX}'.encode()
-    written = data.rstrip(b"\0")  # A crash can leave zeros where the bytes were to go.
-    if not (start.lstrip(b"{\n ") in data or start.startswith(written) or _ENDING.search(data)):
-        raise DraftcacheError(f"{where} was not written by draftcache.", "Use another folder.")
-    try:
-        fields = json.loads(data)
-    except ValueError as error:
-        raise DamageError(f"{where} is damaged: it is not valid JSON.", _RESTORE) from error
-    if not isinstance(fields, dict) or fields.pop("checksum", None) != fingerprint(fields):
-        raise DamageError(f"{where} is damaged: its checksum does not match.", _RESTORE)
-    return fields
+def holds_a_model(store: Store) -> bool:
+    return store.exists("config.json") and bool(store.glob("*.safetensors", "*.bin"))

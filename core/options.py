@@ -2,9 +2,10 @@
 
 import operator
 import os
+from collections.abc import Collection
 from functools import cache
 from pathlib import Path
-from typing import Any, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 
@@ -19,11 +20,41 @@ _LIMITS = {
 
 
 def option(
-    description: str, *, flag: str | None = None, metavar: str | None = None, **limits: float
+    description: str,
+    *,
+    flag: str | None = None,
+    metavar: str | None = None,
+    choices: Collection[str] | None = None,
+    **limits: float,
 ) -> msgspec.Meta:
-    """Annotate a field of `Options`. The limits are `ge`, `gt`, `le` and `lt`."""
-    extra = {"flag": flag, "metavar": metavar, "limits": limits}
+    """Annotate a field of `Options`. `choices` is a table. The limits are ge, gt, le and lt."""
+    extra = {"flag": flag, "metavar": metavar, "choices": choices, "limits": limits}
     return msgspec.Meta(description=description, extra=extra)
+
+
+DtypeName = Literal["bfloat16", "float16", "float32"]
+
+Device = Annotated[str | None, option("cpu, cuda or cuda:N. Default: CUDA if there is a GPU.")]
+ComputeDtype = Annotated[
+    DtypeName | None,
+    option("The verifier's arithmetic. The default suits the checkpoint and the device."),
+]
+TrustRemoteCode = Annotated[bool, option("Run code that comes with the model.")]
+Layers = Annotated[
+    tuple[int, ...] | None,
+    option("Use these taps. Tap s is the stream after s blocks.", metavar="2,15,27"),
+]
+ChatTemplateFile = Annotated[
+    Path | None, option("A Jinja template to use instead of the model's.", metavar="FILE")
+]
+TemplateArgs = Annotated[
+    dict[str, Any],
+    option(
+        "A variable for the chat template, such as enable_thinking=false. Can be repeated.",
+        flag="--template-arg",
+        metavar="NAME=VALUE",
+    ),
+]
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
@@ -43,7 +74,13 @@ def _checked(field: msgspec.structs.FieldInfo, given: object) -> Any:
         value = msgspec.convert(plain, field.type, dec_hook=lambda _, text: Path(text))
     except msgspec.ValidationError as error:
         raise UsageError(cause, f"{error}.") from error
-    for name, limit in (meta_of(field).extra or {})["limits"].items():
+    extra = meta_of(field).extra or {}
+    if extra["choices"] is not None and value is not None:
+        for each in value if isinstance(value, tuple) else [value]:
+            if each not in extra["choices"]:
+                remedy = f"Choose one of {', '.join(extra['choices'])}."
+                raise UsageError(f"{flag_of(field)} can't be {each!r}.", remedy)
+    for name, limit in extra["limits"].items():
         holds, words = _LIMITS[name]
         if value is not None and not holds(value, limit):
             raise UsageError(cause, f"It must be {words} {limit:,}.")

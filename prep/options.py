@@ -1,20 +1,25 @@
-"""Which rows to take from the sources, and how to read them."""
+"""The settings of `select`, `prepare` and `regenerate`."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
-from ..core.options import Options, option
+from ..core.errors import UsageError
+from ..core.options import (
+    ChatTemplateFile,
+    ComputeDtype,
+    Device,
+    Options,
+    TemplateArgs,
+    TrustRemoteCode,
+    option,
+)
 
-TemplateArgs = Annotated[
-    dict[str, Any],
-    option(
-        "A variable for the chat template, such as enable_thinking=false. Can be repeated.",
-        flag="--template-arg",
-        metavar="NAME=VALUE",
-    ),
-]
+DEFAULT_MAX_LENGTH = 8192
+
+_SET_FOR_EACH_REQUEST = ("model", "messages", "tools", "stream", "n")
 
 
 class SelectOptions(Options, frozen=True, kw_only=True):
@@ -44,3 +49,95 @@ class SelectOptions(Options, frozen=True, kw_only=True):
         ),
     ] = msgspec.field(default_factory=dict)
     strict: Annotated[bool, option("Stop at the first rejected row.")] = False
+
+
+class PrepareOptions(Options, frozen=True, kw_only=True):
+    model: Annotated[
+        str,
+        option("The verifier: a hub id, ID@REVISION or a folder. Only its tokenizer is loaded."),
+    ]
+    max_length: Annotated[
+        int | None,
+        option(
+            "Cut samples to this many tokens. "
+            f"By default {DEFAULT_MAX_LENGTH}, or the model's context if that is shorter.",
+            ge=2,
+        ),
+    ] = None
+    chat_template: ChatTemplateFile = None
+    template_args: TemplateArgs = msgspec.field(default_factory=dict)
+    workers: Annotated[
+        int | None,
+        option(
+            "Processes to use; one a core by default. The output is the same for any number.", ge=1
+        ),
+    ] = None
+    trust_remote_code: TrustRemoteCode = False
+
+
+class RegenerateOptions(Options, frozen=True, kw_only=True):
+    model: Annotated[
+        str,
+        option("A hub id or a folder; with --endpoint, the name that it serves.", metavar="MODEL"),
+    ]
+    endpoint: Annotated[
+        str | None,
+        option("An OpenAI-compatible server. Without one, the model runs here.", metavar="URL"),
+    ] = None
+    max_new_tokens: Annotated[int, option("Cut an answer here, and mark it as cut.", ge=1)] = 2048
+    temperature: Annotated[float, option("0 is greedy.", ge=0, le=100)] = 0.0
+    top_p: Annotated[
+        float | None, option("Nucleus sampling. Default: the model's own.", gt=0, le=1)
+    ] = None
+    template_args: TemplateArgs = msgspec.field(default_factory=dict)
+    concurrency: Annotated[
+        int, option("Requests in flight; without --endpoint, prompts in a batch.", ge=1, le=1024)
+    ] = 32
+
+    api_key_env: Annotated[
+        str | None,
+        option(
+            "The environment variable that holds the endpoint's key. Default: OPENAI_API_KEY.",
+            metavar="NAME",
+        ),
+    ] = None
+    retries: Annotated[int, option("Further tries for a request that may yet work.", ge=0)] = 6
+    timeout: Annotated[float, option("Seconds to wait for one answer.", gt=0, le=86_400)] = 600.0
+    request_args: Annotated[
+        dict[str, Any],
+        option(
+            "Another field for each request, such as top_k=20. Can be repeated.",
+            flag="--request-arg",
+            metavar="K=V",
+        ),
+    ] = msgspec.field(default_factory=dict)
+
+    chat_template: ChatTemplateFile = None
+    device: Device = None
+    compute_dtype: ComputeDtype = None
+    trust_remote_code: TrustRemoteCode = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        misplaced: dict[str, object]
+        if self.endpoint is None:
+            misplaced = {"--api-key-env": self.api_key_env, "--request-arg": self.request_args}
+            problem, remedy = "needs --endpoint", "Give the server's address, or leave it out."
+        else:
+            misplaced = {
+                "--chat-template": self.chat_template,
+                "--device": self.device,
+                "--compute-dtype": self.compute_dtype,
+            }
+            problem, remedy = "has no effect with --endpoint", "Set it where you start the server."
+        if given := [flag for flag, value in misplaced.items() if value]:
+            raise UsageError(f"{given[0]} {problem}.", remedy)
+        if taken := [name for name in _SET_FOR_EACH_REQUEST if name in self.request_args]:
+            raise UsageError(f"--request-arg can't set {taken[0]}.", "regenerate sets it itself.")
+        try:
+            json.dumps([self.request_args, self.template_args], allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise UsageError(
+                f"A --request-arg or --template-arg is not a JSON value: {error}.",
+                "Give text, a finite number, true, false, null, a list or an object.",
+            ) from error

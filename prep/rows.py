@@ -1,8 +1,16 @@
-"""A source's row before it is parsed, and the limits on one."""
+"""A source's rows, and their accounts: each is kept, or rejected with its place and reason."""
 
-from typing import Any
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import msgspec
+
+from ..core.errors import DraftcacheError
+from ..core.store import atomic_file
 
 MAX_ROW_BYTES = 32 * 2**20  # About eight million tokens.
 MAX_NESTING = 64
@@ -45,3 +53,110 @@ class RawRow(msgspec.Struct, frozen=True, array_like=True):
     def size(self) -> int:
         """In bytes, roughly."""
         return len(msgspec.msgpack.encode(self.data))
+
+
+class Rejection(msgspec.Struct, frozen=True):
+    place: Place
+    reason: str
+    """A few fixed words, to count by."""
+    detail: str
+    """A sentence about this row, with the remedy if there is one."""
+
+    def __str__(self) -> str:
+        return f"{self.place}, {self.reason}: {self.detail}"
+
+
+class Counts(msgspec.Struct, frozen=True, kw_only=True):
+    """Numbers of source rows."""
+
+    read: int
+    kept: int
+    rejected: int
+    reasons: dict[str, int]
+    repairs: dict[str, int]
+
+    def lines(self) -> Iterator[str]:
+        yield f"Read {self.read:,} rows: kept {self.kept:,}, rejected {self.rejected:,}."
+        for label, counts in (("Rejected", self.reasons), ("Repaired", self.repairs)):
+            for name, count in counts.items():
+                yield f"  {label}, {name}: {count:,}"
+
+
+class Tally:
+    """Counts rows, and writes a line of JSON to `rejects` for each one that is rejected."""
+
+    def __init__(self, *, strict: bool = False, rejects: BinaryIO | None = None) -> None:
+        self._strict, self._rejects = strict, rejects
+        self._examples: dict[str, Rejection] = {}
+        self.kept = 0
+        self.reasons: Counter[str] = Counter()
+        self.repairs: Counter[str] = Counter()
+
+    @property
+    def rejected(self) -> int:
+        return self.reasons.total()
+
+    @property
+    def read(self) -> int:
+        return self.kept + self.rejected
+
+    def keep(self, repairs: Iterable[str] = ()) -> None:
+        self.kept += 1
+        for repair in set(repairs):
+            self.repairs[repair] += 1
+
+    def reject(self, rejection: Rejection) -> None:
+        if self._strict:
+            raise DraftcacheError(
+                f"Rejected {rejection}", "Mend that row, or leave out --strict to go on without it."
+            )
+        self.reasons[rejection.reason] += 1
+        self._examples.setdefault(rejection.reason, rejection)
+        if self._rejects:
+            entry = msgspec.to_builtins(rejection.place)
+            entry |= {"reason": rejection.reason, "detail": rejection.detail}
+            self._rejects.write(json.dumps(entry).encode() + b"\n")
+
+    def require_kept(self) -> None:
+        """Keeping nothing is a failure."""
+        if self.kept:
+            return
+        if not self.reasons:
+            raise DraftcacheError("The sources hold no rows.", "Check the paths and the split.")
+        counts = self.counts().reasons
+        reasons = ", ".join(f"{reason}: {count:,}" for reason, count in counts.items())
+        raise DraftcacheError(
+            f"No row was kept, of {self.read:,} read ({reasons}).",
+            f"For example, {self._examples[next(iter(counts))]}",
+        )
+
+    def counts(self) -> Counts:
+        return Counts(
+            read=self.read,
+            kept=self.kept,
+            rejected=self.rejected,
+            reasons=_commonest_first(self.reasons),
+            repairs=_commonest_first(self.repairs),
+        )
+
+
+def _commonest_first(counts: Counter[str]) -> dict[str, int]:
+    return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
+
+
+@contextmanager
+def rejects_file(path: Path) -> Iterator[BinaryIO]:
+    """A file for `Tally` that outlives a run which kept nothing, and is absent when empty."""
+    failure = None
+    with atomic_file(path) as file:
+        try:
+            yield file
+        except DraftcacheError as error:
+            if not file.tell():
+                raise
+            failure = error
+        empty = not file.tell()
+    if empty:
+        path.unlink()
+    if failure:
+        raise failure

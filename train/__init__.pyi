@@ -1,11 +1,11 @@
-from .evaluation import EvalSummary as EvalSummary
-from .evaluation import evaluate as evaluate
-from .exporting import RunExport as RunExport
-from .exporting import export_run as export_run
-from .inspection import inspect_run as inspect_run
-from .inspection import verify_run as verify_run
+from .eval.evaluate import EvalSummary as EvalSummary
+from .eval.evaluate import evaluate as evaluate
+from .formats.export import RunExport as RunExport
+from .formats.export import export_run as export_run
 from .metrics import Metrics as Metrics
 from .options import EvalOptions as EvalOptions
 from .options import TrainOptions as TrainOptions
+from .run.folder import inspect_run as inspect_run
+from .run.folder import verify_run as verify_run
 from .training import TrainSummary as TrainSummary
 from .training import train as train

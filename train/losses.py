@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..cache.verifier import VerifierWeights
-from .batches import Batch
+from ..verifier.weights import VerifierWeights
+from .batch import Batch
 
 _LK_SHARPNESS = 3.0
 
@@ -60,8 +60,8 @@ class Score(NamedTuple):
 
     loss: Tensor
     weight: Tensor
-    tried: Tensor  # [depth]: drafts that were right up to this position
-    right: Tensor  # [depth]: those that were right here too
+    total: Tensor  # [depth]: drafts that were right up to this position
+    correct: Tensor  # [depth]: those that were right here too
 
     @classmethod
     def nothing(cls, depth: int, device: torch.device) -> Self:
@@ -103,9 +103,9 @@ class Teacher:
                 drafted[draft, position], head, batch, rows, weights[position]
             )
 
-        right = torch.zeros_like(counted).index_put_((draft, position), hits).cumprod(dim=1)
-        tried = F.pad(right[:, :-1], (1, 0), value=1) * counted
-        return Score(loss, weights[position].sum(), tried.sum(0).float(), right.sum(0).float())
+        correct = torch.zeros_like(counted).index_put_((draft, position), hits).cumprod(dim=1)
+        total = F.pad(correct[:, :-1], (1, 0), value=1) * counted
+        return Score(loss, weights[position].sum(), total.sum(0).float(), correct.sum(0).float())
 
     def _chunked(
         self, hidden: Tensor, head: Tensor, batch: Batch, rows: Tensor, weights: Tensor
@@ -114,7 +114,7 @@ class Teacher:
         learning = torch.is_grad_enabled()
         size = _rows_a_chunk(head if learning else self._whole.head)
         inputs, matrix = hidden.detach().to(self._dtype), head.detach().to(self._dtype)
-        total, hits = weights.new_zeros(()), torch.empty_like(rows, dtype=torch.bool)
+        summed, hits = weights.new_zeros(()), torch.empty_like(rows, dtype=torch.bool)
         hidden_gradient = torch.empty_like(hidden)
         head_gradient = torch.zeros_like(head) if learning and head.requires_grad else None
         for start in range(0, len(rows), size):
@@ -123,14 +123,14 @@ class Teacher:
             logits = inputs[chunk] @ matrix.T
             hits[chunk] = _top(logits) == target.best
             losses, gradient = self._divergence(logits, target)
-            total += losses @ weights[chunk]
+            summed += losses @ weights[chunk]
             if learning:
                 gradient, weight = gradient.to(self._dtype), weights[chunk, None]
                 hidden_gradient[chunk] = (gradient @ matrix) * weight
                 if head_gradient is not None:
                     head_gradient += gradient.T @ (inputs[chunk] * weight).to(self._dtype)
         attach: Callable[..., Tensor] = _WithGradients.apply
-        return attach(total, hidden, head, hidden_gradient, head_gradient), hits
+        return attach(summed, hidden, head, hidden_gradient, head_gradient), hits
 
     def _target(self, batch: Batch, rows: Tensor, *, exact: bool) -> Target:
         distinct, repeats = rows.unique_consecutive(return_inverse=True)

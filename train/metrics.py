@@ -9,8 +9,8 @@ from typing import Literal, Self
 
 import msgspec
 
-from ..core.atomic import atomic_file, write_error
 from ..core.errors import import_extra
+from ..core.store import atomic_file, write_error
 from .losses import Score
 
 _POSITIONS_SHOWN = 4
@@ -36,7 +36,7 @@ class Metrics(msgspec.Struct, frozen=True, kw_only=True):
         learning_rate: float | None = None,
         gradient_norm: float | None = None,
     ) -> Self:
-        accuracy = (score.right / score.tried.clamp(min=1)).tolist()
+        accuracy = (score.correct / score.total.clamp(min=1)).tolist()
         return cls(
             step=step,
             split=split,

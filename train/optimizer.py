@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .run import Recipe
+from .options import Hyperparameters
 
 _WARM_UP_SHARE = 0.03
 _DECAY_SHARE = 0.6
@@ -54,7 +54,7 @@ def _orthogonalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 class Optimizer:
     def __init__(
-        self, weights: Mapping[str, nn.Parameter], recipe: Recipe, dtype: torch.dtype
+        self, weights: Mapping[str, nn.Parameter], recipe: Hyperparameters, dtype: torch.dtype
     ) -> None:
         matrices: list[Tensor] = []
         others: list[Tensor] = []

@@ -5,30 +5,31 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from ..core.errors import UsageError
-from ..core.options import Options, option
-from ..prep.options import TemplateArgs
-from .drafters import DEFAULT_DRAFTER, DRAFTERS
+from ..core.drafters import DEFAULT_DRAFTER, DRAFTERS
+from ..core.options import (
+    ChatTemplateFile,
+    ComputeDtype,
+    Device,
+    Layers,
+    Options,
+    TemplateArgs,
+    TrustRemoteCode,
+    option,
+)
 
 DEFAULT_EPOCHS = 3
-
-Device = Annotated[str | None, option("cpu, cuda or cuda:N. Default: CUDA if there is a GPU.")]
-TrustRemoteCode = Annotated[bool, option("Run the code that comes with the verifier.")]
 
 
 class TrainOptions(Options, frozen=True, kw_only=True):
     drafter: Annotated[
         str | None,
-        option(f"Default: {DEFAULT_DRAFTER}, or that of --init.", metavar="|".join(DRAFTERS)),
+        option(f"Default: {DEFAULT_DRAFTER}, or that of --init.", choices=DRAFTERS),
     ] = None
     init: Annotated[
         str | None,
         option("Start from this run, checkpoint folder or hub id.", metavar="DRAFTER"),
     ] = None
-    layers: Annotated[
-        tuple[int, ...] | None,
-        option("The cache's taps to use. Default: all of them.", metavar="2,15,27"),
-    ] = None
+    layers: Layers = None
     draft_vocab: Annotated[
         int | None,
         option(
@@ -82,22 +83,12 @@ class TrainOptions(Options, frozen=True, kw_only=True):
     tensorboard: Annotated[bool, option("Write TensorBoard logs as well.")] = False
     trust_remote_code: TrustRemoteCode = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.drafter not in (None, *DRAFTERS):
-            raise UsageError(
-                f"There is no drafter {self.drafter!r}.", f"Choose one of {', '.join(DRAFTERS)}."
-            )
-
 
 class EvalOptions(Options, frozen=True, kw_only=True):
     model: Annotated[
         str | None, option("The verifier, if it has moved or the checkpoint doesn't name it.")
     ] = None
-    chat_template: Annotated[
-        Path | None,
-        option("A Jinja template to use instead of the run's or the verifier's.", metavar="FILE"),
-    ] = None
+    chat_template: ChatTemplateFile = None
     template_args: TemplateArgs = msgspec.field(default_factory=dict)
     max_new_tokens: Annotated[int, option("The longest answer to generate.", ge=2)] = 128
     temperature: Annotated[
@@ -108,9 +99,25 @@ class EvalOptions(Options, frozen=True, kw_only=True):
         int | None, option("Tokens to draft in a round. Default: as many as in training.", ge=1)
     ] = None
     sampling_seed: Annotated[int, option("Sets the draws above temperature 0.", ge=0, lt=2**32)] = 0
-    compute_dtype: Annotated[
-        Literal["bfloat16", "float16", "float32"] | None,
-        option("Default: the verifier's own on a GPU, and float32, which is exact, on a CPU."),
-    ] = None
+    compute_dtype: ComputeDtype = None
     device: Device = None
     trust_remote_code: TrustRemoteCode = False
+
+
+class Hyperparameters(msgspec.Struct, frozen=True, kw_only=True):
+    """The options that decide the weights, with their defaults worked out."""
+
+    loss: str
+    train_head: bool
+    draft_vocab: int | None
+    """As asked for. The config has the size that came of it."""
+    epochs: int | None
+    max_steps: int | None
+    batch_tokens: int
+    batches_a_step: int
+    """Over all ranks, so that a run may resume on another number of them."""
+    optimizer: str
+    learning_rate: float
+    held_out: float
+    seed: int
+    precision: str

@@ -1,27 +1,34 @@
-"""`train`: sets a run up, or picks it up where it stopped."""
+"""All that a run will be, worked out from its caches and options before anything is written."""
 
 import os
-from collections.abc import Sequence
-from contextlib import closing, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
+import filelock
 import msgspec
+import safetensors.torch
 import torch
+from torch import Tensor
 
-from ..core.console import note
-from ..core.devices import pick_device
-from ..core.errors import UsageError
-from ..core.manifest import claim
-from ..core.store import Location, Store
-from . import checkpoints
-from .destination import alone_in, check_home
-from .learner import Learner
-from .loop import Loop
+from ..cache.format.manifest import CacheManifest
+from ..core.console import note, warn
+from ..core.devices import compute_dtype, name_of, pick_device
+from ..core.errors import DamageError, DraftcacheError, UsageError
+from ..core.manifest import MANIFEST, claim, holds_a_model
+from ..core.records import Checksums, damage_in
+from ..core.store import Location, Store, write_error
+from .data import Corpus, Sampler, count_tokens, frequent_tokens
+from .distributed import Ranks, join_ranks
+from .drafters.base import HEAD
+from .drafters.build import build_drafter, drafter_name
+from .formats.load import open_to_tune
 from .metrics import Metrics, MetricsLog, read_metrics
-from .options import TrainOptions
-from .ranks import Ranks, join_ranks
-from .run import BASE, Files, damage_in
-from .setup import Setup
+from .options import DEFAULT_EPOCHS, Hyperparameters, TrainOptions
+from .run import checkpoints
+from .run.folder import HeldOut
+from .run.manifest import BASE, FROZEN, HELD_OUT, VERIFIER_FOLDER, RunManifest, tensor_bytes
+from .trainer import Learner, Loop
 
 
 class TrainSummary(msgspec.Struct, frozen=True, kw_only=True):
@@ -55,19 +62,167 @@ def train(
         return _train(setup, store, folder, options, ranks, overwrite)
 
 
+class Setup:
+    def __init__(
+        self, locations: Sequence[Location], store: Store, options: TrainOptions, ranks: Ranks
+    ) -> None:
+        self._ranks, init = ranks, None
+        if options.init:
+            init = open_to_tune(options.init, CacheManifest.read(Store(locations[0])).verifier)
+        taps = init.config.taps if init else options.layers
+        self.corpus = corpus = Corpus(locations, taps, ranks.device)
+        self.samples, self.held_out = corpus.split(options.held_out)
+        self._check_has_drafts()
+        recipe = _recipe(options, corpus.verifier.hidden_size, ranks)
+        self.sampler = Sampler(self.samples, corpus.lengths, recipe)
+        self.verifier = corpus.caches[0].verifier_weights()
+        name = drafter_name(options, init)
+        self.drafter = build_drafter(
+            options, init, corpus, self.verifier, lambda: self._frequent_tokens(store, name, recipe)
+        )
+        self.manifest = RunManifest(
+            drafter=name,
+            config=msgspec.to_builtins(self.drafter.config),
+            recipe=recipe,
+            steps=self.sampler.steps,
+            init=init.fingerprint() if init else None,
+            own_ends=self.drafter.own_ends(self.verifier),
+            caches=corpus.fingerprints,
+            cache_locations=tuple(corpus.names),
+            verifier=corpus.verifier,
+            template=corpus.caches[0].manifest.template,
+        )
+        self._warn_of_frozen_ends(options.init)
+
+    def __str__(self) -> str:
+        size = sum(weight.numel() for weight in self.drafter.trained_weights().values())
+        return (
+            f"{self.manifest.drafter}: {size:,} weights to train, drafting from "
+            f"{self.drafter.config.draft_vocab_size:,} tokens, "
+            f"in {self.manifest.recipe.precision} on {self._ranks.device}"
+        )
+
+    def base_files(self) -> dict[str, bytes]:
+        """All that `eval` and `export` need beside a checkpoint, so that the cache may go."""
+        trained = self.drafter.trained_weights()
+        frozen = {name: t for name, t in self.drafter.state_dict().items() if name not in trained}
+        files = self.corpus.caches[0].verifier_files()
+        return {
+            FROZEN: tensor_bytes(frozen),
+            HELD_OUT: msgspec.json.encode([self._prompts_of(number) for number in self.held_out]),
+            **{VERIFIER_FOLDER + name: data for name, data in files.items()},
+        }
+
+    def _prompts_of(self, number: int) -> HeldOut:
+        input_ids, mask = self.corpus.tokens(number)
+        starts = (mask[1:] & ~mask[:-1]).nonzero()[:, 0] + 1
+        return HeldOut(self.corpus.id_of(number), input_ids.tolist(), starts.tolist())
+
+    def _frequent_tokens(self, store: Store, drafter: str, recipe: Hyperparameters) -> Tensor:
+        ranks = self._ranks
+        earlier = earlier_vocabulary(store, drafter, recipe, self.corpus.fingerprints)
+        (lacking,) = ranks.sum(torch.tensor(int(earlier is None), device=ranks.device))
+        if earlier is not None and not lacking:
+            return earlier
+        return frequent_tokens(count_tokens(self.corpus, self.samples, ranks), recipe.draft_vocab)
+
+    def _warn_of_frozen_ends(self, init: str | None) -> None:
+        """They may be trained ones, or another verifier's: a checkpoint doesn't say which."""
+        for name in sorted({*self.manifest.own_ends} - self.drafter.trained_weights().keys()):
+            remedy = " Add --train-head to train it." if name == HEAD else ""
+            warn(f"The {name} of {init} is not this verifier's, and stays frozen.{remedy}")
+
+    def _check_has_drafts(self) -> None:
+        masks = (self.corpus.tokens(number)[1] for number in self.samples)
+        if not any((mask[1:-1] & mask[2:]).any() for mask in masks):
+            raise DraftcacheError(
+                "No training sample has two supervised tokens in a row: there is nothing to draft.",
+                "Look at the masks with `draftcache inspect --sample 0`, or use more data.",
+            )
+
+
+def _recipe(options: TrainOptions, hidden_size: int, ranks: Ranks) -> Hyperparameters:
+    # Wider drafters need smaller updates, and larger batches to pay for Muon's own arithmetic.
+    rate = min(4 / hidden_size, 0.01) / (1 if options.optimizer == "muon" else 4)
+    return Hyperparameters(
+        loss=options.loss,
+        train_head=options.train_head,
+        draft_vocab=options.draft_vocab,
+        epochs=options.epochs or (None if options.max_steps else DEFAULT_EPOCHS),
+        max_steps=options.max_steps,
+        batch_tokens=options.batch_tokens or max(4 * hidden_size, 1024),
+        batches_a_step=options.accumulate * ranks.world_size,
+        optimizer=options.optimizer,
+        learning_rate=options.learning_rate or (rate / 10 if options.init else rate),
+        held_out=options.held_out,
+        seed=options.seed,
+        precision=name_of(compute_dtype(ranks.device, asked=options.compute_dtype)),
+    )
+
+
+def check_home(store: Store, init: str | None) -> Path:
+    """Refuse a wrong --out before any slow work, and before anything is written there."""
+    folder, remedy = store.folder, "Give --out a new folder on disk."
+    if folder is None:
+        raise UsageError(f"A run can't be written to {store}.", remedy)
+    if init and (source := Store(init).folder) and source.resolve() == folder.resolve():
+        raise UsageError(f"{store} is both --init and --out, so training would destroy it.", remedy)
+    if store.exists(MANIFEST):
+        with suppress(DamageError):  # --overwrite may yet replace it.
+            RunManifest.read(store)
+    elif holds_a_model(store):
+        raise DraftcacheError(f"{store} holds a model.", remedy)
+    return folder
+
+
+def earlier_vocabulary(
+    store: Store, drafter: str, recipe: Hyperparameters, caches: tuple[str, ...]
+) -> Tensor | None:
+    """That of the run being resumed, which saves counting every token again."""
+    with suppress(DraftcacheError):
+        found = RunManifest.read(store)
+        if (found.drafter, found.recipe, found.caches, found.init) == (
+            drafter,
+            recipe,
+            caches,
+            None,
+        ):
+            offsets = safetensors.torch.load(Checksums.at(store, BASE).read(store, FROZEN))["d2t"]
+            return offsets + torch.arange(len(offsets))
+    return None
+
+
+@contextmanager
+def run_lock(folder: Path) -> Iterator[None]:
+    lock = filelock.FileLock(folder / ".lock", blocking=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise DraftcacheError(
+            f"Another process is training in {folder}.", "Wait for it, or choose another --out."
+        ) from None
+    except OSError as error:
+        raise write_error(folder, error) from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def _train(
     setup: Setup, store: Store, folder: Path, options: TrainOptions, ranks: Ranks, overwrite: bool
 ) -> TrainSummary:
     """A function of its own, so that the learner is gone before the ranks part."""
-    with alone_in(folder) if ranks.leads else nullcontext():
+    with run_lock(folder) if ranks.is_main else nullcontext():
         learner, steps_done = _resume(setup, store, ranks, overwrite)
         loop = _run(setup, learner, steps_done, store, folder, options, ranks)
     (tokens,) = ranks.sum(torch.tensor(loop.tokens, device=ranks.device))
-    last = ("held_out", setup.schedule.steps)
+    last = ("held_out", setup.sampler.steps)
     scores = (each for each in read_metrics(folder) if (each.split, each.step) == last)
     return TrainSummary(
         drafter=setup.manifest.drafter,
-        steps=setup.schedule.steps,
+        steps=setup.sampler.steps,
         resumed_from=steps_done,
         skipped_steps=loop.skipped_steps,
         train_samples=len(setup.samples),
@@ -79,11 +234,11 @@ def _train(
 
 def _resume(setup: Setup, store: Store, ranks: Ranks, overwrite: bool) -> tuple[Learner, int]:
     """A learner at the newest sound checkpoint, and the steps that it has taken."""
-    with ranks.leader_first():
-        if ranks.leads:
+    with ranks.main_first():
+        if ranks.is_main:
             claim(store, setup.manifest, overwrite=overwrite)
             if damage_in(store, BASE):
-                Files.commit(store, BASE, setup.base_files())
+                Checksums.commit(store, BASE, setup.base_files())
             checkpoints.discard_damaged(store, even_all=overwrite)
         checkpoint = checkpoints.newest(store, with_optimizer=True)
     steps_done = checkpoint.step if checkpoint else 0
@@ -103,10 +258,20 @@ def _run(
     options: TrainOptions,
     ranks: Ranks,
 ) -> Loop:
-    log = MetricsLog(folder, steps_done, tensorboard=options.tensorboard) if ranks.leads else None
-    if log and steps_done < setup.schedule.steps:
+    log = MetricsLog(folder, steps_done, tensorboard=options.tensorboard) if ranks.is_main else None
+    if log and steps_done < setup.sampler.steps:
         note(f"{setup}." + (f" Resuming after step {steps_done:,}." if steps_done else ""))
-    loop = Loop(learner, setup, ranks, store, log, options.save_every)
+    loop = Loop(
+        learner,
+        setup.corpus,
+        setup.sampler,
+        setup.held_out,
+        setup.manifest.recipe,
+        ranks,
+        store,
+        log,
+        options.save_every,
+    )
     with closing(log) if log else nullcontext():
         loop.run(steps_done)
     return loop

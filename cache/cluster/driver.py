@@ -9,28 +9,25 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from importlib.metadata import version
 
-from ...core.atomic import remove_abandoned
 from ...core.console import Progress, note, warn
 from ...core.errors import DraftcacheError, import_extra
-from ...core.store import Store
+from ...core.store import Store, remove_abandoned
 from ..options import ExtractOptions
-from ..writing.allowance import Allowance
-from ..writing.jobs import ShardJob, shard_jobs
-from ..writing.output import Output
+from ..writing.compute import Extraction, FailureBudget, ShardJob, shard_jobs
 from ..writing.plan import stored_tokens
-from ..writing.request import Request
-from .layout import Layout, check_device, lay_out
+from ..writing.writer import CacheWriter
 from .pool import Pool, StartUp, Task
+from .resources import Resources, check_device, plan_resources
 from .session import session
 
 
 class Cluster:
     """Joins Ray and loads the verifier when it is first called for, which may be never."""
 
-    def __init__(self, request: Request, store: Store, options: ExtractOptions) -> None:
+    def __init__(self, work: Extraction, store: Store, options: ExtractOptions) -> None:
         check_device(options)
         self._ray = import_extra("ray", "ray")
-        self._request, self._options = request, options
+        self._work, self._options = work, options
         # Workers have other working directories.
         self._store = Store(store.folder.absolute()) if store.folder else store
         self._held = ExitStack()
@@ -43,23 +40,23 @@ class Cluster:
         [(_, weights)] = self._workers().run(iter([Task("the verifier's head", ("weights",))]))
         return bytes(weights)
 
-    def write_shards(self, output: Output, pending: list[int]) -> None:
-        pool, plan = self._workers(len(pending)), self._request.plan
-        allowance = Allowance(plan.volume().samples)
+    def write_shards(self, writer: CacheWriter, pending: list[int]) -> None:
+        pool, plan = self._workers(len(pending)), self._work.plan
+        budget = FailureBudget(plan.totals().samples)
         pool.wait_for_one()
-        with Progress("Extracting", plan.volume(pending).stored_tokens, "tokens") as progress:
-            jobs = shard_jobs(self._store, output.manifest, plan, pending, allowance, progress)
+        with Progress("Extracting", plan.totals(pending).stored_tokens, "tokens") as progress:
+            jobs = shard_jobs(self._store, writer.manifest, plan, pending, budget, progress)
             tasks = (Task(f"shard {job.number}", ("write", job)) for job in jobs)
             try:
                 for task, shard in pool.run(tasks):
                     job = _job_of(task)
-                    output.add(job.number, shard)
-                    allowance.settle(job.number, len(job.samples), shard.set_aside)
+                    writer.add(job.number, shard)
+                    budget.charge(job.number, len(job.samples), shard.set_aside)
                     progress.advance(stored_tokens(job.samples))
             except DraftcacheError:
                 # Shards under way will commit. The caller may have to withdraw them.
                 for task, shard in pool.drain():
-                    output.add(_job_of(task).number, shard)
+                    writer.add(_job_of(task).number, shard)
                 raise
         if self._store.folder:
             remove_abandoned(self._store.folder)
@@ -70,32 +67,32 @@ class Cluster:
     def _workers(self, shards: int | None = None) -> Pool:
         if self._pool is None:
             self._held.enter_context(session(self._ray, self._options.ray or "auto"))
-            share = range(self._request.plan.shards)[self._options.share()]
-            layout = self._layout(most_workers=shards or len(share) or 1)
-            note(f"Ray workers: {layout.workers}, each with {layout.describe_worker()}.")
-            pool = Pool(self._ray, layout, lambda: self._start_up(layout))
+            share = range(self._work.plan.shards)[self._options.share()]
+            resources = self._resources(most_workers=shards or len(share) or 1)
+            note(f"Ray workers: {resources.workers}, each with {resources.describe_worker()}.")
+            pool = Pool(self._ray, resources, lambda: self._start_up(resources))
             self._pool = self._held.enter_context(closing(pool))
         return self._pool
 
-    def _layout(self, most_workers: int) -> Layout:
+    def _resources(self, most_workers: int) -> Resources:
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
-        layout = lay_out(nodes, self._options)
-        workers = min(layout.workers, most_workers)
-        if workers > layout.room:
+        resources = plan_resources(nodes, self._options)
+        workers = min(resources.workers, most_workers)
+        if workers > resources.room:
             warn(
-                f"The Ray cluster holds {layout.room} of the {workers} workers. "
+                f"The Ray cluster holds {resources.room} of the {workers} workers. "
                 "The others will start if it grows."
             )
-        return layout._replace(workers=workers)
+        return resources._replace(workers=workers)
 
-    def _start_up(self, layout: Layout) -> StartUp:
-        request, settings = self._request, self._request.engine_settings
+    def _start_up(self, resources: Resources) -> StartUp:
+        work, settings = self._work, self._work.settings
         place = yield "introduce", version("draftcache")
         with _probe(self._store) as name:
             yield "look_for", self._store, name
-        if not layout.gpus:  # Its node may have GPUs that Ray has not given it.
+        if not resources.gpus:  # Its node may have GPUs that Ray has not given it.
             settings = replace(settings, device="cpu")
-        device = yield "load", request.manifest, settings, request.plan.first_tokens()
+        device = yield "load", work.manifest, settings, work.plan.first_tokens()
         note(f"A worker is ready on {place}, with the verifier on {device}.")
 
 

@@ -11,12 +11,12 @@ from typing import Any
 
 from ...core.console import note, warn
 from ...core.errors import DraftcacheError
-from .layout import Layout
-from .replica import Replica, Reply
+from .resources import Resources
 from .session import last_line
+from .worker import Reply, Worker
 
 Call = tuple[Any, ...]
-"""The name of a method of `Replica`, then its arguments."""
+"""The name of a method of `Worker`, then its arguments."""
 StartUp = Generator[Call, Any, None]
 """Yields the calls that make a worker ready, and is sent their results."""
 
@@ -24,7 +24,7 @@ SECONDS_WITHOUT_ROOM = 120.0
 _SECONDS_UNTIL_NOTICE = 20.0
 _SECONDS_TO_CLOSE = 20.0
 _ATTEMPTS = 3
-_TASKS_A_WORKER = 2
+_TASKS_PER_WORKER = 2
 
 
 @dataclass(eq=False)
@@ -36,7 +36,7 @@ class Task:
 
 
 @dataclass(eq=False)
-class _Worker:
+class _Actor:
     actor: Any
     start_up: StartUp | None
     """None once it is ready."""
@@ -49,17 +49,19 @@ class _Worker:
 
 
 class Pool:
-    def __init__(self, ray: ModuleType, layout: Layout, start_up: Callable[[], StartUp]) -> None:
-        self._ray, self._layout, self._start_up = ray, layout, start_up
-        self._replica = ray.remote(
-            num_gpus=layout.gpus, num_cpus=layout.cpus, max_concurrency=_TASKS_A_WORKER
-        )(Replica)
-        self._workers: list[_Worker] = []
+    def __init__(
+        self, ray: ModuleType, resources: Resources, start_up: Callable[[], StartUp]
+    ) -> None:
+        self._ray, self._resources, self._start_up = ray, resources, start_up
+        self._worker_class = ray.remote(
+            num_gpus=resources.gpus, num_cpus=resources.cpus, max_concurrency=_TASKS_PER_WORKER
+        )(Worker)
+        self._workers: list[_Actor] = []
         self._waiting: deque[Task] = deque()
         self._shown: set[str] = set()
         self._last_placed = time.monotonic()
-        for _ in range(layout.workers):
-            self._hire()
+        for _ in range(resources.workers):
+            self._spawn()
 
     def wait_for_one(self) -> None:
         """The others join in as they become ready."""
@@ -70,7 +72,7 @@ class Pool:
         """Results as they come. `tasks` is read no further ahead than the workers need."""
         while self._has_waiting(tasks) or self._is_busy():
             worker = min(self._ready(), key=lambda each: len(each.calls), default=None)
-            if self._waiting and worker and len(worker.calls) < _TASKS_A_WORKER:
+            if self._waiting and worker and len(worker.calls) < _TASKS_PER_WORKER:
                 task = self._waiting.popleft()
                 self._send(worker, task.call, task)
             elif result := self._step():
@@ -91,9 +93,9 @@ class Pool:
         if closing := [worker.actor.call.remote("close") for worker in idle]:
             self._ray.wait(closing, num_returns=len(closing), timeout=_SECONDS_TO_CLOSE)
         for worker in list(self._workers):
-            self._dismiss(worker)
+            self._kill(worker)
 
-    def _ready(self) -> list[_Worker]:
+    def _ready(self) -> list[_Actor]:
         return [worker for worker in self._workers if worker.start_up is None]
 
     def _has_waiting(self, tasks: Iterator[Task]) -> bool:
@@ -104,19 +106,19 @@ class Pool:
     def _is_busy(self) -> bool:
         return any(worker.calls for worker in self._ready())
 
-    def _hire(self, failed_starts: int = 0) -> None:
+    def _spawn(self, failed_starts: int = 0) -> None:
         start_up = self._start_up()
-        worker = _Worker(self._replica.remote(), start_up, failed_starts)
+        worker = _Actor(self._worker_class.remote(), start_up, failed_starts)
         self._workers.append(worker)
         self._send(worker, next(start_up))
 
-    def _dismiss(self, worker: _Worker) -> None:
+    def _kill(self, worker: _Actor) -> None:
         self._workers.remove(worker)
         self._ray.kill(worker.actor)
         if worker.start_up:
             worker.start_up.close()
 
-    def _send(self, worker: _Worker, call: Call, task: Task | None = None) -> None:
+    def _send(self, worker: _Actor, call: Call, task: Task | None = None) -> None:
         worker.calls[worker.actor.call.remote(*call)] = task
 
     def _step(self) -> tuple[Task, Any] | None:
@@ -146,15 +148,15 @@ class Pool:
             raise reply.error
         return reply.value
 
-    def _go_on_starting(self, worker: _Worker, value: Any) -> None:
+    def _go_on_starting(self, worker: _Actor, value: Any) -> None:
         assert worker.start_up
         try:
             self._send(worker, worker.start_up.send(value))
         except StopIteration:
             worker.start_up = None
 
-    def _replace(self, worker: _Worker, reason: str) -> None:
-        self._dismiss(worker)
+    def _replace(self, worker: _Actor, reason: str) -> None:
+        self._kill(worker)
         self._last_placed = time.monotonic()
         failed_starts = worker.failed_starts + 1 if worker.start_up else 0
         if failed_starts == _ATTEMPTS:
@@ -177,7 +179,7 @@ class Pool:
         redone = f" Redoing {' and '.join(task.name for task in tasks)}." if tasks else ""
         warn(f"A worker was lost: {reason}.{redone}")
         self._waiting.extendleft(reversed(tasks))
-        self._hire(failed_starts)
+        self._spawn(failed_starts)
 
     def _reason(self, error: Exception) -> str:
         if isinstance(error, self._ray.exceptions.OutOfMemoryError):
@@ -191,7 +193,7 @@ class Pool:
         """Ray would let a worker wait for its resources forever."""
         if any(worker.heard_at for worker in self._workers):
             self._last_placed = time.monotonic()
-        waited, needs = time.monotonic() - self._last_placed, self._layout.describe_worker()
+        waited, needs = time.monotonic() - self._last_placed, self._resources.describe_worker()
         if waited > SECONDS_WITHOUT_ROOM:
             raise DraftcacheError(
                 f"The Ray cluster has had no room for a worker with {needs} "

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from ...core.console import note
 from ...core.errors import DraftcacheError, UsageError
-from ...core.store import without_secrets
+from ...core.remote import without_secrets
 
 _SECONDS_TO_CONNECT = 10
 _ADDRESS_HELP = (

@@ -1,17 +1,49 @@
-"""The ways to store states. Each turns [tokens, taps + 1, hidden] tensors to bytes and back."""
+"""The table of codecs. Each turns [tokens, taps + 1, hidden] tensors to bytes and back."""
 
-import torch
+from collections.abc import Callable
+from functools import cache
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..manifest import CacheManifest
-from .base import Codec
-from .exact import Lossless, Raw
-from .quantized import Q4, Q8
+from ...core.errors import DraftcacheError
+from . import sizes
 
-__all__ = ["CODECS", "Codec", "open_codec"]
-
-CODECS: dict[str, type[Codec]] = {"raw": Raw, "lossless": Lossless, "q8": Q8, "q4": Q4}
+if TYPE_CHECKING:
+    from .base import Codec
 
 
-def open_codec(manifest: CacheManifest, calibration: bytes, device: torch.device) -> Codec:
-    dtype = getattr(torch, manifest.dtype)
-    return CODECS[manifest.codec](manifest.state_shape, dtype, calibration, device)
+class CodecEntry(NamedTuple):
+    implementation: str
+    """Its `Codec` class as `module:name`, so that listing the table needs no torch."""
+    size: Callable[[sizes.States], sizes.Size]
+    noise: float = 0.0
+    """A mean relative error that it stays well under, so that a larger one is a fault."""
+
+    @property
+    def lossy(self) -> bool:
+        return self.noise > 0
+
+
+CODECS = {
+    "raw": CodecEntry(f"{__name__}.exact:Raw", sizes.raw),
+    "lossless": CodecEntry(f"{__name__}.exact:Lossless", sizes.lossless),
+    "q8": CodecEntry(f"{__name__}.quantized:Q8", sizes.q8, noise=0.01),
+    "q4": CodecEntry(f"{__name__}.quantized:Q4", sizes.q4, noise=0.12),
+}
+
+
+def codec_entry(name: str) -> CodecEntry:
+    """For a name that was stored, perhaps by a later release."""
+    if name not in CODECS:
+        raise DraftcacheError(f"This draftcache has no {name!r} codec.", "Upgrade draftcache.")
+    return CODECS[name]
+
+
+def codec_class(name: str) -> "type[Codec]":
+    return _imported(codec_entry(name).implementation)
+
+
+@cache
+def _imported(implementation: str) -> "type[Codec]":
+    found: type[Codec] = resolve_name(implementation)
+    return found

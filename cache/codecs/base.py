@@ -2,21 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from ..files import Bytes
-
-CODEC_NOISE = {"q8": 0.01, "q4": 0.12}
-"""Mean relative errors that these codecs stay well under, so that a larger one is a fault."""
+from ...core.scratch import Bytes
 
 
 class Codec(ABC):
     """One shard's codec. It holds no state that changes, so threads may share it."""
-
-    LOSSY: ClassVar[bool] = False
 
     def __init__(
         self, shape: tuple[int, int], dtype: torch.dtype, calibration: bytes, device: torch.device

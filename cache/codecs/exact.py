@@ -7,8 +7,8 @@ import torch
 import zstandard
 from torch import Tensor
 
+from ...core.scratch import Bytes
 from ..buffers import buffer_of
-from ..files import Bytes
 from .base import Codec, bytes_of
 
 # States hold no repeats to speak of. Looking for few, and long ones, is both faster and smaller.

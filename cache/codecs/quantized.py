@@ -4,16 +4,15 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cache, reduce
 from statistics import NormalDist
-from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..files import Bytes
-from ..sizes import Q8_GROUP, row_sections
+from ...core.scratch import Bytes
 from . import whitening
 from .base import Codec, bytes_of
+from .sizes import Q8_GROUP, q4_sections, q8_sections
 
 _TINY = torch.finfo(torch.float32).tiny
 # The best 16 levels for a Gaussian (Max, 1960): these and their negatives.
@@ -23,15 +22,12 @@ _LLOYD_MAX = (0.1284, 0.3881, 0.6568, 0.9424, 1.2562, 1.6181, 2.0690, 2.7326)
 class Quantized(Codec):
     """A row is a bfloat16 scale for each vector, then the codes."""
 
-    LOSSY: ClassVar[bool] = True
-    NAME: ClassVar[str]
-
     def __init__(
         self, shape: tuple[int, int], dtype: torch.dtype, calibration: bytes, device: torch.device
     ) -> None:
         super().__init__(shape, dtype, calibration, device)
         self._whitening = whitening.Whitening(calibration, shape, device)
-        self._sections = row_sections(self.NAME, *shape)
+        self._sections = self._section_bytes()
         # A CPU is fastest on what fits its cache, and a GPU on few and large launches.
         values_at_once = 1 << (18 if device.type == "cpu" else 26)
         self._tokens_at_once = max(1, values_at_once // (shape[0] * shape[1]))
@@ -65,6 +61,9 @@ class Quantized(Codec):
         return self._whitening.undo(self._dequantize(first, second).mul_(scale.float()))
 
     @abstractmethod
+    def _section_bytes(self) -> list[int]: ...
+
+    @abstractmethod
     def _quantize(self, white: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each vector's scale, bfloat16 [tokens, slots, 1], and the row's other two sections."""
 
@@ -76,7 +75,8 @@ class Quantized(Codec):
 class Q8(Quantized):
     """Even steps. Each group of values has a byte that sets its step, and each value a byte."""
 
-    NAME: ClassVar[str] = "q8"
+    def _section_bytes(self) -> list[int]:
+        return q8_sections(*self.shape)
 
     def _quantize(self, white: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         groups = self._grouped(white)
@@ -106,7 +106,8 @@ class Q4(Quantized):
     `final` becomes the training target, so it gets two more bits.
     """
 
-    NAME: ClassVar[str] = "q4"
+    def _section_bytes(self) -> list[int]:
+        return q4_sections(*self.shape)
 
     def _quantize(self, white: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         tap_scales, taps = _nearest_levels(white[:, :-1], _levels(16, self.device))

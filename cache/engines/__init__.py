@@ -1,5 +1,43 @@
-"""The programs that run a verifier, behind one interface."""
+"""The table of engines: the programs that run a verifier, behind one interface."""
 
-from .interface import Engine, EngineSettings, Failure, Segment, open_engine
+from collections.abc import Sequence
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, NamedTuple
 
-__all__ = ["Engine", "EngineSettings", "Failure", "Segment", "open_engine"]
+from ...core.errors import UsageError
+from ...verifier.info import VerifierInfo
+
+if TYPE_CHECKING:
+    from .base import Engine, EngineSettings
+
+
+class EngineEntry(NamedTuple):
+    implementation: str
+    """Its `Engine` class as `module:name`, so that listing the table needs no torch."""
+    args_that_change_states: tuple[str, ...] = ()
+    """Only these go into the manifest. The others tune speed and memory, or are secrets."""
+    parallel_sizes: tuple[str, ...] = ()
+    """The arguments whose product is the number of GPUs that one copy takes."""
+
+
+ENGINES = {
+    "torch": EngineEntry(f"{__name__}.hf.engine:TorchEngine"),
+    "vllm": EngineEntry(
+        f"{__name__}.vllm.engine:VllmEngine",
+        args_that_change_states=("dtype", "kv_cache_dtype", "quantization"),
+        parallel_sizes=("tensor_parallel_size", "pipeline_parallel_size"),
+    ),
+}
+
+
+def open_engine(
+    name: str, verifier: VerifierInfo, layers: Sequence[int], settings: "EngineSettings"
+) -> "Engine":
+    """Load the verifier. `layers` are the taps, in ascending order."""
+    if not layers or list(layers) != sorted(set(layers) & set(range(verifier.num_layers))):
+        raise UsageError(
+            f"{verifier.model} can't be tapped at {list(layers)}.",
+            f"Give --layers distinct ids from 0 to {verifier.num_layers - 1}, in ascending order.",
+        )
+    engine: Engine = resolve_name(ENGINES[name].implementation)(verifier, layers, settings)
+    return engine

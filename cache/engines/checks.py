@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...core.errors import DraftcacheError
-from ..verifier import VerifierWeights
+from ...verifier.weights import VerifierWeights
 
 
 def are_same_states(found: Tensor, expected: Tensor) -> bool:

@@ -2,13 +2,13 @@
 
 from ..reader import Sample
 from ..vocabulary import commonest
-from .layout import Layout, alone, offsets, torch_file
+from .base import CacheFormat, compact_copy, offsets, torch_file
 
 # Not d2t.pt, as ModelOpt calls it: its trainer takes every .pt file in the folder for a sample.
 _VOCABULARY = "d2t.pth"
 
 
-class ModelOpt(Layout):
+class ModelOpt(CacheFormat):
     FILES = ("sample_[0-9]*.pt", _VOCABULARY)
     ID_OFFSET = -1
 
@@ -19,10 +19,10 @@ class ModelOpt(Layout):
         return torch_file(
             {
                 "conversation_id": sample.id,
-                "input_ids": alone(sample.input_ids),
+                "input_ids": compact_copy(sample.input_ids),
                 "loss_mask": sample.loss_mask.long(),
                 "aux_hidden_states": self.taps(sample).flatten(1),
-                "hidden_states": alone(sample.final),
+                "hidden_states": compact_copy(sample.final),
                 "hidden_states_prenorm": False,
             }
         )

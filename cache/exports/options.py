@@ -1,19 +1,14 @@
 """The settings of `export` for a cache."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
-from ...core.options import Options, option
-
-CacheFormat = Literal["speculators", "specforge", "modelopt"]
+from ...core.options import Layers, Options, option
 
 DEFAULT_DRAFT_VOCAB = 32_000
 
 
 class CacheExportOptions(Options, frozen=True, kw_only=True):
-    layers: Annotated[
-        tuple[int, ...] | None,
-        option("For a cache: the taps to export. Default: all of them.", metavar="2,15,27"),
-    ] = None
+    layers: Layers = None
     draft_vocab: Annotated[
         int | None,
         option(

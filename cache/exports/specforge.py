@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from ...core.console import Progress
 from ..reader import Sample
-from .layout import Layout, alone, torch_file
+from .base import CacheFormat, compact_copy, torch_file
 
 _FILES_PER_FOLDER = 2000
 _VOCABULARY = "vocab_mapping/vocab_mapping.pt"
 
 
-class SpecForge(Layout):
+class SpecForge(CacheFormat):
     FILES = ("rows_[0-9]*/data_[0-9]*.ckpt", _VOCABULARY)
     ID_OFFSET = -1
 
@@ -35,13 +35,13 @@ class SpecForge(Layout):
     def encode(self, sample: Sample) -> bytes:
         taps = self.taps(sample).flatten(1)[None]
         tensors = {
-            "input_ids": alone(sample.input_ids),
+            "input_ids": compact_copy(sample.input_ids),
             "loss_mask": sample.loss_mask.long(),
             "hidden_states": taps,
         }
         if self._suits_eagle3:
             # DFlash and EAGLE-3 have different names for the taps, whose bytes are stored once.
-            tensors |= {"aux_hidden_state": taps, "hidden_state": alone(sample.final)[None]}
+            tensors |= {"aux_hidden_state": taps, "hidden_state": compact_copy(sample.final)[None]}
         return torch_file(tensors)
 
     def finish(self) -> None:

@@ -10,9 +10,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from ...verifier.weights import VerifierWeights
 from ..reader import Sample
-from ..verifier import VerifierWeights
-from .layout import Layout, torch_file
+from .base import CacheFormat, torch_file
 
 _TABLE = "data-00000-of-00001.arrow"
 _SCHEMA = pa.schema(
@@ -34,7 +34,7 @@ _OFFSET_NORMS_IN_DFLASH = {
 _OFFSET_NORMS_UNHANDLED = ("qwen3_5_moe", "qwen3_next", "minimax_m3")
 
 
-class Speculators(Layout):
+class Speculators(CacheFormat):
     FILES = (
         "hidden_states/hs_[0-9]*.safetensors",
         "token_freq.pt",

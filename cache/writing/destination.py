@@ -3,14 +3,12 @@
 import tempfile
 from contextlib import suppress
 
-from ...core.atomic import write_error
 from ...core.console import format_bytes, warn
 from ...core.errors import DamageError, DraftcacheError
-from ...core.manifest import MANIFEST, claim, differences
-from ...core.store import Store
-from ...prep.checkpoint import holds_a_model
-from ..manifest import VERIFIER_RECORD, CacheManifest
-from ..records import VerifierRecord
+from ...core.manifest import MANIFEST, claim, differences, holds_a_model
+from ...core.store import Store, write_error
+from ..format.manifest import VERIFIER_RECORD, CacheManifest
+from ..format.records import VerifierRecord
 
 
 def is_begun(store: Store, wanted: CacheManifest) -> bool:

@@ -18,11 +18,11 @@ import xxhash
 from numpy.typing import NDArray
 
 from ...core.console import Progress
-from ...prep.prepared import Prepared
-from ..sizes import Volume
-from .spool import ScratchFile
+from ...core.scratch import ScratchFile
+from ...prep.prepared.format import Prepared
+from ..sizes import Totals
 
-_TOKENS_A_RUN = 1 << 20
+_TOKENS_PER_RUN = 1 << 20
 """Sorted in memory at one time."""
 _MOST_SAVING = 64
 """A sample counts for at least 1/64 of its tokens, so that repeats can't swell a shard forever."""
@@ -76,7 +76,7 @@ class Plan:
         """Those of the prepared data's first sample."""
         return np.frombuffer(self._read(0).input_ids, "<i4").copy()
 
-    def volume(self, shards: list[int] | None = None) -> Volume:
+    def totals(self, shards: list[int] | None = None) -> Totals:
         """What these shards will hold, or all of them."""
         chosen = slice(None) if shards is None else shards
 
@@ -85,7 +85,7 @@ class Plan:
 
         counts = np.diff(self._starts)[chosen]
         tokens = total(self._lengths)
-        return Volume(
+        return Totals(
             shards=len(counts),
             samples=int(counts.sum()),
             tokens=tokens,
@@ -101,7 +101,7 @@ class Plan:
                 run.append(self._sort_key(*row))
                 tokens += len(row[1]) // 4 + 32  # A short sample costs more than its tokens.
             progress.advance(len(batch))
-            if tokens >= _TOKENS_A_RUN:
+            if tokens >= _TOKENS_PER_RUN:
                 yield array("i", (row for *_, row in sorted(run)))
                 run, tokens = [], 0
         yield array("i", (row for *_, row in sorted(run)))

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from ...core.console import warn
 from ...core.errors import DamageError, DraftcacheError
+from ...core.records import CheckedFile
 from ...core.store import Store
-from ..files import CheckedFile, write_checked
-from ..manifest import VERIFIER_FOLDER, VERIFIER_RECORD, WEIGHTS
-from ..records import VerifierRecord
+from ..format.manifest import VERIFIER_FOLDER, VERIFIER_RECORD, WEIGHTS
+from ..format.records import VerifierRecord
 from .destination import require_unreplaced
 
 _ROUNDS = 5
@@ -26,8 +26,10 @@ def keep_verifier(
         require_unreplaced(store, origin)
         record = VerifierRecord(
             origin=origin,
-            weights=sound.get(WEIGHTS) or write_checked(store, WEIGHTS, weights()),
-            files=[sound.get(name) or write_checked(store, name, named[name]) for name in named],
+            weights=sound.get(WEIGHTS) or CheckedFile.write(store, WEIGHTS, weights()),
+            files=[
+                sound.get(name) or CheckedFile.write(store, name, named[name]) for name in named
+            ],
         )
         if record != found:
             store.write(VERIFIER_RECORD, record.to_bytes())

@@ -1,88 +1,60 @@
-"""Writes one shard's file, and commits it."""
+"""A cache while it is being written: what it still needs, and its finishing."""
 
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
 
-import msgspec
 import torch
-import xxhash
 
+from ...core.console import Progress, warn
+from ...core.errors import DamageError, DraftcacheError
+from ...core.parallel import ordered_map
+from ...core.records import CheckedFile, fingerprint
+from ...core.scratch import SpillBuffer
 from ...core.store import Store
-from ..files import CheckedFile, Span, checksum
-from ..manifest import CacheManifest, shard_file, shard_record
-from ..records import IndexRow, SampleRecord, SegmentSpan, SetAside, Shard, ShardRecord
-from ..sizes import HEADER_BYTES
-from .destination import require_unreplaced
-from .encoding import encode
-from .spool import Spool
+from ..format.index import encode_index
+from ..format.manifest import (
+    DAMAGE_MARKS,
+    INDEX,
+    INDEX_RECORD,
+    SHARD_FILES,
+    SHARD_RECORDS,
+    CacheManifest,
+    damage_mark,
+    shard_number,
+    shard_record,
+)
+from ..format.records import IndexRecord, IndexRow, SetAside, Shard, ShardRecord
+from ..format.shard import Member, write_shard_file
+from .destination import claim_cache, require_unreplaced
+from .encode import encode
 
-_SAFETENSORS_DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
-
-
-class Member(NamedTuple):
-    """A sample on its way into a shard."""
-
-    row: int
-    record: SampleRecord
-    """Its `segments` will be filled in."""
-    path: list[int]
-    """Its segments' numbers."""
+REREAD_LIMIT = 8 << 30
+"""A rerun checks every byte of a cache up to this size. In a larger one it checks the files'
+sizes, and leaves it to `verify` to mark the shards whose bytes have changed."""
 
 
 @dataclass(frozen=True)
-class ShardDraft:
+class PendingShard:
     """All that a shard will hold."""
 
     number: int
     members: list[Member]
     tokens: dict[int, int]
     """The length of each segment that a member uses, in the order that they are to be stored."""
-    states: Spool
+    states: SpillBuffer
     """Each segment's states, in the stored dtype."""
     set_aside: tuple[SetAside, ...]
 
 
 def write_shard(
-    store: Store, manifest: CacheManifest, draft: ShardDraft, device: torch.device
+    store: Store, manifest: CacheManifest, pending: PendingShard, device: torch.device
 ) -> Shard:
     """Returns the shard that now exists: another writer's, if that one committed first."""
-    encoded = Spool(store.folder)
-    calibration, spans, errors = encode(manifest, draft.tokens, draft.states, encoded, device)
-    calibration_at = HEADER_BYTES + sum(span.size for span in spans.values())
-    lines, rows = _sample_records(draft.members, spans, calibration_at + len(calibration))
-    tokens = sum(draft.tokens.values())
-    header = _header(manifest, tokens, calibration_at - HEADER_BYTES, len(calibration), len(lines))
-
-    def pieces() -> Iterator[bytes | memoryview]:
-        yield header
-        yield from (encoded.get(number).data for number in spans)
-        yield calibration
-        yield lines
-
-    digest = xxhash.xxh3_64()
-    for piece in pieces():
-        digest.update(piece)
-    name = shard_file(draft.number, digest.hexdigest())
-    with store.writing(name) as file:
-        for piece in pieces():
-            file.write(piece)
-    shard = Shard(
-        file=CheckedFile(name, calibration_at + len(calibration) + len(lines), digest.hexdigest()),
-        header=Span(0, len(header), checksum(header)),
-        calibration=Span(calibration_at, len(calibration), checksum(calibration)),
-        samples=len(rows),
-        tokens=sum(row.tokens for row in rows),
-        supervised_tokens=sum(row.supervised_tokens for row in rows),
-        stored_tokens=tokens,
-        errors=errors,
-        set_aside=draft.set_aside,
-    )
-    return _commit(store, draft.number, ShardRecord(origin=manifest.origin, shard=shard, rows=rows))
-
-
-def _commit(store: Store, number: int, record: ShardRecord) -> Shard:
+    number = pending.number
+    encoded = encode(manifest, pending.tokens, pending.states, store.folder, device)
+    record = write_shard_file(store, manifest, number, pending.members, encoded, pending.set_aside)
     require_unreplaced(store, record.origin)
     if store.create(shard_record(number), record.to_bytes()):
         return record.shard
@@ -92,36 +64,121 @@ def _commit(store: Store, number: int, record: ShardRecord) -> Shard:
     return winner
 
 
-def _sample_records(
-    members: Sequence[Member], spans: dict[int, SegmentSpan], offset: int
-) -> tuple[bytes, list[IndexRow]]:
-    lines, rows = [], []
-    for row, bare, path in members:
-        record = msgspec.structs.replace(bare, segments=[spans[number] for number in path])
-        line = msgspec.json.encode(record) + b"\n"
-        key = checksum(record.conversation.encode())
-        supervised = sum(stop - start for start, stop in record.supervised)
-        place = Span(offset, len(line), checksum(line))
-        rows.append(IndexRow(row, record.id, key, len(record.input_ids), supervised, place))
-        lines.append(line)
-        offset += len(line)
-    return b"".join(lines), rows
+class CacheWriter:
+    """Any number of processes may hold one for the same cache."""
 
+    def __init__(self, store: Store, wanted: CacheManifest, *, overwrite: bool) -> None:
+        self.store = store
+        self.manifest = claim_cache(store, wanted, overwrite=overwrite)
+        self.shards: dict[int, Shard] = {}
+        """Those that this run has found sound, or written."""
+        self.written: list[int] = []
 
-def _header(
-    manifest: CacheManifest, tokens: int, states: int, calibration: int, samples: int
-) -> bytes:
-    """A safetensors header of a fixed size, for three tensors of these sizes in bytes."""
-    tensors = {"encoded": ("U8", [states], states)}
-    if manifest.codec == "raw":
-        shape = [tokens, *manifest.state_shape]
-        tensors = {"states": (_SAFETENSORS_DTYPES[manifest.dtype], shape, states)}
-    if calibration:
-        tensors["calibration"] = ("U8", [calibration], calibration)
-    tensors["samples"] = ("U8", [samples], samples)
-    entries, offset = {}, 0
-    for name, (dtype, shape, size) in tensors.items():
-        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + size]}
-        offset += size
-    text = json.dumps(entries).ljust(HEADER_BYTES - 8).encode()
-    return len(text).to_bytes(8, "little") + text
+    def pending(self, expected_bytes: int, share: slice = slice(None)) -> list[int]:
+        """The shards still to write. Damaged ones are withdrawn, and so among them."""
+        numbers = range(self.manifest.shards)[share]
+        marked = set(self._numbers(DAMAGE_MARKS))
+        for number in marked.intersection(numbers):
+            warn(f"`verify` found shard {number} damaged. It will be rebuilt.")
+            self.withdraw(number)
+            self.store.delete(damage_mark(number))
+        committed = [number for number in self._numbers(SHARD_RECORDS) if number in numbers]
+        small = expected_bytes <= REREAD_LIMIT
+        with Progress("Checking", len(committed), "shards") as progress:
+            for _ in ordered_map(lambda number: self._adopt(number, small), committed):
+                progress.advance()
+        pending = [number for number in numbers if number not in self.shards]
+        if pending:
+            self.store.delete(INDEX_RECORD)
+        return pending
+
+    def write_shards(self, computed: Iterable[PendingShard], device: torch.device) -> None:
+        """They are written while the next is made, which waits if the writers fall behind."""
+        # A GPU makes a shard in less time than one thread takes to encode and store it.
+        at_once = 1 if device.type == "cpu" else 2
+        list(ordered_map(partial(self._write, device=device), computed, at_once))
+
+    def add(self, number: int, shard: Shard) -> None:
+        """Count a shard that this run has committed."""
+        self.shards[number] = shard
+        self.written.append(number)
+
+    def withdraw(self, number: int) -> None:
+        self.store.delete(INDEX_RECORD)
+        self.store.delete(shard_record(number))
+        self.shards.pop(number, None)
+
+    def withdraw_incomplete(self) -> None:
+        """Those of this run's shards that set a sample aside."""
+        for number in self.written:
+            if self.shards[number].set_aside:
+                self.withdraw(number)
+
+    def finish(self) -> IndexRecord | None:
+        """Write the index, if every shard is there. Whoever commits the last one does."""
+        if len(self._numbers(SHARD_RECORDS)) < self.manifest.shards:
+            return None
+        index_record = self._sound_index() or self._index_record()
+        listed = {shard.file.name for shard in index_record.shards}
+        # Other files were left by writers who were killed, or lost a race.
+        for name in self.store.glob(SHARD_FILES):
+            if name not in listed and self._record(shard_number(name)).shard.file.name != name:
+                self.store.delete(name)
+        return index_record
+
+    def _write(self, pending: PendingShard, device: torch.device) -> None:
+        self.add(pending.number, write_shard(self.store, self.manifest, pending, device))
+
+    def _adopt(self, number: int, every_byte: bool) -> None:
+        try:
+            shard = self._record(number).shard
+            (shard.file.check if every_byte else shard.file.check_size)(self.store)
+            self.shards[number] = shard
+        except DamageError as error:
+            warn(f"{error.cause} Its shard will be rebuilt.")
+            self.withdraw(number)
+
+    def _sound_index(self) -> IndexRecord | None:
+        with suppress(DamageError):
+            index_record = IndexRecord.read(self.store, INDEX_RECORD, self.manifest.origin)
+            index_record.index.check(self.store)
+            if all(index_record.shards[number] == shard for number, shard in self.shards.items()):
+                return index_record
+        return None
+
+    def _index_record(self) -> IndexRecord:
+        shards: list[Shard] = []
+
+        def rows(progress: Progress) -> Iterator[list[IndexRow]]:
+            for record in progress.track(ordered_map(self._record, range(self.manifest.shards))):
+                shards.append(record.shard)
+                yield record.rows
+
+        with Progress("Indexing", self.manifest.shards, "shards") as progress:
+            index = encode_index(rows(progress))
+        self._refuse_if_empty(shards)
+        index_record = IndexRecord(
+            origin=self.manifest.origin,
+            fingerprint=fingerprint([self.manifest.origin, [each.file.xxh3 for each in shards]]),
+            index=CheckedFile.write(self.store, INDEX, index),
+            shards=shards,
+        )
+        self.store.write(INDEX_RECORD, index_record.to_bytes())
+        return index_record
+
+    def _refuse_if_empty(self, shards: list[Shard]) -> None:
+        if any(shard.samples for shard in shards):
+            return
+        for number in range(len(shards)):
+            self.withdraw(number)
+        raise DraftcacheError(
+            f"Every sample failed: {shards[0].set_aside[0].reason}.",
+            "Check the engine and the device, then run the same command again.",
+        )
+
+    def _record(self, number: int) -> ShardRecord:
+        return ShardRecord.numbered(self.store, self.manifest, number)
+
+    def _numbers(self, pattern: str) -> list[int]:
+        numbers = map(shard_number, self.store.glob(pattern))
+        return [number for number in numbers if number < self.manifest.shards]

@@ -1,4 +1,4 @@
-"""Reads one message, in any of the spellings that data sets use."""
+"""Reads one message, its tool calls and tool schemas, in any of the usual spellings."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 from ...core.errors import UsageError
 from ..conversation import Message, Role
-from .tools import read_calls
 from .values import (
     Fields,
     Unusable,
     as_json,
     brief,
+    check_nesting,
     decode,
     fields_of,
     first,
@@ -38,6 +38,8 @@ _WEIGHTS = ("weight", "loss_weight", "loss")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA = ("image", "audio", "video")
 MEDIA_FIELDS = frozenset(kind + ending for kind in _MEDIA for ending in ("", "s", "_url"))
+
+TOOL_FIELDS = ("tools", "functions", "metadata")
 
 
 def role_table(extra: Mapping[str, str]) -> Roles:
@@ -176,3 +178,50 @@ def _media(kind: str) -> Unusable:
     return Unusable(
         "images, audio or video", f"The row holds {brief(kind)}, and only text can be used."
     )
+
+
+def read_tools(row: Fields) -> list[Fields] | None:
+    given = first(row, ("tools", "functions"))
+    if not given and isinstance(metadata := unwrapped(row.get("metadata")), dict):
+        given = metadata.get("tools")  # Where Nemotron v1 keeps them.
+    tools = [_tool(each) for each in _listed(given)]
+    if tools:
+        check_nesting({"tools": tools})
+    return tools or None
+
+
+def read_calls(calls: Any) -> list[Fields] | None:
+    return [_call(each) for each in _listed(calls)] or None
+
+
+def _listed(value: Any) -> list[Any]:
+    value = unwrapped(value)
+    if not value or (isinstance(value, str) and value.strip() in ("", "null")):
+        return []
+    return [unwrapped(each) for each in value] if isinstance(value, list) else [value]
+
+
+def _tool(tool: Any) -> Fields:
+    if isinstance(tool, dict):
+        function = unwrapped(tool.get("function"))
+        if isinstance(function, dict):
+            return {"type": "function", "function": function}
+        if "name" in tool:
+            function = {key: item for key, item in tool.items() if key != "type"}
+            return {"type": "function", "function": function}
+        if "type" in tool:
+            return tool  # One that a server has built in.
+    raise Unusable("bad tools", f"This is not a tool's schema: {brief(tool)}.")
+
+
+def _call(call: Any) -> Fields:
+    fields = fields_of(call) if isinstance(call, dict) else {}
+    inner = unwrapped(fields.get("function"))
+    function = fields_of(inner) if isinstance(inner, dict) else fields
+    name = function.get("name")
+    if not name or not isinstance(name, str):
+        raise Unusable("bad tool call", f"This call names no function: {brief(call)}.")
+    arguments = first(function, ("arguments", "parameters", "args")) or {}
+    text = arguments if isinstance(arguments, str) else as_json(arguments)
+    normal = {"type": "function", "function": {"name": name, "arguments": text}}
+    return {"id": call_id, **normal} if (call_id := label(fields.get("id"))) else normal

@@ -8,7 +8,7 @@ CONNECTION_FAILED = "connection failed"
 UNREADABLE_REPLY = "unreadable reply"
 OUT_OF_MEMORY = "out of memory"
 
-PASSING_REASONS = (SERVER_ERROR, TIMED_OUT, CONNECTION_FAILED, UNREADABLE_REPLY, OUT_OF_MEMORY)
+TRANSIENT_REASONS = (SERVER_ERROR, TIMED_OUT, CONNECTION_FAILED, UNREADABLE_REPLY, OUT_OF_MEMORY)
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -17,6 +17,6 @@ class Failure(msgspec.Struct, frozen=True):
     detail: str
 
     @property
-    def passing(self) -> bool:
+    def transient(self) -> bool:
         """Whether the same request may work another time."""
-        return self.reason in PASSING_REASONS
+        return self.reason in TRANSIENT_REASONS

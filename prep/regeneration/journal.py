@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 import xxhash
 
-from ...core.atomic import write_error
 from ...core.errors import DamageError, DraftcacheError
+from ...core.store import write_error
 from ..conversation import Message
 
 _SET_UP = (

@@ -1,23 +1,28 @@
 """One conversation, as its answers are replaced turn by turn."""
 
 import json
+import re
+import threading
 from collections import deque
 from collections.abc import Generator, Iterable
 from typing import Any, Protocol
 
 from msgspec.structs import replace
 
+from ...core.console import Progress
 from ..conversation import Conversation, Message, is_supervised
 from ..parsing import Parsed
-from .answers import is_still_reasoning
+from ..parsing.messages import read_message
+from ..templates.capabilities import END_THINK, THINK
 from .failures import Failure
 from .journal import Journal
-from .meter import Meter
 
 CUT = "an answer cut by the token limit"
 ENDED_AT_CALL = "ended at a new tool call"
 ENDED_IN_REASONING = "ended at an answer cut while reasoning"
 OLD_CALLS_DROPPED = "old tool calls and results dropped"
+
+_HERMES_CALL = re.compile(r"\s*<tool_call>(.*?)</tool_call>\s*", re.DOTALL)
 
 
 class Rewrite:
@@ -103,6 +108,20 @@ class Rewrite:
         self.repairs.add(why)
 
 
+class Meter:
+    def __init__(self, progress: Progress, resumed: int) -> None:
+        """The first `resumed` rows are replayed from the journal, and must not flatter the rate."""
+        self._progress, self._replaying = progress, resumed
+        self._lock = threading.Lock()
+
+    def count(self, rows: int = 0) -> None:
+        """With no rows, this only keeps the display alive."""
+        with self._lock:
+            replayed = min(rows, self._replaying)
+            self._replaying -= replayed
+            self._progress.advance(rows - replayed)
+
+
 class Backend(Protocol):
     def identity(self) -> dict[str, Any]:
         """What decides the answers, beyond the options."""
@@ -138,3 +157,48 @@ def _meaning(call: dict[str, Any]) -> tuple[str, str]:
         return name, json.dumps(json.loads(arguments), sort_keys=True)
     except (ValueError, RecursionError):
         return name, arguments
+
+
+def answer_from_fields(fields: dict[str, Any], *, cut: bool) -> Message:
+    """Read as a source's answer would be. Raises `Unusable` on a call that names no function."""
+    fields = fields | {"role": "assistant", "finish_reason": "length" if cut else None}
+    if cut:
+        fields |= {"tool_calls": None, "function_call": None}  # They may be half written.
+    answer = read_message(fields, {"assistant": "assistant"}) or Message("assistant", "")
+    # Where the prompt opens the think block, a server with no reasoning parser returns the rest.
+    before, closed, _ = answer.content.partition(f"\n{END_THINK}")
+    if closed and THINK not in before and not answer.reasoning_content:
+        return replace(answer, **_split_reasoning(answer.content))
+    return answer
+
+
+def fields_from_text(text: str, prompt: str, *, has_tools: bool) -> dict[str, Any]:
+    """For models that don't say how to parse them. Markup that is not known stays in the text."""
+    fields: dict[str, Any] = {"content": text}
+    if prompt.rstrip().endswith(THINK):
+        fields = _split_reasoning(text)
+    thoughts, closed, said = fields["content"].rpartition(END_THINK)
+    if has_tools and (calls := _hermes_calls(said)):
+        fields |= {"content": thoughts + closed + _HERMES_CALL.sub("", said), "tool_calls": calls}
+    return fields
+
+
+def is_still_reasoning(answer: Message) -> bool:
+    text = answer.content.strip()
+    return bool(answer.finish_reason) and (
+        not text or (text.startswith(THINK) and END_THINK not in text)
+    )
+
+
+def _split_reasoning(text: str) -> dict[str, Any]:
+    reasoning, _, content = text.partition(END_THINK)
+    reasoning = reasoning.strip("\n") if reasoning.strip() else ""
+    return {"reasoning_content": reasoning or None, "content": content.lstrip("\n")}
+
+
+def _hermes_calls(text: str) -> list[Any]:
+    try:
+        calls = [json.loads(call) for call in _HERMES_CALL.findall(text)]
+    except (ValueError, RecursionError):
+        return []
+    return calls if all(isinstance(call, dict) and "name" in call for call in calls) else []

@@ -1,1 +1,82 @@
-"""Where rows come from, and the order that they come in."""
+"""Where rows come from: what every source offers, and which kind a name means."""
+
+import re
+import tomllib
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any, Protocol
+
+import msgspec
+
+from ...core.errors import DraftcacheError
+from ...core.remote import without_secrets
+from .hub import open_hub
+from .local import LocalShard, LocalSource, open_local
+from .splits import has_data_suffix
+
+BUNDLED = Path(str(resources.files("draftcache.mappings")))
+SAMPLE = "draftcache:sample"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+class SourceFile(Protocol):
+    """One file of rows."""
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+
+    def path(self) -> Path:
+        """Where it is on disk, after a download if need be."""
+
+    def stated_rows(self) -> int | None:
+        """The count in its footer, if it has one. This never downloads the file."""
+
+
+class Source(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def split(self) -> str | None: ...
+
+    @property
+    def shards(self) -> Sequence[SourceFile]: ...
+
+    def identity(self) -> dict[str, Any]:
+        """Changes when the rows do, and not when the files move."""
+
+
+class KnownDataset(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    dataset: str
+    split: str
+    files: dict[str, str] | None = None
+
+
+SHORT_NAMES = msgspec.convert(
+    tomllib.loads(Path(__file__).with_name("short_names.toml").read_text(encoding="utf-8")),
+    dict[str, KnownDataset],
+)
+
+
+def open_source(name: str, split: str | None, revision: str | None) -> Source:
+    """What is on disk comes first."""
+    return open_local(name, split) or open_dataset(name, split, revision)
+
+
+def open_dataset(name: str, split: str | None, revision: str | None) -> Source:
+    """The bundled sample, a short name or a hub id. `NAME:SPLIT` overrides `split`."""
+    if name == SAMPLE:
+        return LocalSource(name, [LocalShard(name, BUNDLED / "sample.jsonl")])
+    dataset, _, own_split = name.partition(":")
+    if known := SHORT_NAMES.get(dataset.lower()):
+        return open_hub(known.dataset, own_split or split or known.split, revision, known.files)
+    if _HUB_ID.fullmatch(dataset) and not has_data_suffix(dataset):
+        files = next((each.files for each in SHORT_NAMES.values() if each.dataset == dataset), None)
+        return open_hub(dataset, own_split or split, revision, files)
+    raise DraftcacheError(
+        f"{without_secrets(name) or 'A source with no name'} does not exist.",
+        f"Give a file, a folder, a glob, a hub id such as OWNER/NAME, {SAMPLE}, "
+        f"or one of: {', '.join(SHORT_NAMES)}.",
+    )

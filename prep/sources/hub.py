@@ -9,7 +9,7 @@ from typing import Any
 from fsspec.utils import glob_translate
 
 from ...core.errors import DraftcacheError
-from ...core.manifest import fingerprint
+from ...core.records import fingerprint
 from . import hub_client
 from .hub_client import Listing
 from .splits import (

@@ -14,9 +14,9 @@ from fsspec.utils import glob_translate
 
 from ...core.console import Progress, note
 from ...core.errors import DraftcacheError
-from ...core.manifest import fingerprint
+from ...core.records import fingerprint
 from ...core.store import expanded
-from .files import is_parquet, looks_like_rows, row_count
+from .read_file import is_parquet, looks_like_rows, row_count
 from .splits import (
     default_split,
     has_data_suffix,

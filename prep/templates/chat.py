@@ -8,16 +8,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...core.errors import DraftcacheError
+from ...verifier.tokenizer import Tokenizer
 from ..conversation import Message, is_supervised
-from ..tokenizer import Tokenizer
 from . import probes
-from .dialect import END_THINK, THINK, Dialect, learn_dialect
-from .encoding import Encoder
-from .endings import learn_endings
-from .rendering import Refusal, Renderer, Tools
+from .answer_spans import Turns, learn_endings
+from .capabilities import END_THINK, THINK, TemplateCapabilities, probe_capabilities
+from .multi_turn import MultiTurnRenderer, Transcript
+from .render import Refusal, Renderer, Tools
 from .spec import TemplateSpec
-from .threads import Thread, Threader
-from .turns import Turns
+from .tokenize import Encoder
 
 SPLIT_BY_TEMPLATE = "split where the template rewrites history"
 SPLIT_BY_TOKENIZER = "split where an answer's edge merges with the prompt"
@@ -27,7 +26,7 @@ TOOLS_DROPPED = "tool definitions that the template can't show"
 
 
 @dataclass
-class Sample:
+class MaskedSample:
     input_ids: list[int] = field(default_factory=list)
     loss_mask: bytearray = field(default_factory=bytearray)
 
@@ -55,7 +54,7 @@ class ChatTemplate:
 
     def samples(
         self, messages: Sequence[Message], tools: Tools = None
-    ) -> tuple[list[Sample], set[str]]:
+    ) -> tuple[list[MaskedSample], set[str]]:
         """Samples that supervise each answer once, and the names of the repairs that it took."""
         return (self._with_tools if tools else self._plain).samples(messages, tools or None)
 
@@ -96,69 +95,74 @@ class _Masker:
     """All that is learnt from one Jinja source."""
 
     def __init__(self, render: Renderer, tokenizer: Tokenizer, spec: TemplateSpec) -> None:
-        self._render, self._dialect = render, learn_dialect(render)
+        self._render, self._capabilities = render, probe_capabilities(render)
         stops = [str(tokenizer.convert_ids_to_tokens(token)) for token in spec.stop_token_ids]
         tags = [token for token in tokenizer.get_added_vocab() if token.strip()]
-        endings = learn_endings(render, self._dialect, stops, [*tags, *stops])
+        endings = learn_endings(render, self._capabilities, stops, [*tags, *stops])
         self.terminator = endings.text.generated
         self.ends_on_a_stop_token = self.terminator.endswith(tuple(stops))
-        self._threader = Threader(Turns(render, self._dialect, endings))
-        (probe,) = self._threader.threads([probes.ASKS, probes.ANSWERS], None)
+        self._multi_turn = MultiTurnRenderer(Turns(render, self._capabilities, endings))
+        (probe,) = self._multi_turn.transcripts([probes.ASKS, probes.ANSWERS], None)
         self._encoder = Encoder(tokenizer, probe.text)
         start, ordinary = probe.answers[0][0], probe.text.replace(probes.ANSWER, "the")
         self._always_merges = self._encoder.continuations(ordinary)(start, len(ordinary)) is None
 
     def prompt_ids(self, messages: Sequence[Message], tools: Tools) -> list[int]:
-        written = [self._dialect.write(message) for message in self._admit(messages)]
+        written = [self._capabilities.write(message) for message in self._admit(messages)]
         return self._encoder.encode(self._render.prompt(written, tools))
 
-    def samples(self, messages: Sequence[Message], tools: Tools) -> tuple[list[Sample], set[str]]:
+    def samples(
+        self, messages: Sequence[Message], tools: Tools
+    ) -> tuple[list[MaskedSample], set[str]]:
         messages = _through_last_answer(messages)
-        threads = self._threader.threads(self._admit(messages), tools)
-        samples = [sample for thread in threads for sample in self._tokenize(thread)]
-        repairs = {repair for thread in threads for repair in thread.repairs}
-        if len(threads) > 1:
+        transcripts = self._multi_turn.transcripts(self._admit(messages), tools)
+        samples = [sample for transcript in transcripts for sample in self._tokenize(transcript)]
+        repairs = {repair for transcript in transcripts for repair in transcript.repairs}
+        if len(transcripts) > 1:
             repairs.add(SPLIT_BY_TEMPLATE)
-        if tools and not self._dialect.shows_tools:
+        if tools and not self._capabilities.shows_tools:
             repairs.add(TOOLS_DROPPED)
-        if self._drops_a_system_message(messages, threads):
+        if self._drops_a_system_message(messages, transcripts):
             repairs.add(SYSTEM_DROPPED)
         return samples, repairs
 
-    def _drops_a_system_message(self, messages: Sequence[Message], threads: list[Thread]) -> bool:
-        if messages and messages[0].role == "system" and not self._dialect.shows_system:
+    def _drops_a_system_message(
+        self, messages: Sequence[Message], transcripts: list[Transcript]
+    ) -> bool:
+        if messages and messages[0].role == "system" and not self._capabilities.shows_system:
             return True
         later = (each.content.strip() for each in messages[1:] if each.role == "system")
-        return any(all(text not in thread.text for thread in threads) for text in later)
+        return any(all(text not in transcript.text for transcript in transcripts) for text in later)
 
     def _admit(self, messages: Sequence[Message]) -> list[Message]:
         for message in messages:
-            self._dialect.check(message)
+            self._capabilities.check(message)
         return [
-            _with_reasoning_apart(each, self._dialect) for each in _with_results_linked(messages)
+            _with_reasoning_apart(each, self._capabilities)
+            for each in _with_results_linked(messages)
         ]
 
-    def _tokenize(self, thread: Thread) -> Iterator[Sample]:
+    def _tokenize(self, transcript: Transcript) -> Iterator[MaskedSample]:
         """An answer follows the very ids of its prompt, even if the two would merge as one text.
 
         A server tokenizes the next prompt afresh, merge and all, so a new sample starts there.
         Where every answer merges, that would split every conversation, so the ids run on instead.
         """
-        continuation = self._encoder.continuations(thread.text)
-        sample, done, merged = Sample(), 0, False
-        for start, stop in thread.answers:
+        continuation = self._encoder.continuations(transcript.text)
+        sample, done, merged = MaskedSample(), 0, False
+        for start, stop in transcript.answers:
             gap = continuation(done, start)
             if merged or gap is None:
-                thread.repairs.add(EDGES_KEPT if self._always_merges else SPLIT_BY_TOKENIZER)
+                transcript.repairs.add(EDGES_KEPT if self._always_merges else SPLIT_BY_TOKENIZER)
             if (merged or gap is None) and not self._always_merges:
                 yield sample
-                sample, gap = Sample(), self._encoder.encode(thread.text[:start])
+                sample, gap = MaskedSample(), self._encoder.encode(transcript.text[:start])
             elif gap is None:
-                gap = self._encoder.fragment(thread.text[done:start])
+                gap = self._encoder.fragment(transcript.text[done:start])
             answer = continuation(start, stop)
             merged = answer is None
             if answer is None:
-                answer = self._encoder.fragment(thread.text[start:stop])
+                answer = self._encoder.fragment(transcript.text[start:stop])
             sample.extend(gap, supervised=False)
             sample.extend(answer, supervised=True)
             done = stop
@@ -194,16 +198,16 @@ def _may_answer(message: Message, call: dict[str, Any]) -> bool:
     )
 
 
-def _with_reasoning_apart(message: Message, dialect: Dialect) -> Message:
+def _with_reasoning_apart(message: Message, capabilities: TemplateCapabilities) -> Message:
     """Move an inline think block to `reasoning_content`, unless to the template it is mere text."""
     if message.role != "assistant" or message.reasoning_content:
         return message
-    if dialect.reasoning in ("inline", "unknown"):
+    if capabilities.reasoning in ("inline", "unknown"):
         return message
     reasoning, closed, text = message.content.partition(END_THINK)
     # Where the prompt opens the block, a model's own output has only the closing tag.
     opened = reasoning.lstrip().startswith(THINK) or (
-        closed and dialect.reasoning == "after prompt"
+        closed and capabilities.reasoning == "after prompt"
     )
     if not (opened and (closed or message.finish_reason)):
         return message

@@ -10,8 +10,8 @@ import msgspec
 
 from ...core.errors import DraftcacheError
 from ...core.store import expanded
-from ..hub_models import model_json
-from ..tokenizer import Tokenizer
+from ...verifier.files import ModelFiles
+from ...verifier.tokenizer import Tokenizer
 
 
 class TemplateSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -28,8 +28,7 @@ class TemplateSpec(msgspec.Struct, frozen=True, kw_only=True):
 
 def template_spec(
     tokenizer: Tokenizer,
-    model: str,
-    revision: str | None = None,
+    model: ModelFiles,
     *,
     chat_template: Path | None = None,
     arguments: Mapping[str, Any] | None = None,
@@ -37,8 +36,8 @@ def template_spec(
     """The model's own template, unless `chat_template` names a file to use instead."""
     found = _read(chat_template) if chat_template else tokenizer.chat_template
     # Models that also take images may keep the template with their processor.
-    found = found or model_json(model, revision, "chat_template.json").get("chat_template")
-    stops = _stop_token_ids(tokenizer, model, revision)
+    found = found or model.json("chat_template.json").get("chat_template")
+    stops = _stop_token_ids(tokenizer, model)
     return TemplateSpec(**_texts(found), arguments=dict(arguments or {}), stop_token_ids=stops)
 
 
@@ -77,12 +76,11 @@ def _read(path: Path) -> str | dict[str, str]:
     raise DraftcacheError(f"{path} is JSON, and holds no chat_template.", remedy)
 
 
-def _stop_token_ids(tokenizer: Tokenizer, model: str, revision: str | None) -> tuple[int, ...]:
-    listed = model_json(model, revision, "generation_config.json").get("eos_token_id")
+def _stop_token_ids(tokenizer: Tokenizer, model: ModelFiles) -> tuple[int, ...]:
+    listed = model.json("generation_config.json").get("eos_token_id")
     if listed is None:
-        config = model_json(model, revision, "config.json")
-        places = (config, config.get("text_config") or {})
-        given = (place.get("eos_token_id") for place in places)
-        listed = next((each for each in given if each is not None), None)
+        listed = model.json("config.json").get("eos_token_id")
+    if listed is None:
+        listed = model.config().get("eos_token_id")
     ids = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
     return tuple(dict.fromkeys(i for i in ids if isinstance(i, int) and 0 <= i < len(tokenizer)))

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from draftcache.cli.app import COMMANDS
+from draftcache.cli import COMMANDS
 from support.commands import run
 
 SCRIPT = """
@@ -26,7 +26,7 @@ def imported_by(*commands):
 def test_help_and_select_import_neither_torch_nor_transformers(tmp_path):
     select = ["select", "draftcache:sample", "--out", tmp_path / "rows.parquet"]
     modules = imported_by(["--help"], *([name, "--help"] for name in COMMANDS), select)
-    assert "draftcache.prep.selection" in modules
+    assert "draftcache.prep.selection.select" in modules
     assert not modules & {"torch", "transformers"}
 
 

@@ -7,8 +7,7 @@ import shlex
 import click
 import pytest
 
-from draftcache.cli import main
-from draftcache.cli.app import COMMANDS
+from draftcache.cli import COMMANDS, main
 from support.corpora import CHECKOUT
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from draftcache.core import DraftcacheError
-from draftcache.core.atomic import atomic_file, remove_abandoned
+from draftcache.core.store import atomic_file, remove_abandoned
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):

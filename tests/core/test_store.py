@@ -2,7 +2,8 @@ import pytest
 from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
 
 from draftcache.core.errors import DraftcacheError
-from draftcache.core.store import Store, without_secrets
+from draftcache.core.remote import without_secrets
+from draftcache.core.store import Store
 from support.stores import StoreContract
 
 

@@ -11,9 +11,8 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from draftcache.train import EvalOptions, TrainOptions, evaluate, export_run, train
-from draftcache.train.decoding.acceptance import Greedy
-from draftcache.train.decoding.speculation import Speculator
-from draftcache.train.pairing import Pairing
+from draftcache.train.eval.decode import Greedy, Speculator
+from draftcache.train.eval.evaluate import Pairing
 from support import tiny
 from support.commands import run
 from support.corpora import CHECKOUT

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from draftcache.prep.conversation import Message
-from draftcache.prep.prepared import open_prepared, verify_prepared
+from draftcache.prep.prepared.format import open_prepared, verify_prepared
 from draftcache.prep.templates.chat import ChatTemplate
-from draftcache.prep.tokenizer import tokenizer_from_files
+from draftcache.verifier.tokenizer import tokenizer_from_files
 from support.commands import run, summary
 
 V1 = Path(__file__).with_name("version1")

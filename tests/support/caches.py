@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from draftcache.cache import extraction
-from draftcache.cache.verifier import VerifierWeights
-from draftcache.prep.prepared import open_prepared
+from draftcache.cache import codecs, extraction
+from draftcache.prep.prepared.format import open_prepared
+from draftcache.verifier.weights import VerifierWeights
 
 from . import tiny
 from .commands import run
 
-CODECS = ("raw", "lossless", "q8", "q4")
+CODECS = tuple(codecs.CODECS)
 _VECTORS = torch.randn(1021, 9, 64, generator=torch.Generator().manual_seed(0))
 
 

@@ -5,11 +5,11 @@ import json
 import safetensors.torch
 import torch
 
-from draftcache.cache.verifier import VerifierInfo
 from draftcache.train.drafters import drafter_class
+from draftcache.train.formats import FORMATS
 from draftcache.train.formats.base import Trained
-from draftcache.train.formats.table import FORMATS
-from draftcache.train.opening import open_drafter
+from draftcache.train.formats.load import open_drafter
+from draftcache.verifier.info import VerifierInfo
 
 from .drafters import SHAPE, verifier_weights
 
@@ -63,7 +63,7 @@ def decoded_logits(drafter, input_ids, taps, anchor):
         seen.append(logits)
         return input_ids[anchor + len(seen)][None]
 
-    context = drafter.remember(taps[:anchor], input_ids[1 : anchor + 1], torch.arange(anchor))
+    context = drafter.context_kv(taps[:anchor], input_ids[1 : anchor + 1], torch.arange(anchor))
     last = taps[anchor - 1 : anchor]
     drafter.propose(context, last, input_ids[anchor][None], drafter.depth, follow_the_data)
     return torch.cat(seen)

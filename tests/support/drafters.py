@@ -3,10 +3,10 @@
 import torch
 
 from draftcache.cache import Packed, Sample
-from draftcache.cache.verifier import VerifierWeights
-from draftcache.train.batches import Batch
+from draftcache.train.batch import Batch
 from draftcache.train.drafters import drafter_class
 from draftcache.train.losses import Teacher
+from draftcache.verifier.weights import VerifierWeights
 
 WIDTH, VOCABULARY, TAPS = 32, 96, (1, 2, 3)
 SHAPE = {

@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 
 from draftcache.prep.options import SelectOptions
 from draftcache.prep.parsing import Parser
+from draftcache.prep.row_stream import open_rows
 from draftcache.prep.rows import Place, RawRow
-from draftcache.prep.stream import open_selection
 
 
 def user(content, **fields):
@@ -55,7 +55,7 @@ def parse(row, **settings):
 
 def screened(sources, **options):
     """Conversations as plain values, with a rejection standing for each other row."""
-    rows = open_selection(sources, SelectOptions(**options)).screened()
+    rows = open_rows(sources, SelectOptions(**options)).screened()
     return [
         msgspec.to_builtins(row.conversation) if hasattr(row, "conversation") else row
         for row in rows

@@ -4,8 +4,11 @@ import numpy as np
 import torch
 import transformers
 
-from draftcache.cache.engines import EngineSettings, Segment, open_engine
-from draftcache.cache.verifier import describe_verifier
+from draftcache.cache.engines import open_engine
+from draftcache.cache.engines.base import EngineSettings
+from draftcache.cache.prefix_tree import Segment
+from draftcache.verifier.describe import describe_verifier
+from draftcache.verifier.files import resolve_model
 
 from . import tiny
 
@@ -107,7 +110,7 @@ def _save_qwen3_vl(folder):
 
 
 def engine_for(folder, layers=LAYERS, name="torch", **settings):
-    info, _ = describe_verifier(str(folder))
+    info, _ = describe_verifier(resolve_model(folder))
     return open_engine(name, info, layers, EngineSettings(**{"device": "cpu"} | settings))
 
 

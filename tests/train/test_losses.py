@@ -68,7 +68,7 @@ def test_accuracy_counts_a_position_only_after_those_before_it_were_right():
     score = teacher_for(drafter).score(
         drafted, drafter.lm_head.weight, batch, batch.anchors, torch.ones(3)
     )
-    assert (score.tried.tolist(), score.right.tolist()) == ([5, 3, 1], [4, 2, 1])
+    assert (score.total.tolist(), score.correct.tolist()) == ([5, 3, 1], [4, 2, 1])
     implied = Metrics.of(score, 1, "train").acceptance_length
     assert implied == pytest.approx(1 + 4 / 5 + 2 * (4 / 5 * 2 / 3))
 
@@ -81,7 +81,7 @@ def test_held_out_accuracy_misses_where_the_top_token_is_outside_the_draft_vocab
         drafted, drafter.lm_head.weight, batch, batch.anchors, torch.ones(1)
     )
     best = verifier_weights().logits(batch.final[batch.anchors]).argmax(-1)
-    assert 0 < score.right == torch.isin(best, drafter.vocabulary).sum() < score.tried
+    assert 0 < score.correct == torch.isin(best, drafter.vocabulary).sum() < score.total
 
 
 class LargestTensor(TorchDispatchMode):

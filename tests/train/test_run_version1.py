@@ -8,10 +8,10 @@ import torch
 
 from draftcache.cache import open_cache
 from draftcache.train import TrainOptions, export_run, inspect_run, train, verify_run
-from draftcache.train.batches import Batch
+from draftcache.train.batch import Batch
 from draftcache.train.drafters import drafter_class
+from draftcache.train.formats.load import open_drafter, open_run
 from draftcache.train.losses import Teacher
-from draftcache.train.opening import open_drafter, open_run
 
 RUNS = Path(__file__).with_name("version1")
 CACHE = RUNS.parents[1] / "cache" / "version1" / "raw"

@@ -16,13 +16,13 @@ from torch.testing import assert_close
 from draftcache.cache import open_cache
 from draftcache.core import DraftcacheError
 from draftcache.core.store import Store
-from draftcache.train import TrainOptions, checkpoints, train, verify_run
-from draftcache.train.batches import Batch
-from draftcache.train.corpus import Corpus
-from draftcache.train.learner import Learner
+from draftcache.train import TrainOptions, train, verify_run
+from draftcache.train.batch import Batch
+from draftcache.train.data import Corpus, Planned
 from draftcache.train.metrics import read_metrics
-from draftcache.train.saved import Run
-from draftcache.train.schedule import Planned
+from draftcache.train.run import checkpoints
+from draftcache.train.run.folder import Run
+from draftcache.train.trainer import Learner
 from support import tiny
 from support.commands import run, summary
 
@@ -80,9 +80,11 @@ def test_six_steps_a_kill_and_four_more_equal_ten(tiny_cache, tmp_path, drafter)
     train(tiny_cache, tmp_path / "whole", ten)
 
     def die_in_step_eight():
-        learn, steps = Learner.learn, iter(range(7))
-        Learner.learn = lambda *given: (
-            learn(*given) if next(steps, None) is not None else os.kill(os.getpid(), signal.SIGKILL)
+        train_step, steps = Learner.train_step, iter(range(7))
+        Learner.train_step = lambda *given: (
+            train_step(*given)
+            if next(steps, None) is not None
+            else os.kill(os.getpid(), signal.SIGKILL)
         )
         train(tiny_cache, tmp_path / "killed", ten)
 
@@ -333,7 +335,7 @@ def test_running_out_of_memory_names_the_remedy(tiny_cache, tmp_path, monkeypatc
     def exhausted(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(Learner, "learn", exhausted)
+    monkeypatch.setattr(Learner, "train_step", exhausted)
     assert "--batch-tokens" in run("train", tiny_cache, "--out", tmp_path, status=1).stderr
 
 
@@ -345,7 +347,7 @@ def test_a_second_run_in_one_folder_is_refused(tiny_cache, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--drafter", "medusa"], "eagle3, dflash"),
+        (["--drafter", "medusa"], "'eagle3', 'dflash'"),
         (["--epochs", "0"], "at least 1"),
         (["--learning-rate", "nan"], "above 0"),
         (["--set", "hidden_size=8"], "the cache decides"),

@@ -20,7 +20,7 @@ from .layers import RMSNorm, Rotary, linear
 
 # Drafts attend in groups, so that the mask is never the whole sequence by the whole sequence.
 # Small groups waste little on masked keys; large ones keep a GPU busy.
-_QUERIES_A_GROUP = {"cpu": 96, "accelerator": 1024}
+_QUERIES_PER_GROUP = {"cpu": 96, "accelerator": 1024}
 _MOST_KEYS_KEPT_FOR_BACKWARD = 4096
 # Not cuDNN's, which plans afresh for each shape, and nearly every group has a new one.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -87,7 +87,7 @@ class Attention(nn.Module):
         """x: [A, S, inputs], each draft's newest S rows. own: [A, M, ...], from its anchor on."""
         queries = self.rotate(self.q_norm(self._heads(self.q_proj(x))), positions)
         queries = queries.to(context.keys.dtype)
-        size = max(_QUERIES_A_GROUP["cpu" if x.is_cpu else "accelerator"] // x.shape[1], 1)
+        size = max(_QUERIES_PER_GROUP["cpu" if x.is_cpu else "accelerator"] // x.shape[1], 1)
         groups = zip(queries.split(size), *(part.split(size) for part in own), strict=True)
         mixed = [
             self._attend_group(group, KeysValues(*group_own), anchors, number * size, context)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...cache.verifier import VerifierWeights
 from ...core.errors import DraftcacheError
-from ..batches import Batch
+from ...verifier.weights import VerifierWeights
+from ..batch import Batch
 from ..losses import Score, Teacher
 from .attention import KeysValues
 from .config import DrafterConfig
@@ -18,6 +18,7 @@ from .layers import RMSNorm, linear
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
@@ -55,7 +56,7 @@ class Drafter(nn.Module, ABC, Generic[Config]):
         """How many tokens it is trained to draft from one anchor."""
 
     @abstractmethod
-    def remember(self, taps: Tensor, following: Tensor, positions: Tensor) -> Context:
+    def context_kv(self, taps: Tensor, following: Tensor, positions: Tensor) -> Context:
         """The context for rows with these taps [T, K, H], and the tokens that follow them."""
 
     @abstractmethod

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...core.errors import UsageError
-from ..batches import Batch
+from ..batch import Batch
 from ..losses import Score, Teacher
 from .attention import Anchors, Attention, KeysValues
 from .base import Choose, Context, Drafter
@@ -39,7 +39,7 @@ class DFlashConfig(DrafterConfig, frozen=True, kw_only=True):
         return self.window(layer) is not None if self.is_causal is None else self.is_causal
 
 
-class Block(nn.Module):
+class DFlashBlock(nn.Module):
     def __init__(self, config: DFlashConfig, layer: int) -> None:
         super().__init__()
         width, window, causal = config.hidden_size, config.window(layer), config.causal(layer)
@@ -66,7 +66,7 @@ class DFlash(Drafter[DFlashConfig]):
         super().__init__(config)
         self.fc = linear(len(config.taps) * config.hidden_size, config.hidden_size)
         self.hidden_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.blocks = [Block(config, layer) for layer in range(config.num_hidden_layers)]
+        self.blocks = [DFlashBlock(config, layer) for layer in range(config.num_hidden_layers)]
         self.layers = nn.ModuleList(self.blocks)
 
     @classmethod
@@ -82,14 +82,14 @@ class DFlash(Drafter[DFlashConfig]):
     def depth(self) -> int:
         return self.config.block_size - 1
 
-    def remember(self, taps: Tensor, following: Tensor, positions: Tensor) -> Context:
+    def context_kv(self, taps: Tensor, following: Tensor, positions: Tensor) -> Context:
         self.check_taps(taps)
         fused = self.hidden_norm(self.fc(taps.flatten(-2).to(self.fc.weight.dtype)))
         return [block.self_attn.keys_values(fused, positions) for block in self.blocks]
 
     def unroll(self, batch: Batch, rows: Tensor) -> Tensor:
         """[A, depth, H]. Entry j predicts the token at anchor + j + 1."""
-        context = self.remember(batch.taps, batch.input_ids.roll(-1), batch.positions)
+        context = self.context_kv(batch.taps, batch.input_ids.roll(-1), batch.positions)
         anchors = Anchors(rows, batch.positions[rows])
         return self._fill(batch.input_ids[rows], anchors, context, self.config.block_size)
 

@@ -6,7 +6,7 @@ import msgspec
 import torch
 from torch import Tensor, nn
 
-from ..batches import Batch
+from ..batch import Batch
 from ..losses import Score, Teacher
 from .attention import Anchors, Attention, KeysValues
 from .base import Choose, Context, Drafter
@@ -34,7 +34,7 @@ class Eagle3Config(DrafterConfig, frozen=True, kw_only=True):
             raise ValueError("norm_before_fc needs fc_norm to be false")
 
 
-class Block(nn.Module):
+class Eagle3Block(nn.Module):
     def __init__(self, config: Eagle3Config) -> None:
         super().__init__()
         width, eps = config.hidden_size, config.rms_norm_eps
@@ -64,7 +64,7 @@ class Eagle3(Drafter[Eagle3Config]):
         self.input_norm = RMSNorm(taps * width, eps) if config.norm_before_fc else nn.Identity()
         self.fc_norm = nn.ModuleList(RMSNorm(width, eps) for _ in range(taps * config.fc_norm))
         self.fc = linear(taps * width, width)
-        self.midlayer = Block(config)
+        self.midlayer = Eagle3Block(config)
 
     @property
     def depth(self) -> int:
@@ -80,7 +80,7 @@ class Eagle3(Drafter[Eagle3Config]):
         share = self.config.num_attention_heads // len(keys)
         attention.q_proj.weight.copy_(keys.repeat_interleave(share, dim=0).flatten(0, 1))
 
-    def remember(self, taps: Tensor, following: Tensor, positions: Tensor) -> Context:
+    def context_kv(self, taps: Tensor, following: Tensor, positions: Tensor) -> Context:
         return [self._context(self._fuse(taps), following, positions)]
 
     def unroll(self, batch: Batch, rows: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """The checkpoint formats that servers read. Each one's tables drive import and export alike."""
 
-from .reading import named_verifier, read_checkpoint
+from .base import Format
+from .dflash import DFlashHf, DFlashSpeculators
+from .eagle3 import Eagle3Hf, Eagle3Speculators
 
-__all__ = ["named_verifier", "read_checkpoint"]
+FORMATS: tuple[Format, ...] = (Eagle3Speculators(), DFlashSpeculators(), Eagle3Hf(), DFlashHf())

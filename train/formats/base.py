@@ -4,17 +4,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
-from ...cache.taps import default_taps
-from ...cache.verifier import VerifierInfo
 from ...core.console import warn
+from ...verifier.info import VerifierInfo
+from ...verifier.taps import default_taps
 from ..drafters.base import EMBEDDING, HEAD, Drafter
-from .block import read_block, write_block
-from .keys import Json, Key, Unreadable, check_neutral, lookup, nested
-from .vocabulary import write_vocabulary
+from .hf_config import Json, Key, Unreadable, check_neutral, lookup, nested, read_block, write_block
 
 Settings = Iterator[tuple[str, Any]]
+
+VERIFIER = "speculators_config.verifier.name_or_path"
+_PROPOSALS = "speculators_config.proposal_methods"
+_VERSION = "0.9.0"
 
 
 @dataclass(frozen=True)
@@ -135,3 +138,54 @@ def renamed(tensors: Mapping[str, Tensor], prefixes: Mapping[str, str]) -> dict[
         return name if old is None else prefixes[old] + name.removeprefix(old)
 
     return {rename(name): tensor for name, tensor in tensors.items()}
+
+
+def write_vocabulary(ids: Tensor, head: Tensor, vocab_size: int) -> dict[str, Tensor]:
+    """The head and its map, in order of id: speculators picks the verifier's rows by `t2d`."""
+    ids, order = ids.sort()
+    tensors = {HEAD: head[order]}
+    if len(ids) < vocab_size:  # Otherwise vLLM has no parameter for d2t, and fails on it.
+        tensors["d2t"] = ids - torch.arange(len(ids))
+        tensors["t2d"] = torch.zeros(vocab_size, dtype=torch.bool).index_fill(0, ids, True)
+    return tensors
+
+
+def read_vocabulary(
+    d2t: Tensor | None, t2d: Tensor | None, draft_vocab_size: int, vocab_size: int
+) -> dict[str, Tensor]:
+    """The map in the order given, which in ModelOpt's checkpoints is that of frequency."""
+    if d2t is None and draft_vocab_size == vocab_size:
+        return {}
+    if d2t is None or d2t.shape != (draft_vocab_size,) or d2t.is_floating_point():
+        raise Unreadable(f"it drafts from {draft_vocab_size:,} tokens, but has no d2t to list them")
+    ids = (d2t + torch.arange(len(d2t))).unique()
+    if len(ids) < len(d2t) or ids[0] < 0 or ids[-1] >= vocab_size:
+        raise Unreadable("its d2t does not hold offsets to distinct tokens of the verifier")
+    if t2d is not None and len(ids) < vocab_size and not torch.equal(t2d.nonzero()[:, 0], ids):
+        raise Unreadable("its d2t and t2d name different tokens")
+    return {"d2t": d2t.long()}
+
+
+class SpeculatorsFormat(Format):
+    NAME = "speculators"
+    BLOCK = "transformer_layer_config"
+
+    def recognises(self, config: Json) -> bool:
+        return config.get("speculators_model_type") == self.DRAFTER
+
+    def settings(self, trained: Trained) -> Settings:
+        yield from super().settings(trained)
+        proposal = {"proposal_type": "greedy", "speculative_tokens": trained.drafter.depth}
+        yield "speculators_model_type", self.DRAFTER
+        yield "speculators_version", _VERSION
+        yield "speculators_config.algorithm", self.DRAFTER
+        yield "speculators_config.default_proposal_method", "greedy"
+        yield _PROPOSALS, [proposal]
+        yield VERIFIER, trained.verifier.model
+        yield "speculators_config.verifier.architectures", trained.verifier_architectures
+
+
+def speculative_tokens(config: Json) -> object:
+    proposals = lookup(config, _PROPOSALS)
+    first = proposals[0] if isinstance(proposals, list) and proposals else None
+    return lookup(first, "speculative_tokens")

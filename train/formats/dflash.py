@@ -3,14 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from ...cache.verifier import VerifierInfo
 from ...core.console import warn
+from ...verifier.info import VerifierInfo
 from ..drafters.base import EMBEDDING, HEAD
 from ..drafters.dflash import DFlashConfig
-from .base import Format, Settings, Trained
-from .block import layer_types
-from .keys import Json, Key, Unreadable, lookup
-from .speculators import Speculators
+from .base import Format, Settings, SpeculatorsFormat, Trained
+from .hf_config import Json, Key, Unreadable, layer_types, lookup
 
 _NON_CAUSAL = "sliding_window_non_causal"
 
@@ -95,7 +93,7 @@ class DFlashHf(DFlashFormat):
         return ["--speculative-algorithm=DFLASH", f"--speculative-num-draft-tokens={size}"]
 
 
-class DFlashSpeculators(DFlashFormat, Speculators):
+class DFlashSpeculators(DFlashFormat, SpeculatorsFormat):
     """vLLM applies `sliding_window_non_causal` to every layer; speculators, to sliding ones."""
 
     ARCHITECTURE = "DFlashDraftModel"

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from ...cache.verifier import VerifierInfo
+from ...verifier.info import VerifierInfo
 from ..drafters.base import EMBEDDING
-from .base import Format, Settings, Trained
-from .keys import Json, Key
-from .speculators import Speculators, speculative_tokens
+from .base import Format, Settings, SpeculatorsFormat, Trained, speculative_tokens
+from .hf_config import Json, Key
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
@@ -87,7 +86,7 @@ class Eagle3Hf(Eagle3Format):
         ]
 
 
-class Eagle3Speculators(Eagle3Format, Speculators):
+class Eagle3Speculators(Eagle3Format, SpeculatorsFormat):
     ARCHITECTURE = "Eagle3DraftModel"
     TAPS: ClassVar[Mapping[str, int]] = {_LAYER_IDS: 0}
     KEYS = (

@@ -9,15 +9,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ...cache.engines.checkpoint import find_file
 from ...core.errors import DamageError, DraftcacheError
+from ...core.records import damage_in
 from ...core.store import Location, Store
-from ...prep.hub_models import resolve_model
-from ...prep.model_loading import explained
-from ..run import damage_in
-from .keys import Json
-
-CONFIG, WEIGHTS, CHECKSUMS = "config.json", "model.safetensors", "checksums.json"
+from ...verifier.files import ModelFiles, ModelNotFound, resolve_model
+from ...verifier.loading import explained
+from ..run.manifest import CHECKSUMS, CONFIG, WEIGHTS
+from .hf_config import Json
 
 _PICKLED_WEIGHTS = "pytorch_model.bin"
 _WHAT_TO_GIVE = "Give a training run, or the folder or hub id of an EAGLE-3 or DFlash checkpoint."
@@ -27,13 +25,12 @@ _FETCH_AGAIN = "Fetch or export the checkpoint again."
 class CheckpointFiles:
     def __init__(self, location: Location) -> None:
         self._store = store = Store(location)
-        self._on_hub: tuple[str, str | None] | None = None
+        self._on_hub: ModelFiles | None = None
         if store.folder and not store.folder.exists():
             try:
                 self._on_hub = resolve_model(location)
-            except DraftcacheError as error:
-                remedy = _WHAT_TO_GIVE if "--model" in error.remedy else error.remedy
-                raise DraftcacheError(error.cause, remedy) from error
+            except ModelNotFound as error:
+                raise DraftcacheError(error.cause, _WHAT_TO_GIVE) from error
 
     def __str__(self) -> str:
         return str(self._store)
@@ -62,7 +59,7 @@ class CheckpointFiles:
 
     def _fetch(self, name: str) -> Path | None:
         with explained(str(self)):
-            return find_file(*self._on_hub, name) if self._on_hub else None
+            return self._on_hub.find(name) if self._on_hub else None
 
     def _check_export(self) -> None:
         """Our own exports carry checksums."""

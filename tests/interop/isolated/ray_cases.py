@@ -17,12 +17,12 @@ from safetensors.torch import load_file, save_file
 
 from draftcache.cache import extraction
 from draftcache.cache.cluster import driver
-from draftcache.cache.cluster.layout import Layout
 from draftcache.cache.cluster.pool import Pool, Task
+from draftcache.cache.cluster.resources import Resources
 from draftcache.cache.cluster.session import on_loopback, session
-from draftcache.cache.writing.output import Output
+from draftcache.cache.writing.writer import CacheWriter
 from draftcache.core.errors import DraftcacheError
-from draftcache.prep.prepared import open_prepared
+from draftcache.prep.prepared.format import open_prepared
 from support.caches import files_of
 from support.commands import run
 from support.seaweedfs import free_ports
@@ -50,13 +50,13 @@ def no_model_on_the_driver(expected, monkeypatch):
 
 
 def after_each_shard(monkeypatch, action):
-    add = Output.add
+    add = CacheWriter.add
 
     def add_then_act(output, number, shard):
         add(output, number, shard)
         action(len(output.written))
 
-    monkeypatch.setattr(Output, "add", add_then_act)
+    monkeypatch.setattr(CacheWriter, "add", add_then_act)
 
 
 class TestWithNoCluster:
@@ -101,7 +101,7 @@ def pool_without_a_verifier(address, start_up=INTRODUCE, workers=1):
     def one_step():
         yield start_up
 
-    layout = Layout(workers, gpus=0, cpus=1, room=3)
+    layout = Resources(workers, gpus=0, cpus=1, room=3)
     with session(ray, address), closing(Pool(ray, layout, one_step)) as pool:
         yield pool
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from draftcache.prep.conversation import Message
 from draftcache.prep.templates import probes
-from draftcache.prep.templates.encoding import Encoder
+from draftcache.prep.templates.tokenize import Encoder
 from support import small_tokenizers
 from support.masks import chat_template, runs, trl_template
 

@@ -8,8 +8,8 @@ from tokenizers import AddedToken
 
 from draftcache.core import DraftcacheError, UsageError
 from draftcache.prep.conversation import Message
-from draftcache.prep.templates import chat, probes, turns
-from draftcache.prep.templates.rendering import Refusal, Renderer
+from draftcache.prep.templates import answer_spans, chat, probes
+from draftcache.prep.templates.render import Refusal, Renderer
 from draftcache.prep.templates.spec import TemplateSpec
 from support import small_tokenizers
 from support.masks import assistant, chat_template, runs, trl_template, turns_of, user
@@ -102,7 +102,7 @@ def test_an_answer_of_weight_zero_is_context(mask):
 def test_a_cut_answer_gets_no_stop_token(mask, name, fields, expected):
     result = mask(name, [user("why"), Message("assistant", finish_reason="length", **fields)])
     assert answers(result) == [expected]
-    assert turns.TEXT_CHANGED not in result[2]
+    assert answer_spans.TEXT_CHANGED not in result[2]
 
 
 def test_a_cut_answer_is_closed_in_the_next_prompt(mask):
@@ -139,14 +139,14 @@ def test_reasoning_whose_opening_tag_was_in_the_prompt_is_found(mask):
 def test_with_no_reasoning_in_the_data_the_templates_own_render_is_used(mask):
     pairs, samples, repairs = mask("deepseek_r1_distill", CHAT)
     assert pairs[0] == ("<s><｜User｜>why<｜Assistant｜>", f"rain{R1_END}")
-    assert (samples, repairs) == (1, {turns.NO_REASONING})
+    assert (samples, repairs) == (1, {answer_spans.NO_REASONING})
 
 
 def test_with_thinking_off_the_empty_block_is_prompt(mask):
     messages = [user("why"), assistant("rain", reasoning_content="hm")]
     [(prompt, answer)], _, repairs = mask("qwen3", messages, enable_thinking=False)
     assert prompt.endswith("assistant\n<think>\n\n</think>\n\n")
-    assert (answer, repairs) == (f"rain{END}", {turns.REASONING_DROPPED})
+    assert (answer, repairs) == (f"rain{END}", {answer_spans.REASONING_DROPPED})
 
 
 def test_to_a_template_without_reasoning_a_think_block_is_text(mask):
@@ -164,7 +164,7 @@ def test_what_a_template_drops_is_counted(mask):
     text = CHATML.replace("in messages", "in messages if message.role != 'system'")
     text = text.replace("message.content", "message.content | replace('rain', 'sun')")
     repairs = mask(text, [probes.INSTRUCTS, *CHAT], probes.TOOLS)[2]
-    assert repairs == {chat.SYSTEM_DROPPED, chat.TOOLS_DROPPED, turns.TEXT_CHANGED}
+    assert repairs == {chat.SYSTEM_DROPPED, chat.TOOLS_DROPPED, answer_spans.TEXT_CHANGED}
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "deepseekv3_v4"])
@@ -197,7 +197,7 @@ def test_text_gives_way_where_a_call_can_have_text_or_reasoning(mask):
     result = mask("gptoss", [user("why"), probes.REASONS_SAYS_AND_CALLS], probes.TOOLS)
     assert result[0] == mask("gptoss", [user("why"), probes.REASONS_AND_CALLS], probes.TOOLS)[0]
     assert probes.REASONING in answers(result)[0]
-    assert result[2] == {turns.TEXT_CHANGED}
+    assert result[2] == {answer_spans.TEXT_CHANGED}
 
 
 @pytest.mark.parametrize(("name", "dropped"), [("gptoss", True), ("qwen2_5", False)])

@@ -16,9 +16,9 @@ from transformers import AutoTokenizer
 from transformers.utils import chat_template_utils
 
 from draftcache.prep.conversation import Message
+from draftcache.prep.templates.answer_spans import NO_REASONING, REASONING_DROPPED, TEXT_CHANGED
 from draftcache.prep.templates.chat import EDGES_KEPT
-from draftcache.prep.templates.rendering import Refusal
-from draftcache.prep.templates.turns import NO_REASONING, REASONING_DROPPED, TEXT_CHANGED
+from draftcache.prep.templates.render import Refusal
 from support.corpora import SMOLLM
 from support.masks import (
     TRL_TEMPLATES,

@@ -1,0 +1,123 @@
+"""What runs on a Ray worker: one copy of the verifier.
+
+torch is imported only once the verifier is called for, so that a worker shows up, or finds a
+fault in its surroundings, within seconds.
+"""
+
+import io
+import os
+import socket
+import threading
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...core.console import console
+from ...core.errors import DraftcacheError
+from ...core.store import Store
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from ..engines.base import EngineSettings
+    from ..format.manifest import CacheManifest
+    from ..format.records import Shard
+    from ..writing.compute import ShardJob
+
+
+@dataclass(frozen=True)
+class Reply:
+    value: Any
+    error: DraftcacheError | None
+    """Returned, not raised: Ray would wrap it in a traceback."""
+    messages: list[str]
+
+
+class Worker:
+    """Takes two calls at a time, so that a shard is written while the next is computed."""
+
+    def __init__(self) -> None:
+        self._computing = threading.Lock()
+        self._messages = console.file = _Messages()
+
+    def call(self, method: str, *arguments: Any) -> Reply:
+        try:
+            value, error = getattr(self, method)(*arguments), None
+        except DraftcacheError as raised:
+            value, error = None, raised
+        return Reply(value, error, self._messages.take())
+
+    def introduce(self, wanted_version: str) -> str:
+        if version("draftcache") != wanted_version:
+            raise DraftcacheError(
+                f"{socket.gethostname()} has draftcache {version('draftcache')}, "
+                f"and this machine has {wanted_version}.",
+                "Install the same version on every node.",
+            )
+        return f"{socket.gethostname()} (pid {os.getpid()})"
+
+    def look_for(self, store: Store, name: str) -> None:
+        # Listing the folder first makes NFS forget that the file was not there.
+        if name not in store.glob(f"{name}*"):
+            raise DraftcacheError(
+                f"The worker on {socket.gethostname()} can't see what this machine "
+                f"writes to {store}.",
+                "Give --out a folder that every node mounts at the same path, or an s3:// address.",
+            )
+
+    def load(
+        self, manifest: "CacheManifest", settings: "EngineSettings", tokens: "NDArray[Any]"
+    ) -> str:
+        """Returns the device's name."""
+        from ...core.devices import pick_device
+        from ..engines import open_engine
+
+        _check_same_verifier(manifest, settings.trust_remote_code)
+        self._device = pick_device(settings.device)
+        self._engine = open_engine(manifest.engine, manifest.verifier, manifest.layers, settings)
+        self._engine.check(tokens.copy())  # Arrays arrive read-only.
+        return str(self._device)
+
+    def weights(self) -> bytes:
+        return self._engine.weights().to_bytes()
+
+    def write(self, job: "ShardJob") -> "Shard":
+        from ..writing.writer import write_shard
+
+        with self._computing:
+            pending = job.compute(self._engine)
+        return write_shard(job.store, job.manifest, pending, self._device)
+
+    def close(self) -> None:
+        self._engine.close()
+
+
+def _check_same_verifier(manifest: "CacheManifest", trust_remote_code: bool) -> None:
+    """A path can hold other weights on another node, or none."""
+    from ...verifier.describe import describe_verifier
+
+    wanted = manifest.verifier
+    missing = Path(wanted.model).is_absolute() and not Path(wanted.model).is_dir()
+    if missing or describe_verifier(wanted.files, trust_remote_code)[0] != wanted:
+        raise DraftcacheError(
+            f"On {socket.gethostname()}, {wanted.model} "
+            f"{'does not exist' if missing else 'is not the model that it is on this machine'}.",
+            "Put the same model at that path on every node, or give --model a shared one.",
+        )
+
+
+class _Messages(io.StringIO):
+    """Keeps a worker's notes and warnings for the driver to show."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: list[str] = []
+
+    def write(self, text: str) -> int:
+        self._lines.extend(text.splitlines())
+        return len(text)
+
+    def take(self) -> list[str]:
+        lines, self._lines = self._lines, []
+        return lines

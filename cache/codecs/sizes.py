@@ -1,0 +1,57 @@
+"""How many bytes each codec's states take, known before there are any. Imports no torch."""
+
+from typing import NamedTuple
+
+Q8_GROUP = 32
+ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+
+# Mantissas don't compress. A sign and an exponent together come down to about this many bits.
+_SIGN_AND_EXPONENT_BITS = 4.05
+_MANTISSA_BITS = {"bfloat16": 7, "float16": 10, "float32": 23}
+_FRAME_BYTES = 100
+
+
+class States(NamedTuple):
+    """One token's."""
+
+    slots: int
+    hidden: int
+    dtype: str
+    computed_in: str
+
+
+class Size(NamedTuple):
+    per_token: float
+    per_sample: int = 0
+    per_shard: int = 0
+
+
+def raw(states: States) -> Size:
+    return Size(states.slots * states.hidden * ITEM_BYTES[states.dtype])
+
+
+def lossless(states: States) -> Size:
+    mantissa = min(_MANTISSA_BITS[states.dtype], _MANTISSA_BITS[states.computed_in])
+    bits = states.slots * states.hidden * (_SIGN_AND_EXPONENT_BITS + mantissa)
+    return Size(bits / 8, per_sample=_FRAME_BYTES)
+
+
+def q8(states: States) -> Size:
+    return Size(sum(q8_sections(*states[:2])), per_shard=_calibration_bytes(states))
+
+
+def q4(states: States) -> Size:
+    return Size(sum(q4_sections(*states[:2])), per_shard=_calibration_bytes(states))
+
+
+def q8_sections(slots: int, hidden: int) -> list[int]:
+    """The bytes in each of the three sections of a token's row."""
+    return [2 * slots, slots * -(-hidden // Q8_GROUP), slots * hidden]
+
+
+def q4_sections(slots: int, hidden: int) -> list[int]:
+    return [2 * slots, -(-slots * hidden // 2), -(-hidden // 4)]
+
+
+def _calibration_bytes(states: States) -> int:
+    return 4 * states.slots * states.hidden

@@ -1,0 +1,59 @@
+"""What the cache's writer asks of an engine."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ...core.errors import UsageError
+from ...verifier.weights import VerifierWeights
+from ..prefix_tree import Segment
+
+
+@dataclass(frozen=True)
+class EngineFailure:
+    """Stands in for a segment's states. Another attempt may succeed."""
+
+    reason: str
+
+
+Result = tuple[int, Tensor | EngineFailure]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    device: str | None = None
+    stored_dtype: str = "bfloat16"
+    compute_dtype: str | None = None
+    batch_tokens: int | None = None
+    engine_args: Mapping[str, Any] = field(default_factory=dict)
+    trust_remote_code: bool = False
+
+
+class Engine(Protocol):
+    def weights(self) -> VerifierWeights: ...
+
+    def check(self, tokens: NDArray[Any]) -> None:
+        """Raise unless `weights().logits(final)` gives the model's own logits on this sample."""
+
+    def states(self, segments: Sequence[Segment]) -> Iterator[Result]:
+        """Each segment's index once, in any order, with its states or a failure.
+
+        States are [tokens, taps + 1, H] with `final` last, on the CPU, in the dtype that they
+        were computed in. They stay valid after the next result is taken.
+        """
+
+    def close(self) -> None: ...
+
+
+def refuse_arguments(given: Mapping[str, Any], reserved: Iterable[str]) -> None:
+    """These would run another model, or run it in another way, than the manifest says."""
+    for name in reserved:
+        if name in given:
+            raise UsageError(
+                f"--engine-arg can't set {name}.",
+                "Use --model, --device, --compute-dtype or --trust-remote-code. "
+                "To change the model's config, give --model an edited copy.",
+            )

@@ -1,0 +1,1 @@
+"""`--engine torch`: the verifier in transformers, in this process."""

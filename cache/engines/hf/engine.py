@@ -1,0 +1,174 @@
+"""Runs the verifier in transformers."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ....core.console import note, warn
+from ....core.devices import (
+    Download,
+    compute_dtype,
+    is_out_of_memory,
+    name_of,
+    pick_device,
+    release_memory,
+)
+from ....core.errors import DraftcacheError
+from ....verifier.capture import capture
+from ....verifier.info import VerifierInfo
+from ....verifier.loading import load_model, load_skeleton
+from ....verifier.read_weights import weights_of_model
+from ....verifier.weights import VerifierWeights
+from ...prefix_tree import PrefixTree, Segment
+from ..base import EngineFailure, EngineSettings, Result, refuse_arguments
+from ..checks import check_head, check_same_states
+from .batching import Batcher, Forward, choose_method, input_device, one_at_a_time
+
+# A CPU is fastest while a batch's activations fit in its cache; a GPU, with large products.
+_CPU_BATCH_TOKENS = 1024
+_GPU_BATCH_TOKENS = 16384
+_FEWEST_TOKENS = 16
+_CHECKED_TOKENS = 32  # A fault in the norm or the head shows on any token.
+_RESERVED = (
+    *("model", "revision", "subfolder", "variant", "gguf_file", "config", "quantization_config"),
+    *("use_safetensors", "key_mapping", "adapter_kwargs", "device", "trust_remote_code"),
+)
+
+
+class TorchEngine:
+    def __init__(self, info: VerifierInfo, layers: Sequence[int], settings: EngineSettings) -> None:
+        _check_arguments(info, settings)
+        device = pick_device(settings.device)
+        dtype = compute_dtype(
+            device, info.dtype, stored=settings.stored_dtype, asked=settings.compute_dtype
+        )
+        self._info, self._layers = info, layers
+        self._model = load_model(
+            info.files, device, dtype, settings.trust_remote_code, **settings.engine_args
+        )
+        self._weights = weights_of_model(self._model, info, settings.trust_remote_code)
+        self._stock = Forward(self._model, layers)
+        self.method, objection = choose_method(self._stock, info.vocab_size)
+        why = f" It can't be packed: {objection}." if objection else ""
+        note(f"The verifier runs on {device} in {name_of(dtype)}, {self.method.name}.{why}")
+        default = _CPU_BATCH_TOKENS if device.type == "cpu" else _GPU_BATCH_TOKENS
+        self._budget = settings.batch_tokens or default
+        self._longest_batched = info.rope_limit
+        if limit := _row_limit(self._model.config):
+            self._budget = min(self._budget, limit)
+            self._longest_batched = min(limit, info.rope_limit or limit)
+        self._first_budget = self._budget
+
+    def weights(self) -> VerifierWeights:
+        return self._weights
+
+    def check(self, tokens: NDArray[Any]) -> None:
+        tokens = tokens[:_CHECKED_TOKENS].astype(np.int64)
+        ids = torch.from_numpy(tokens)[None].to(input_device(self._model))
+        with torch.no_grad(), capture(self._model, self._layers) as seen:
+            logits = self._model(input_ids=ids, use_cache=False).logits[0].cpu()
+        self._reset_rope(len(tokens))
+        expected = seen.states[0].cpu()
+        check_head(self._info.model, self._weights, expected[:, -1], logits)
+        [(_, found)] = self.states([Segment(tokens, None)])
+        if isinstance(found, EngineFailure):
+            raise DraftcacheError(f"The first sample failed: {found.reason}.", "Free some memory.")
+        remedy = "Try --compute-dtype float32, or --engine vllm."
+        check_same_states(self._info.model, found, expected, remedy)
+
+    def states(self, segments: Sequence[Segment]) -> Iterator[Result]:
+        tree = PrefixTree(segments)
+        pending: dict[int, list[Tensor]] = {index: [] for index in range(len(segments))}
+        for index, part in self._parts(tree):
+            if index not in pending:  # A long sample runs alone, and brings its prefix again.
+                continue
+            if isinstance(part, EngineFailure):
+                del pending[index]
+                yield index, part
+                continue
+            pending[index].append(part)
+            if sum(map(len, pending[index])) == tree.length(index):
+                parts = pending.pop(index)
+                yield index, parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def close(self) -> None:
+        del self._model, self._stock, self.method
+        release_memory()
+
+    def _parts(self, tree: PrefixTree) -> Iterator[Result]:
+        limit = self._longest_batched
+        long = [leaf for leaf in tree.leaves if limit and tree.end(leaf) > limit]
+        if short := sorted(set(tree.leaves) - set(long)):
+            yield from self._run_batches(self.method.batcher(tree, short))
+        for leaf in long:
+            try:
+                yield from self._run_batches(one_at_a_time(self._stock).batcher(tree, [leaf]))
+            finally:
+                self._reset_rope(tree.end(leaf))
+
+    def _run_batches(self, batcher: Batcher) -> Iterator[Result]:
+        """A GPU stays one batch ahead, so that it computes while the caller takes the last one."""
+        previous: Iterator[Result] = iter(())
+        while not batcher.finished:
+            latest = self._step(batcher)
+            yield from previous
+            previous = latest
+            if input_device(self._model).type == "cpu":
+                yield from previous
+        yield from previous
+
+    def _step(self, batcher: Batcher) -> Iterator[Result]:
+        while True:
+            try:
+                states, pieces = batcher.step(self._budget)
+            except Exception as error:  # The model's own code, or the device.
+                if not is_out_of_memory(error):
+                    raise _batch_error(self._info.model, error) from error
+            else:
+                return _when_ready(Download(states), pieces)
+            release_memory()  # Out here, where no traceback holds the batch's tensors.
+            size = batcher.next_size(self._budget)
+            smaller = size // 2
+            if smaller < _FEWEST_TOKENS or batcher.next_size(smaller) == size:
+                self._budget = self._first_budget  # The sample was too large, not the batches.
+                return iter([(index, EngineFailure("out of memory")) for index in batcher.skip()])
+            self._budget = smaller
+            warn(f"Out of memory. Going on with batches of {smaller:,} tokens.")
+
+    def _reset_rope(self, length: int) -> None:
+        """Dynamic RoPE keeps the frequencies of its longest input until it meets a short one."""
+        if self._info.rope_limit and length > self._info.rope_limit:
+            self._stock(np.zeros((1, 1), dtype=np.int64))
+
+
+def _check_arguments(info: VerifierInfo, settings: EngineSettings) -> None:
+    if settings.engine_args:
+        # `from_pretrained` writes over the config any argument that shares a name with its fields.
+        config = load_skeleton(info.files, settings.trust_remote_code).config
+        fields = [name for name in settings.engine_args if hasattr(config, name)]
+        refuse_arguments(settings.engine_args, [*_RESERVED, *fields])
+
+
+def _when_ready(download: Download, pieces: list[tuple[int, slice]]) -> Iterator[Result]:
+    states = download.result()
+    for index, rows in pieces:
+        yield index, states[rows]
+
+
+def _batch_error(model: str, error: Exception) -> DraftcacheError:
+    cause = str(error).strip().partition("\n")[0].rstrip(".")
+    return DraftcacheError(
+        f"{model} failed on a batch, with {type(error).__name__}: {cause}.",
+        "If samples are longer than it allows, prepare them with a lower --max-length. "
+        "Otherwise check the device, and run the same command again.",
+    )
+
+
+def _row_limit(config: Any) -> int | None:
+    """Llama 4 scales queries by their row in the batch, from a row too late for a probe to see."""
+    text = config.get_text_config(decoder=True)
+    return text.floor_scale - 1 if getattr(text, "attn_temperature_tuning", False) else None

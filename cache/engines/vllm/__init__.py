@@ -1,0 +1,1 @@
+"""`--engine vllm`: the verifier in vLLM, in a child process."""

@@ -1,0 +1,1 @@
+"""A cache's files, byte by byte. docs/cache-format.md specifies them."""

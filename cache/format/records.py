@@ -1,0 +1,140 @@
+"""The commit records. Each is written after the files that it describes, and makes them exist."""
+
+from typing import ClassVar, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from ...core.errors import DamageError, DraftcacheError
+from ...core.records import REBUILD, CheckedFile, Record, damaged, must_exist
+from ...core.store import Store
+from .manifest import (
+    INDEX_RECORD,
+    SHARD_RECORDS,
+    VERIFIER_FOLDER,
+    CacheManifest,
+    shard_number,
+    shard_record,
+)
+from .spans import Span
+
+
+class SegmentSpan(Span, frozen=True, array_like=True):
+    """The encoded states of a run of tokens."""
+
+    tokens: int
+
+
+class SampleRecord(msgspec.Struct, frozen=True):
+    """One line of JSON in a shard: all that is needed to read a sample."""
+
+    id: str
+    conversation: str
+    input_ids: list[int]
+    supervised: list[tuple[int, int]]
+    """The runs of the loss mask that are 1: start, and stop."""
+    segments: list[SegmentSpan]
+
+    def loss_mask(self) -> NDArray[np.bool_]:
+        mask = np.zeros(len(self.input_ids), np.bool_)
+        for start, stop in self.supervised:
+            mask[start:stop] = True
+        return mask
+
+
+class IndexRow(msgspec.Struct, frozen=True, array_like=True):
+    row: int
+    """The sample's place in the prepared data."""
+    id: str
+    conversation_key: str
+    tokens: int
+    supervised_tokens: int
+    record: Span
+
+
+class SetAside(msgspec.Struct, frozen=True, order=True):
+    """A sample that the engine kept failing on. The cache does not hold it."""
+
+    row: int
+    id: str
+    reason: str
+
+
+class Shard(msgspec.Struct, frozen=True, kw_only=True):
+    file: CheckedFile
+    header: Span
+    calibration: Span
+    samples: int
+    tokens: int
+    supervised_tokens: int
+    stored_tokens: int
+    errors: tuple[float, ...]
+    """For each tap and then `final`, the codec's relative error, summed over the tokens."""
+    set_aside: tuple[SetAside, ...]
+
+
+class Commit(Record, frozen=True, kw_only=True):
+    origin: str
+
+    @classmethod
+    def read(cls, store: Store, name: str, origin: str | None) -> Self:
+        """The record, if it is whole and, given an `origin`, belongs with that manifest."""
+        with must_exist(store, name):
+            data = store.read(name)
+        try:
+            record = cls.from_bytes(data, store.describe(name))
+        except DraftcacheError as error:
+            raise DamageError(error.cause, REBUILD) from error
+        if origin not in (None, record.origin):
+            raise damaged(store, name, "it belongs to a cache that was made from other inputs")
+        return record
+
+
+class ShardRecord(Commit, frozen=True, kw_only=True):
+    KIND: ClassVar[str] = "cache.shard"
+
+    shard: Shard
+    rows: list[IndexRow]
+
+    @classmethod
+    def numbered(cls, store: Store, manifest: CacheManifest, number: int) -> Self:
+        record = cls.read(store, shard_record(number), manifest.origin)
+        if shard_number(record.shard.file.name) != number:
+            raise damaged(store, shard_record(number), "it describes another shard")
+        return record
+
+
+class VerifierRecord(Commit, frozen=True, kw_only=True):
+    KIND: ClassVar[str] = "cache.verifier"
+
+    weights: CheckedFile
+    files: list[CheckedFile]
+
+    def read_files(self, store: Store) -> dict[str, bytes]:
+        return {file.name.removeprefix(VERIFIER_FOLDER): file.read(store) for file in self.files}
+
+
+class IndexRecord(Commit, frozen=True, kw_only=True):
+    """The index's commit record. A cache is finished once it has one."""
+
+    KIND: ClassVar[str] = "cache.index"
+
+    fingerprint: str
+    index: CheckedFile
+    shards: list[Shard]
+
+
+def read_index_record(store: Store, manifest: CacheManifest) -> IndexRecord:
+    if not store.exists(INDEX_RECORD):
+        raise DraftcacheError(
+            unfinished(store, manifest),
+            "Run the command that began it again, with every --part if it had parts.",
+        )
+    return IndexRecord.read(store, INDEX_RECORD, manifest.origin)
+
+
+def unfinished(store: Store, manifest: CacheManifest) -> str:
+    done = len(store.glob(SHARD_RECORDS))
+    shards = f"{done:,} of {manifest.shards:,} shards"
+    return f"{store} is unfinished: it has {shards}, and no {INDEX_RECORD}."

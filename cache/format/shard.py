@@ -1,0 +1,128 @@
+"""A shard's file: its header, its encoded states, their calibration and its samples' records."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+import xxhash
+
+from ...core.records import CheckedFile, checksum
+from ...core.scratch import SpillBuffer
+from ...core.store import Store
+from .manifest import CacheManifest, shard_file
+from .records import IndexRow, SampleRecord, SegmentSpan, SetAside, Shard, ShardRecord
+from .spans import Span, read_spans
+
+HEADER_BYTES = 512
+
+_SAFETENSORS_DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
+
+
+class Member(NamedTuple):
+    """A sample on its way into a shard."""
+
+    row: int
+    record: SampleRecord
+    """Its `segments` will be filled in."""
+    path: list[int]
+    """Its segments' numbers."""
+
+
+class Encoded(NamedTuple):
+    """A shard's states, after the codec."""
+
+    segments: SpillBuffer
+    spans: dict[int, SegmentSpan]
+    """Each segment's place in the file, in order."""
+    calibration: bytes
+    errors: tuple[float, ...]
+
+
+def write_shard_file(
+    store: Store,
+    manifest: CacheManifest,
+    number: int,
+    members: Sequence[Member],
+    encoded: Encoded,
+    set_aside: tuple[SetAside, ...],
+) -> ShardRecord:
+    """Returns the record that is yet to commit it."""
+    segments, spans, calibration, errors = encoded
+    calibration_at = HEADER_BYTES + sum(span.size for span in spans.values())
+    lines, rows = _sample_lines(members, spans, calibration_at + len(calibration))
+    tokens = sum(span.tokens for span in spans.values())
+    header = _header(manifest, tokens, calibration_at - HEADER_BYTES, len(calibration), len(lines))
+
+    def pieces() -> Iterator[bytes | memoryview]:
+        yield header
+        yield from (segments.get(segment).data for segment in spans)
+        yield calibration
+        yield lines
+
+    digest = xxhash.xxh3_64()
+    for piece in pieces():
+        digest.update(piece)
+    name = shard_file(number, digest.hexdigest())
+    with store.writing(name) as file:
+        for piece in pieces():
+            file.write(piece)
+
+    shard = Shard(
+        file=CheckedFile(name, calibration_at + len(calibration) + len(lines), digest.hexdigest()),
+        header=Span(0, len(header), checksum(header)),
+        calibration=Span(calibration_at, len(calibration), checksum(calibration)),
+        samples=len(rows),
+        tokens=sum(row.tokens for row in rows),
+        supervised_tokens=sum(row.supervised_tokens for row in rows),
+        stored_tokens=tokens,
+        errors=errors,
+        set_aside=set_aside,
+    )
+    return ShardRecord(origin=manifest.origin, shard=shard, rows=rows)
+
+
+def sample_records(store: Store, record: ShardRecord) -> list[SampleRecord]:
+    """One for each of the record's rows."""
+    lines = read_spans(store, record.shard.file.name, [row.record for row in record.rows])
+    return msgspec.json.Decoder(SampleRecord).decode_lines(lines.data)
+
+
+def stored_segments(samples: list[SampleRecord]) -> list[SegmentSpan]:
+    """Each once, in the file's order."""
+    return sorted({span for each in samples for span in each.segments}, key=lambda s: s.offset)
+
+
+def _sample_lines(
+    members: Sequence[Member], spans: dict[int, SegmentSpan], offset: int
+) -> tuple[bytes, list[IndexRow]]:
+    lines, rows = [], []
+    for row, bare, path in members:
+        record = msgspec.structs.replace(bare, segments=[spans[number] for number in path])
+        line = msgspec.json.encode(record) + b"\n"
+        key = checksum(record.conversation.encode())
+        supervised = sum(stop - start for start, stop in record.supervised)
+        place = Span(offset, len(line), checksum(line))
+        rows.append(IndexRow(row, record.id, key, len(record.input_ids), supervised, place))
+        lines.append(line)
+        offset += len(line)
+    return b"".join(lines), rows
+
+
+def _header(
+    manifest: CacheManifest, tokens: int, states: int, calibration: int, samples: int
+) -> bytes:
+    """A safetensors header of a fixed size, for three tensors of these sizes in bytes."""
+    tensors = {"encoded": ("U8", [states], states)}
+    if manifest.codec == "raw":
+        shape = [tokens, *manifest.state_shape]
+        tensors = {"states": (_SAFETENSORS_DTYPES[manifest.dtype], shape, states)}
+    if calibration:
+        tensors["calibration"] = ("U8", [calibration], calibration)
+    tensors["samples"] = ("U8", [samples], samples)
+    entries, offset = {}, 0
+    for name, (dtype, shape, size) in tensors.items():
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + size]}
+        offset += size
+    text = json.dumps(entries).ljust(HEADER_BYTES - 8).encode()
+    return len(text).to_bytes(8, "little") + text

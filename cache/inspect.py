@@ -1,0 +1,188 @@
+"""What a cache holds and what made it, as `inspect`, `extract` and `recode` report it.
+
+Imports no torch.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import Self
+
+import msgspec
+from msgspec.structs import replace
+
+from ..core.drafters import DEFAULT_DRAFTER
+from ..core.parallel import ordered_map
+from ..core.records import CheckedFile
+from ..core.store import Location, Store
+from ..prep.prepared.format import Prepared
+from ..verifier.taps import default_taps
+from .codecs.sizes import ITEM_BYTES
+from .format.manifest import (
+    INDEX_RECORD,
+    SHARD_RECORDS,
+    VERIFIER_RECORD,
+    CacheManifest,
+    shard_number,
+)
+from .format.records import (
+    IndexRecord,
+    SetAside,
+    Shard,
+    ShardRecord,
+    VerifierRecord,
+    read_index_record,
+)
+from .options import ExtractOptions
+from .sizes import Totals
+from .writing.plan import Plan
+
+
+class CacheReport(msgspec.Struct, frozen=True, kw_only=True):
+    """Of an unfinished cache, the counts are those of the shards that it has."""
+
+    finished: bool
+    fingerprint: str | None
+    model: str
+    revision: str | None
+    prepared: str
+    """The prepared data's fingerprint."""
+    engine: str
+    layers: tuple[int, ...]
+    hidden_size: int
+    dtype: str
+    codec: str
+    earlier_codecs: tuple[str, ...]
+    shards: int
+    planned_shards: int
+    samples: int
+    tokens: int
+    supervised_tokens: int
+    stored_tokens: int
+    bytes: int
+    """Of the shards and the index."""
+    plain_bytes: int
+    """What every sample's states would take in the stored dtype, with nothing shared."""
+    verifier_bytes: int
+    codec_error: dict[str, float]
+    """The mean relative error a token, as measured on writing, in each tap and in `final`."""
+    set_aside: list[SetAside]
+
+
+def inspect_cache(location: Location) -> CacheReport:
+    store = Store(location)
+    manifest = CacheManifest.read(store)
+    index_record = read_index_record(store, manifest) if store.exists(INDEX_RECORD) else None
+    shards = index_record.shards if index_record else _committed(store, manifest)
+    totals = Totals.of(shards)
+    slots, hidden = manifest.state_shape
+    return CacheReport(
+        finished=index_record is not None,
+        fingerprint=index_record.fingerprint if index_record else None,
+        model=manifest.verifier.model,
+        revision=manifest.verifier.revision,
+        prepared=manifest.prepared,
+        engine=manifest.engine,
+        layers=manifest.layers,
+        hidden_size=hidden,
+        dtype=manifest.dtype,
+        codec=manifest.codec,
+        earlier_codecs=manifest.earlier_codecs,
+        **totals.counts(),
+        planned_shards=manifest.shards,
+        supervised_tokens=sum(shard.supervised_tokens for shard in shards),
+        bytes=_stored_bytes(shards, index_record),
+        plain_bytes=totals.tokens * slots * hidden * ITEM_BYTES[manifest.dtype],
+        verifier_bytes=sum(file.size for file in _verifier_files(store, manifest)),
+        codec_error={
+            name: sum(shard.errors[slot] for shard in shards) / max(totals.stored_tokens, 1)
+            for slot, name in enumerate(manifest.slot_names)
+        },
+        set_aside=_set_aside(shards),
+    )
+
+
+class CacheSummary(msgspec.Struct, frozen=True, kw_only=True):
+    """Until the cache is finished, the counts are those planned for all of it."""
+
+    out: str
+    layers: tuple[int, ...]
+    dtype: str
+    codec: str
+    samples: int
+    tokens: int
+    stored_tokens: int
+    """With each shared prefix counted once."""
+    shards: int
+    estimated_bytes: dict[str, int]
+    """Under each codec, without the verifier's files."""
+    verifier_bytes: int
+    """About what those add."""
+    free_bytes: int | None
+    """Before the run. None for an object store."""
+    shards_written: int = 0
+    """By this run."""
+    finished: bool = False
+    bytes: int | None = None
+    """Of the shards and the index, once finished."""
+    set_aside: tuple[SetAside, ...] = ()
+
+    @classmethod
+    def planned(
+        cls,
+        store: Store,
+        manifest: CacheManifest,
+        totals: Totals,
+        sizes: dict[str, int],
+        verifier_bytes: int,
+    ) -> Self:
+        return cls(
+            out=str(store),
+            layers=manifest.layers,
+            dtype=manifest.dtype,
+            codec=manifest.codec,
+            **totals.counts(),
+            estimated_bytes=sizes,
+            verifier_bytes=verifier_bytes,
+            free_bytes=store.free_bytes(),
+        )
+
+    def space_needed(self) -> dict[str, int]:
+        return {codec: size + self.verifier_bytes for codec, size in self.estimated_bytes.items()}
+
+    def after(self, written: int, shards: Collection[Shard], index: IndexRecord | None) -> Self:
+        """With the results of a run that wrote some shards, and knows of these."""
+        shards = index.shards if index else shards
+        summary = replace(self, shards_written=written, set_aside=tuple(_set_aside(shards)))
+        if index is None:
+            return summary
+        size = _stored_bytes(shards, index)
+        return replace(summary, finished=True, bytes=size, **Totals.of(shards).counts())
+
+
+def estimate_cache(
+    prepared: Prepared, num_layers: int, hidden_size: int
+) -> tuple[int, dict[str, int]]:
+    """By default: the tokens to store, and the bytes under each codec without the verifier's."""
+    options = ExtractOptions()
+    totals = Plan(prepared, options.shard_tokens).totals()
+    shape = len(default_taps(DEFAULT_DRAFTER, num_layers)) + 1, hidden_size
+    return totals.stored_tokens, totals.bytes_by_codec(shape, options.dtype)
+
+
+def _committed(store: Store, manifest: CacheManifest) -> list[Shard]:
+    numbers = [shard_number(name) for name in store.glob(SHARD_RECORDS)]
+    return list(ordered_map(lambda n: ShardRecord.numbered(store, manifest, n).shard, numbers))
+
+
+def _verifier_files(store: Store, manifest: CacheManifest) -> list[CheckedFile]:
+    if not store.exists(VERIFIER_RECORD):
+        return []
+    record = VerifierRecord.read(store, VERIFIER_RECORD, manifest.origin)
+    return [record.weights, *record.files]
+
+
+def _stored_bytes(shards: Iterable[Shard], index: IndexRecord | None) -> int:
+    return sum(shard.file.size for shard in shards) + (index.index.size if index else 0)
+
+
+def _set_aside(shards: Iterable[Shard]) -> list[SetAside]:
+    return sorted(sample for shard in shards for sample in shard.set_aside)

@@ -1,0 +1,96 @@
+"""The shape of a shard: segments that continue one another, so that a prefix appears once."""
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int64]
+
+
+class Segment(NamedTuple):
+    """Tokens that continue `parent`: the index of an earlier segment, or None at a root."""
+
+    tokens: NDArray[Any]
+    parent: int | None
+
+
+class PrefixTree:
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.segments = segments
+        self.starts: list[int] = []
+        """The position of each segment's first token within its samples."""
+        for segment in segments:
+            self.starts.append(0 if segment.parent is None else self.end(segment.parent))
+        parents = {segment.parent for segment in segments}
+        self.leaves = [index for index in range(len(segments)) if index not in parents]
+
+    def length(self, index: int) -> int:
+        return len(self.segments[index].tokens)
+
+    def end(self, index: int) -> int:
+        return self.starts[index] + self.length(index)
+
+    def path(self, leaf: int) -> list[int]:
+        """The segments from a root down to `leaf`."""
+        path = [leaf]
+        while (parent := self.segments[path[-1]].parent) is not None:
+            path.append(parent)
+        return path[::-1]
+
+    def depth_first(self, leaves: Iterable[int]) -> list[int]:
+        """Every segment on the way to these leaves, each followed by all its descendants."""
+        paths = sorted(map(self.path, leaves))
+        return list(dict.fromkeys(index for path in paths for index in path))
+
+    def part(self, paths: Iterable[list[int]]) -> tuple[list[int], list[Segment]]:
+        """The segments on some paths: their numbers here, and the prefix tree that they make."""
+        numbers = sorted({number for path in paths for number in path})
+        renumbered: dict[int | None, int] = {old: new for new, old in enumerate(numbers)}
+        chosen = (self.segments[number] for number in numbers)
+        return numbers, [Segment(tokens, renumbered.get(parent)) for tokens, parent in chosen]
+
+    def tokens(self, indices: Iterable[int]) -> Ids:
+        return np.concatenate([self.segments[index].tokens for index in indices], dtype=np.int64)
+
+    def positions(self, indices: Iterable[int]) -> Ids:
+        return np.concatenate([np.arange(self.starts[each], self.end(each)) for each in indices])
+
+
+class SortedSample(Protocol):
+    @property
+    def input_ids(self) -> NDArray[np.int32]: ...
+
+    @property
+    def shared(self) -> int:
+        """How many of its first tokens it takes from the sample before it."""
+
+
+def build_prefix_tree(samples: Sequence[SortedSample]) -> tuple[PrefixTree, list[list[int]]]:
+    """The segments, depth first, and each sample's path through them."""
+    segments: list[Segment] = []
+    paths = []
+    path: list[tuple[int, int]] = []  # The last sample's segments, and where each ends.
+    for sample, cuts in zip(samples, _cuts(samples), strict=True):
+        path = [(number, stop) for number, stop in path if stop <= sample.shared]
+        for start, stop in pairwise(sorted(cuts)):
+            parent = path[-1][0] if path else None
+            path.append((len(segments), stop))
+            segments.append(Segment(sample.input_ids[start:stop], parent))
+        paths.append([number for number, _ in path])
+    return PrefixTree(segments), paths
+
+
+def _cuts(samples: Sequence[SortedSample]) -> list[set[int]]:
+    """The ends of each sample's own tokens, and where later samples branch off them."""
+    cuts = [{sample.shared, len(sample.input_ids)} for sample in samples]
+    owners: list[int] = []
+    for number, sample in enumerate(samples):
+        while owners and samples[owners[-1]].shared >= sample.shared:
+            owners.pop()
+        if owners:
+            cuts[owners[-1]].add(sample.shared)
+        owners.append(number)
+    return cuts

@@ -1,0 +1,99 @@
+"""`verify --deep`: some of a cache's samples, against what the verifier computes now."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.console import Progress
+from ..core.errors import DraftcacheError
+from ..core.store import Location, Store
+from ..verifier.describe import describe_verifier
+from ..verifier.files import resolve_model
+from ..verifier.info import VerifierInfo
+from .codecs import codec_entry
+from .codecs.base import relative_errors
+from .engines import open_engine
+from .engines.base import Engine, EngineFailure, EngineSettings
+from .format.index import decode_index
+from .format.manifest import CacheManifest
+from .format.records import read_index_record
+from .prefix_tree import Segment
+from .reader import Sample, open_cache
+
+_SAMPLES = 8
+# Mean relative errors that are no fault. A tap that is one block off differs by far more.
+_SIXTEEN_BIT_NOISE, _FLOAT32_NOISE = 0.05, 0.002
+
+
+class Comparison(NamedTuple):
+    error: float
+    fault: str | None
+
+
+def recompute(
+    location: Location, model: str | None, device: str | None, trust_remote_code: bool
+) -> Iterator[Comparison]:
+    """Each sample runs alone and whole through the torch engine, whichever made the cache."""
+    cache, store = open_cache(location), Store(location)
+    manifest = cache.manifest
+    index_record = read_index_record(store, manifest)
+    shard_of = decode_index(index_record.index.read(store)).shard
+    spread = np.linspace(0, len(cache) - 1, min(_SAMPLES, len(cache))).astype(int)
+    chosen = np.argsort(shard_of, kind="stable")[spread]
+    verifier = _same_verifier(manifest.verifier, model, trust_remote_code)
+    settings = EngineSettings(
+        device=device,
+        stored_dtype=manifest.dtype,
+        compute_dtype=manifest.arithmetic.get("compute_dtype"),
+        trust_remote_code=trust_remote_code,
+    )
+    with (
+        closing(open_engine("torch", verifier, manifest.layers, settings)) as engine,
+        Progress("Recomputing", len(chosen), "samples") as progress,
+    ):
+        for number in progress.track(chosen):
+            sample, shard = cache[number], int(shard_of[number])
+            stored = torch.cat([sample.taps, sample.final[:, None]], 1)
+            errors = relative_errors(_states(engine, sample), stored).mean(0)
+            error, fault = float(errors.max()), None
+            if not error <= _tolerance(manifest):
+                slot = manifest.slot_names[errors.argmax()]
+                fault = (
+                    f"{store.describe(index_record.shards[shard].file.name)} is wrong: in sample "
+                    f"{sample.id!r}, {slot} differs from the verifier's by {error:.1%}."
+                )
+            yield Comparison(error, fault)
+
+
+def _same_verifier(made: VerifierInfo, model: str | None, trust_remote_code: bool) -> VerifierInfo:
+    files = resolve_model(model) if model else made.files
+    found, _ = describe_verifier(files, trust_remote_code)
+    if found.weights != made.weights:
+        raise DraftcacheError(
+            f"The weights of {files.name} are not those that the cache was made with.",
+            "Give --model the original verifier, or make the cache again with --overwrite.",
+        )
+    return found
+
+
+def _states(engine: Engine, sample: Sample) -> Tensor:
+    ((_, states),) = engine.states([Segment(sample.input_ids.int().numpy(), None)])
+    if isinstance(states, Tensor) and not (states.isfinite().all() and states[:, -1].any()):
+        states = EngineFailure("the verifier gave zeros, NaN or infinity")
+    if isinstance(states, EngineFailure):
+        raise DraftcacheError(
+            f"Could not recompute sample {sample.id!r}: {states.reason}.",
+            "Run `verify --deep` where the verifier can run.",
+        )
+    return states
+
+
+def _tolerance(manifest: CacheManifest) -> float:
+    in_float32 = manifest.arithmetic in ({}, {"compute_dtype": "float32"})
+    exact = in_float32 and (manifest.dtype, manifest.engine) == ("float32", "torch")
+    codecs = sum(codec_entry(name).noise for name in (*manifest.earlier_codecs, manifest.codec))
+    return codecs + (_FLOAT32_NOISE if exact else _SIXTEEN_BIT_NOISE)

@@ -1,0 +1,199 @@
+"""`verify`: checks a cache's every byte, and with --deep recomputes some of its samples."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import pairwise
+
+import msgspec
+
+from ..core.console import Progress
+from ..core.errors import DamageError, DraftcacheError
+from ..core.parallel import ordered_map
+from ..core.records import damaged
+from ..core.store import Location, Store
+from ..verifier.weights import VerifierWeights
+from .format.index import decode_index
+from .format.manifest import (
+    INDEX,
+    INDEX_RECORD,
+    SHARD_RECORDS,
+    VERIFIER_RECORD,
+    WEIGHTS,
+    CacheManifest,
+    damage_mark,
+    shard_number,
+    shard_record,
+)
+from .format.records import IndexRecord, SampleRecord, ShardRecord, VerifierRecord, unfinished
+from .format.shard import sample_records, stored_segments
+from .format.spans import read_spans
+from .reader import segment_states
+
+_RERUN = "Run the command that made the cache again: it rebuilds only what is damaged or missing."
+_REMAKE = (
+    "Only a few samples were recomputed, so any other may be wrong too. "
+    "Check the engine and the device, then extract into a new folder."
+)
+
+
+class CacheVerdict(msgspec.Struct, frozen=True, kw_only=True):
+    damage: list[str]
+    """A sentence for each file that is damaged or missing. Empty if the cache is sound."""
+    remedy: str = ""
+    finished: bool = False
+    shards: int = 0
+    """Those found sound."""
+    samples: int = 0
+    recomputed: int = 0
+    """The samples that `deep` ran through the verifier."""
+    worst_error: float | None = None
+    """Of those, the highest mean relative error in any one tap or in `final`."""
+
+
+def verify_cache(
+    location: Location,
+    *,
+    deep: bool = False,
+    model: str | None = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+) -> CacheVerdict:
+    """Check every byte, count, shape and value. `deep` also recomputes some samples.
+
+    Where it can write, it marks damaged shards, for a rerun of `extract` to rebuild.
+    """
+    store = Store(location)
+    try:
+        audit = _Audit(store, CacheManifest.read(store))
+    except DamageError as error:
+        return CacheVerdict(damage=[error.cause], remedy=_RERUN)
+    audit.run()
+    remedy = audit.mark_bad_shards() if audit.damage else ""
+    errors: list[float] = []
+    if deep and not audit.damage:
+        from .recompute import recompute
+
+        for comparison in recompute(location, model, device, trust_remote_code):
+            errors.append(comparison.error)
+            if comparison.fault:  # Not marked: rebuilding these few would hide the rest.
+                audit.damage.append(comparison.fault)
+                remedy = _REMAKE
+    return CacheVerdict(
+        damage=audit.damage,
+        remedy=remedy,
+        finished=store.exists(INDEX_RECORD),
+        shards=audit.shards,
+        samples=audit.samples,
+        recomputed=len(errors),
+        worst_error=max(errors, default=None),
+    )
+
+
+class _Audit:
+    def __init__(self, store: Store, manifest: CacheManifest) -> None:
+        self._store, self._manifest = store, manifest
+        self._index_record: IndexRecord | None = None
+        self.damage: list[str] = []
+        self.bad_shards: set[int] = set()
+        self.shards = self.samples = 0
+
+    def run(self) -> None:
+        finished = self._store.exists(INDEX_RECORD)
+        numbers = list(range(self._manifest.shards))
+        if finished:
+            with self._noting():
+                self._check_index()
+        else:
+            self.damage.append(unfinished(self._store, self._manifest))
+            numbers = [shard_number(name) for name in self._store.glob(SHARD_RECORDS)]
+        if finished or self._store.exists(VERIFIER_RECORD):
+            with self._noting():
+                self._check_verifier()
+        with Progress("Verifying", len(numbers), "shards") as progress:
+            results = progress.track(ordered_map(self._shard_result, numbers))
+            for number, result in zip(numbers, results, strict=True):
+                if isinstance(result, DamageError):
+                    self.damage.append(result.cause)
+                    self.bad_shards.add(number)
+                else:
+                    self.shards, self.samples = self.shards + 1, self.samples + result
+
+    def mark_bad_shards(self) -> str:
+        """Returns the remedy."""
+        with suppress(DraftcacheError):
+            for number in self.bad_shards:
+                self._store.write(damage_mark(number), b"")
+            return _RERUN
+        return f"Where the cache can be written to, delete the damaged files. {_RERUN}"
+
+    @contextmanager
+    def _noting(self) -> Iterator[None]:
+        try:
+            yield
+        except DamageError as error:
+            self.damage.append(error.cause)
+
+    def _check_index(self) -> None:
+        self._index_record = index_record = IndexRecord.read(
+            self._store, INDEX_RECORD, self._manifest.origin
+        )
+        index = decode_index(index_record.index.read(self._store))
+        found = len(index.tokens), int(index.tokens.sum())
+        wanted = (
+            sum(s.samples for s in index_record.shards),
+            sum(s.tokens for s in index_record.shards),
+        )
+        if found != wanted:
+            raise damaged(self._store, INDEX, f"its samples and tokens are {found}, not {wanted}")
+
+    def _check_verifier(self) -> None:
+        record = VerifierRecord.read(self._store, VERIFIER_RECORD, self._manifest.origin)
+        for file in record.files:
+            with self._noting():
+                file.check(self._store)
+        weights = VerifierWeights.from_bytes(record.weights.read(self._store))
+        for table in (weights.embedding, weights.head):
+            if table.shape[1] != self._manifest.verifier.hidden_size:
+                raise damaged(self._store, WEIGHTS, f"it has a table of shape {list(table.shape)}")
+            if not all(extreme.isfinite() for extreme in table.aminmax()):
+                raise damaged(self._store, WEIGHTS, "it holds NaN or infinity")
+
+    def _shard_result(self, number: int) -> int | DamageError:
+        """How many samples a sound shard holds."""
+        try:
+            record = ShardRecord.numbered(self._store, self._manifest, number)
+            if self._index_record and self._index_record.shards[number] != record.shard:
+                raise damaged(
+                    self._store, shard_record(number), f"{INDEX_RECORD} lists another shard"
+                )
+            record.shard.file.check_size(self._store)
+            samples = sample_records(self._store, record)
+            fault = _count_fault(record, samples) or self._state_fault(record, samples)
+            if fault:
+                raise damaged(self._store, record.shard.file.name, fault)
+        except DamageError as error:
+            return error
+        return len(samples)
+
+    def _state_fault(self, record: ShardRecord, samples: list[SampleRecord]) -> str | None:
+        shard, segments = record.shard, stored_segments(samples)
+        read_spans(self._store, shard.file.name, [shard.header, shard.calibration])
+        for states in segment_states(self._store, self._manifest, record, segments):
+            if not all(extreme.isfinite() for extreme in states.aminmax()):
+                return "it holds NaN or infinity"
+        return None
+
+
+def _count_fault(record: ShardRecord, samples: list[SampleRecord]) -> str | None:
+    shard, segments = record.shard, stored_segments(samples)
+    # If the spans fill the file, then checking each of them checks every byte.
+    spans = [shard.header, *segments, shard.calibration, *(row.record for row in record.rows)]
+    starts = [span.offset for span in spans] + [shard.file.size]
+    if [stop - start for start, stop in pairwise(starts)] != [span.size for span in spans]:
+        return "its segments do not fill it"
+    if (len(samples), sum(s.tokens for s in segments)) != (shard.samples, shard.stored_tokens):
+        return "it holds other counts of samples and tokens than its record"
+    for row, sample in zip(record.rows, samples, strict=True):
+        if not row.tokens == len(sample.input_ids) == sum(s.tokens for s in sample.segments):
+            return f"sample {sample.id!r} does not have one state for each token"
+    return None

@@ -1,0 +1,177 @@
+"""The unit of work: one shard's samples through an engine, with nothing suspect let by."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core.console import Progress, warn
+from ...core.errors import DraftcacheError
+from ...core.scratch import SpillBuffer
+from ...core.store import Store
+from ..codecs.base import bytes_of
+from ..engines.base import Engine, EngineFailure, EngineSettings
+from ..format.manifest import CacheManifest, shard_record
+from ..format.records import SampleRecord, SetAside
+from ..format.shard import Member
+from ..prefix_tree import build_prefix_tree
+from .plan import Plan, PlannedSample, stored_tokens
+from .writer import PendingShard
+
+# A run may set aside a few samples, and this share of the cache's.
+_FEW, _SHARE = 4, 0.01
+# So that a dead engine can't use up a large cache's share. Sound samples earn it back.
+_BURST = 100
+
+_RETRIES = 2
+
+
+class TooManyFailures(DraftcacheError):
+    """The fault lies with the engine, not with a few samples."""
+
+
+class FailureBudget:
+    """One for a whole run, however many workers it has."""
+
+    def __init__(self, samples: int) -> None:
+        self._left = _FEW + _SHARE * samples
+        self._burst: float = _BURST
+
+    @property
+    def tolerance(self) -> int:
+        """How many may be set aside in the next shard."""
+        return int(min(self._left, self._burst))
+
+    def charge(self, shard: int, samples: int, set_aside: Sequence[SetAside]) -> None:
+        """Count a finished shard. Those that ran side by side can fail too often between them."""
+        stop_if_many(set_aside, self.tolerance)
+        self._left -= len(set_aside)
+        self._burst = min(self._burst - len(set_aside) + _SHARE * samples, _BURST)
+        for sample in set_aside:
+            warn(f"In {shard_record(shard)}, sample {sample.id!r} is set aside: {sample.reason}.")
+
+
+def stop_if_many(set_aside: Sequence[SetAside], tolerance: int) -> None:
+    if len(set_aside) > tolerance:
+        raise TooManyFailures(
+            f"Too many samples have failed. The last was {set_aside[-1].id!r}: "
+            f"{set_aside[-1].reason}.",
+            "Check the engine and the device, then run the same command again. "
+            "If float16 overflows, use --compute-dtype bfloat16 or float32. "
+            "If long samples don't fit, prepare the data with a lower --max-length.",
+        )
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """All that is to be computed, and how, worked out without loading the verifier's weights."""
+
+    manifest: CacheManifest
+    plan: Plan
+    settings: EngineSettings
+
+
+@dataclass(frozen=True)
+class ShardJob:
+    """Picklable and complete: whoever runs it needs only an engine, and to reach `store`."""
+
+    store: Store
+    manifest: CacheManifest
+    number: int
+    samples: list[PlannedSample]
+    tolerance: int
+    """How many samples may be set aside."""
+
+    def compute(
+        self, engine: Engine, advance: Callable[[int], object] = lambda tokens: None
+    ) -> PendingShard:
+        return _Computation(self, engine, advance).run()
+
+
+def shard_jobs(
+    store: Store,
+    manifest: CacheManifest,
+    plan: Plan,
+    pending: list[int],
+    budget: FailureBudget,
+    progress: Progress,
+) -> Iterator[ShardJob]:
+    """Each is made when it is asked for, with what is left of the budget by then."""
+    for number in pending:
+        samples = plan.samples(number)
+        if store.exists(shard_record(number)):  # Another run got there first.
+            progress.advance(stored_tokens(samples))
+        else:
+            yield ShardJob(store, manifest, number, samples, budget.tolerance)
+
+
+class _Computation:
+    def __init__(self, job: ShardJob, engine: Engine, advance: Callable[[int], object]) -> None:
+        self._job, self._engine, self._advance = job, engine, advance
+        self._tree, self._paths = build_prefix_tree(job.samples)
+        self._states = SpillBuffer(job.store.folder)
+        self._reasons: dict[int, str] = {}
+
+    def run(self) -> PendingShard:
+        self._attempt(self._paths)
+        members, set_aside = [], []
+        for sample, path in zip(self._job.samples, self._paths, strict=True):
+            for _ in range(_RETRIES):
+                if self._failure(path):
+                    self._attempt([path])  # Alone, in case a neighbour in its batch was at fault.
+            if reason := self._failure(path):
+                set_aside.append(SetAside(sample.row, sample.id, reason))
+                stop_if_many(set_aside, self._job.tolerance)
+            else:
+                members.append(Member(sample.row, _bare_record(sample), path))
+        numbers, segments = self._tree.part(member.path for member in members)
+        tokens = {number: len(each.tokens) for number, each in zip(numbers, segments, strict=True)}
+        return PendingShard(self._job.number, members, tokens, self._states, tuple(set_aside))
+
+    def _attempt(self, paths: Iterable[list[int]]) -> None:
+        numbers, segments = self._tree.part(paths)
+        for place, states in self._engine.states(segments):
+            number, tokens = numbers[place], len(segments[place].tokens)
+            if number in self._states:
+                continue
+            checked = states if isinstance(states, EngineFailure) else self._checked(states, tokens)
+            if isinstance(checked, EngineFailure):
+                self._reasons[number] = checked.reason
+            else:
+                self._states.put(number, bytes_of(checked))
+                self._advance(tokens)
+
+    def _checked(self, states: Tensor, tokens: int) -> Tensor | EngineFailure:
+        """The states in the stored dtype, unless something is wrong with them."""
+        manifest = self._job.manifest
+        shape = (tokens, *manifest.state_shape)
+        if states.shape != shape or not states.is_floating_point():
+            return EngineFailure(
+                f"the engine gave {states.dtype} {list(states.shape)} for {list(shape)}"
+            )
+        peaks = torch.maximum(states.amax(-1), -states.amin(-1))
+        if not peaks.isfinite().all():
+            return EngineFailure("the engine gave NaN or infinity")
+        # Tap 0 is the embedding, and a padding token's can really be zero.
+        if not peaks[:, 1 if manifest.layers[0] == 0 else 0 :].all():
+            return EngineFailure("the engine gave zeros")
+        dtype = getattr(torch, manifest.dtype)
+        if not peaks.max().to(dtype).isfinite():
+            wider = "bfloat16" if dtype == torch.float16 else "float32"
+            raise DraftcacheError(
+                f"The verifier's states reach {peaks.max():,.0f}, too large for {manifest.dtype}.",
+                f"Use --dtype {wider}, with --overwrite.",
+            )
+        return states.to(dtype)
+
+    def _failure(self, path: list[int]) -> str | None:
+        missing = (number for number in path if number not in self._states)
+        return next((self._reasons.get(each, "the engine gave nothing") for each in missing), None)
+
+
+def _bare_record(sample: PlannedSample) -> SampleRecord:
+    edges = np.flatnonzero(np.diff(sample.loss_mask, prepend=False, append=False)).tolist()
+    runs = list(zip(edges[::2], edges[1::2], strict=True))
+    return SampleRecord(sample.id, sample.conversation, sample.input_ids.tolist(), runs, [])

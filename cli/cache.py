@@ -1,0 +1,94 @@
+"""`extract` and `recode`."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from ..cache.options import ExtractOptions, RecodeOptions
+from ..core.console import format_bytes
+from .flags import flags_of, json_flag, overwrite_flag
+from .output import finish
+
+if TYPE_CHECKING:
+    from ..cache.inspect import CacheSummary
+
+
+_NAMES_SHOWN = 10
+
+
+@click.command("extract")
+@click.argument("prepared")
+@click.option("--out", required=True, metavar="CACHE", help="A folder, or an s3:// address.")
+@flags_of(ExtractOptions)
+@overwrite_flag
+@json_flag
+def extract_command(
+    prepared: str, out: str, options: ExtractOptions, overwrite: bool, as_json: bool
+) -> None:
+    """Run the verifier over prepared data, and cache its hidden states.
+
+    Run again, it goes on where it stopped, and rebuilds what is damaged.
+    """
+    from ..cache.extraction import extract
+
+    summary = extract(prepared, out, options, overwrite=overwrite)
+    if options.dry_run:
+        finish(summary, [_contents(summary), *_estimates(summary)], as_json=as_json)
+    else:
+        usual = options.drafter == ExtractOptions().drafter
+        report_cache(summary, as_json, () if usual else ("--drafter", options.drafter))
+
+
+def report_cache(summary: "CacheSummary", as_json: bool, train_flags: Sequence[str] = ()) -> None:
+    then = ("train", summary.out, "--out", "run", *train_flags) if summary.finished else ()
+    finish(summary, _results(summary), as_json=as_json, then=then)
+
+
+def _contents(summary: "CacheSummary") -> str:
+    return (
+        f"Samples: {summary.samples:,}. Shards: {summary.shards:,}. Tokens: {summary.tokens:,}, "
+        f"or {summary.stored_tokens:,} with shared prefixes stored once.\n"
+        f"States: taps {', '.join(map(str, summary.layers))} and final, in {summary.dtype}."
+    )
+
+
+def _estimates(summary: "CacheSummary") -> Iterator[str]:
+    free = summary.free_bytes
+    for codec, needed in summary.space_needed().items():
+        size = format_bytes(summary.estimated_bytes[codec])
+        yield f"  {codec:<9}{size:>10}" + (
+            "  won't fit" if free is not None and needed > free else ""
+        )
+    yield f"The verifier's own files add {format_bytes(summary.verifier_bytes)}."
+    if free is not None:
+        yield f"{summary.out} has {format_bytes(free)} free."
+
+
+def _results(summary: "CacheSummary") -> Iterator[str]:
+    written = f"Wrote {summary.shards_written:,} of {summary.shards:,} shards"
+    if summary.bytes is None:
+        yield f"{written}. {summary.out} is unfinished until the other parts have run."
+    else:
+        yield _contents(summary)
+        start = written if summary.shards_written else "Every shard was already there"
+        yield f"{start}: {summary.out} takes {format_bytes(summary.bytes)} as {summary.codec}."
+    if summary.set_aside:
+        names = ", ".join(repr(sample.id) for sample in summary.set_aside[:_NAMES_SHOWN])
+        more = " and more: `inspect` lists them" if len(summary.set_aside) > _NAMES_SHOWN else ""
+        yield f"Samples set aside: {len(summary.set_aside):,}. They are {names}{more}."
+
+
+@click.command("recode")
+@click.argument("cache")
+@click.option("--out", required=True, metavar="DIR", help="A folder, or an s3:// address.")
+@flags_of(RecodeOptions)
+@overwrite_flag
+@json_flag
+def recode_command(
+    cache: str, out: str, options: RecodeOptions, overwrite: bool, as_json: bool
+) -> None:
+    """Copy a cache under another codec, without the verifier."""
+    from ..cache.recoding import recode
+
+    report_cache(recode(cache, out, options, overwrite=overwrite), as_json)

@@ -1,0 +1,145 @@
+"""`select`, `reproduce`, `regenerate` and `prepare`."""
+
+import json
+import shlex
+from pathlib import Path
+
+import click
+
+from ..prep.options import PrepareOptions, RegenerateOptions, SelectOptions
+from .flags import flags_of, json_flag, overwrite_flag
+from .output import finish
+
+
+@click.command("select")
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.option("--out", required=True, metavar="FILE", help="A .jsonl or .parquet file to write.")
+@flags_of(SelectOptions)
+@click.option(
+    "--save-recipe",
+    type=click.Path(path_type=Path),
+    metavar="FILE.toml",
+    help="Also write a recipe and its mapping, from which `reproduce` rebuilds these rows.",
+)
+@overwrite_flag
+@json_flag
+def select_command(
+    sources: tuple[str, ...],
+    out: str,
+    options: SelectOptions,
+    save_recipe: Path | None,
+    overwrite: bool,
+    as_json: bool,
+) -> None:
+    """Write chat data as one file of normalised conversations.
+
+    A SOURCE is a file, a folder, a glob, a hub id, a short name such as ultrachat, or
+    draftcache:sample. NAME:SPLIT gives one hub data set a split of its own.
+    """
+    from ..prep.selection.select import select
+
+    summary = select(sources, out, options, save_recipe=save_recipe, overwrite=overwrite)
+    lines = list(summary.lines())
+    if save_recipe:
+        lines.append(f"Wrote the recipe {save_recipe}. Share it with the mapping beside it.")
+    finish(summary, lines, as_json=as_json, then=prepare_next(out))
+
+
+def prepare_next(out: str) -> list[str]:
+    return ["prepare", out, "--model", "MODEL", "--out", str(Path(out).with_name("prepared"))]
+
+
+@click.command("reproduce")
+@click.argument("recipe")
+@click.option("--out", required=True, metavar="FILE", help="A .jsonl or .parquet file to write.")
+@click.option(
+    "--source",
+    multiple=True,
+    metavar="DIR",
+    help="A local copy of the recipe's source. Repeat it for a recipe with several.",
+)
+@click.option("--mapping", metavar="FILE", help="A local copy of the recipe's mapping.")
+@overwrite_flag
+@json_flag
+def reproduce_command(
+    recipe: str,
+    out: str,
+    source: tuple[str, ...],
+    mapping: str | None,
+    overwrite: bool,
+    as_json: bool,
+) -> None:
+    """Rebuild a published selection, and check it.
+
+    RECIPE is a TOML file, or the name of a bundled one: nemotron-chat or sample.
+    """
+    from ..prep.selection.reproduce import reproduce
+
+    summary = reproduce(recipe, out, source=source, mapping=mapping, overwrite=overwrite)
+    finish(summary, summary.lines(), as_json=as_json, then=prepare_next(out))
+
+
+@click.command("regenerate")
+@click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
+@click.option("--out", required=True, metavar="FILE", help="A .jsonl or .parquet file to write.")
+@flags_of(RegenerateOptions)
+@flags_of(SelectOptions, "selection")
+@overwrite_flag
+@json_flag
+def regenerate_command(
+    sources: tuple[str, ...],
+    out: str,
+    options: RegenerateOptions,
+    selection: SelectOptions,
+    overwrite: bool,
+    as_json: bool,
+) -> None:
+    """Replace the answers in chat data with the verifier's own.
+
+    Each SOURCE is a file, a folder, a hub data set or draftcache:sample, as for `select`.
+    """
+    from ..prep import regenerate
+
+    summary = regenerate(sources, out, options, selection, overwrite=overwrite)
+    then = ["prepare", out, "--model", options.model, "--out", Path(out).with_name("prepared")]
+    finish(summary, summary.lines(), as_json=as_json, then=[*then, *_template(options)])
+
+
+def _template(options: RegenerateOptions) -> list[object]:
+    """`prepare` must render the prompts as they were rendered for these answers."""
+    flags: list[object] = (
+        ["--chat-template", options.chat_template] if options.chat_template else []
+    )
+    for name, value in options.template_args.items():
+        flags += ["--template-arg", f"{name}={json.dumps(value)}"]
+    return flags
+
+
+@click.command("prepare")
+@click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
+@click.option("--out", required=True, metavar="DIR", help="The folder to write.")
+@flags_of(PrepareOptions)
+@flags_of(SelectOptions, "selection")
+@overwrite_flag
+@json_flag
+def prepare_command(
+    sources: tuple[str, ...],
+    out: str,
+    options: PrepareOptions,
+    selection: SelectOptions,
+    overwrite: bool,
+    as_json: bool,
+) -> None:
+    """Turn conversations into token ids and loss masks.
+
+    Each SOURCE is a file, a folder, a hub data set or draftcache:sample, as for `select`.
+    """
+    from ..prep.prepared.prepare import prepare
+
+    summary = prepare(sources, out, options, selection, overwrite=overwrite)
+    lines = [*summary.lines(), *summary.sample_lines(summary.max_length)]
+    if summary.rejects:
+        lines.append(f"The rejected rows are listed in {summary.rejects}.")
+    lines.append(f"To see a mask: draftcache inspect {shlex.quote(summary.out)} --sample 0")
+    cache = f"{summary.out.rstrip('/')}-cache"
+    finish(summary, lines, as_json=as_json, then=["extract", summary.out, "--out", cache])

@@ -1,0 +1,27 @@
+"""The table of drafters. It lies this low because `extract` keeps the taps that they read."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class DrafterEntry(NamedTuple):
+    implementation: str
+    """Its `Drafter` class as `module:name`, so that listing the table needs no torch."""
+    usual_taps: Callable[[int], list[int]]
+    """For a verifier of that many blocks."""
+
+
+def _low_middle_high(blocks: int) -> list[int]:
+    return [2, blocks // 2, blocks - 3]
+
+
+def _five_evenly(blocks: int) -> list[int]:
+    # DFlash counts blocks from 0, and reads their outputs: its id i is our tap i + 1.
+    return [round(1 + step * (blocks - 4) / 4) + 1 for step in range(5)]
+
+
+DRAFTERS = {
+    "eagle3": DrafterEntry("draftcache.train.drafters.eagle3:Eagle3", _low_middle_high),
+    "dflash": DrafterEntry("draftcache.train.drafters.dflash:DFlash", _five_evenly),
+}
+DEFAULT_DRAFTER = "eagle3"

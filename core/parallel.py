@@ -1,0 +1,146 @@
+"""Work on several threads or cores, in order and in bounded memory."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, InvalidStateError, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import AbstractContextManager, contextmanager, suppress
+from multiprocessing.pool import ThreadPool
+from typing import Any, TypeVar
+
+from .errors import DraftcacheError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+Submit = Callable[[Any], Future[Any]]
+Pool = Callable[[Callable[[Any], Any], int], AbstractContextManager[Submit]]
+"""Starts that many workers for a function."""
+
+_function: Callable[[Any], Any]
+
+
+@contextmanager
+def threads(function: Callable[[Any], Any], workers: int) -> Iterator[Submit]:
+    """What was begun is finished, even after a failure."""
+    with ThreadPoolExecutor(workers, "draftcache") as pool:
+        yield lambda item: pool.submit(function, item)
+
+
+@contextmanager
+def detached_threads(function: Callable[[Any], Any], workers: int) -> Iterator[Submit]:
+    """For calls that may hang: the first failure shows at once, and nothing waits for the rest."""
+    unfinished: set[Future[Any]] = set()
+    failed = threading.Event()
+
+    def run(future: Future[Any], item: Any) -> None:
+        if failed.is_set():
+            return
+        try:
+            result = function(item)
+        except BaseException as error:
+            failed.set()
+            for each in unfinished.copy():
+                with suppress(InvalidStateError):
+                    each.set_exception(error)
+        else:
+            with suppress(InvalidStateError):
+                future.set_result(result)
+
+    def submit(item: Any) -> Future[Any]:
+        unfinished.add(future := Future[Any]())
+        future.add_done_callback(unfinished.discard)
+        pool.apply_async(run, (future, item))
+        return future
+
+    with ThreadPool(workers) as pool:  # Unlike an executor's, its threads don't outlive Ctrl-C.
+        yield submit
+
+
+@contextmanager
+def processes(function: Callable[[Any], Any], workers: int) -> Iterator[Submit]:
+    # A forked worker starts at once, with all that the function has loaded.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (function,))
+    try:
+        yield lambda item: pool.submit(_run, item)
+    except BrokenProcessPool as error:
+        raise DraftcacheError(
+            "A worker process died, perhaps for lack of memory.",
+            "Run the command again with fewer --workers; finished work is kept.",
+        ) from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def ordered_map(
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    workers: int = 8,
+    *,
+    ahead: int | None = None,
+    pool: Pool = threads,
+) -> Generator[Result, None, None]:
+    """`map`, with up to `ahead` items under way or not yet taken: by default, one a worker."""
+    with pool(function, workers) as submit:
+        window: deque[Future[Result]] = deque()
+        for item in items:
+            done = [window.popleft().result()] if len(window) == (ahead or workers) else []
+            window.append(submit(item))
+            yield from done
+        while window:
+            yield window.popleft().result()
+
+
+def batched_by(
+    items: Iterable[Item],
+    size: Callable[[Item], int],
+    budget: int,
+    *,
+    most: int | None = None,
+    padded: bool = False,
+) -> Iterator[list[Item]]:
+    """Runs of items, of up to `most` each, whose sizes stay within the budget.
+
+    One that is too large goes alone. If `padded`, each counts as much as its batch's largest.
+    """
+    batch: list[Item] = []
+    total = largest = 0
+    for item in items:
+        own = size(item)
+        total, largest = total + own, max(largest, own)
+        is_over = (largest * (len(batch) + 1) if padded else total) > budget
+        if batch and (is_over or len(batch) == most):
+            yield batch
+            batch, total, largest = [], own, own
+        batch.append(item)
+    if batch:
+        yield batch
+
+
+def available_cores() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _start_worker(function: Callable[[Any], Any]) -> None:
+    global _function
+    _function = function
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C too, and ends the pool.
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+
+
+def _die_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _run(task: Any) -> Any:
+    return _function(task)

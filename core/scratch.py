@@ -1,0 +1,112 @@
+"""Holds bytes for a while: in memory up to a limit, and past it in a file with no name."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import DraftcacheError
+from .store import write_error
+
+# A shard of the default size fits, for an 8B verifier with three taps.
+MEMORY_LIMIT = 2 << 30
+
+Bytes = NDArray[np.uint8]
+
+
+@contextmanager
+def explaining_temporary_files(folder: Path | None = None) -> Iterator[None]:
+    """For a block that writes to temporary files alone."""
+    try:
+        yield
+    except OSError as error:
+        raise temporary_file_error(error, folder) from error
+
+
+def temporary_file_error(error: Exception, folder: Path | None = None) -> DraftcacheError:
+    if folder and isinstance(error, OSError):
+        return write_error(f"a temporary file in {folder}", error)
+    # Not `gettempdir`, which itself fails when no folder has room.
+    where = tempfile.tempdir or os.environ.get("TMPDIR", "/tmp")
+    why = getattr(error, "strerror", None) or error
+    return DraftcacheError(
+        f"Could not write a temporary file in {where}: {why}.",
+        "Free some space there, or set TMPDIR to a folder that has more.",
+    )
+
+
+class ScratchFile:
+    """The system removes it when it is closed, or when the process is killed."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+        self._file: IO[bytes] | None = None
+        self.size = 0
+
+    def append(self, data: Any) -> None:
+        try:
+            self._file = self._file or tempfile.TemporaryFile(buffering=1 << 20, dir=self._folder)  # noqa: SIM115
+            self.size += self._file.write(data)
+        except OSError as error:
+            raise temporary_file_error(error, self._folder) from error
+
+    def read(self, offset: int, size: int) -> Bytes:
+        data = np.empty(size, np.uint8)
+        try:
+            if self._file:
+                self._file.flush()
+                if read_into(self._file.fileno(), offset, data.data):
+                    return data
+        except OSError as error:
+            raise temporary_file_error(error, self._folder) from error
+        raise ValueError("These bytes were never written.")
+
+    def close(self) -> None:
+        if self._file:
+            with suppress(OSError):  # Nobody will read what it could not flush.
+                self._file.close()
+
+    __del__ = close
+
+
+class SpillBuffer:
+    """Numbered pieces. Once all are in, any thread may take them out in any order."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._held: dict[int, Bytes] = {}
+        self._room = MEMORY_LIMIT
+        self._spilled: dict[int, tuple[int, int]] = {}
+        self._file = ScratchFile(folder)
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._held or key in self._spilled
+
+    def put(self, key: int, data: Bytes) -> None:
+        if len(data) <= self._room:
+            self._held[key] = data
+            self._room -= len(data)
+        else:
+            self._spilled[key] = self._file.size, len(data)
+            self._file.append(data)
+
+    def get(self, key: int) -> Bytes:
+        return self._held[key] if key in self._held else self._file.read(*self._spilled[key])
+
+    def take(self, key: int) -> Bytes:
+        data = self.get(key)
+        self._held.pop(key, None)
+        return data
+
+
+def read_into(handle: int, offset: int, buffer: memoryview) -> bool:
+    while buffer:  # One call reads 2 GiB at most.
+        count = os.preadv(handle, [buffer], offset)
+        if count == 0:
+            return False
+        offset, buffer = offset + count, buffer[count:]
+    return True

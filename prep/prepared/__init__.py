@@ -1,0 +1,1 @@
+"""`prepare`, and the format of what it writes: token ids and loss masks."""

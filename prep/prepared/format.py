@@ -1,0 +1,165 @@
+"""The format of prepared data, and its reader. docs/masks.md describes the files."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ...core.errors import DamageError, DraftcacheError
+from ...core.manifest import Manifest
+from ...core.records import CheckedFile, fingerprint
+from ...core.store import Location, Store
+from .. import rows
+from ..templates.spec import TemplateSpec
+
+SCHEMA = pa.schema(
+    [
+        ("id", pa.string()),
+        ("conversation", pa.string()),
+        ("input_ids", pa.list_(pa.int32())),
+        ("loss_mask", pa.list_(pa.int8())),
+    ]
+)
+# Named as a split, so that `datasets.load_dataset(folder)` finds these files and no others.
+PARTS = "train-[0-9][0-9][0-9][0-9][0-9].parquet"
+COMMITS = "commits/[0-9][0-9][0-9][0-9][0-9].json"
+REJECTS = "rejects.jsonl"
+TOKENIZER_FOLDER = "tokenizer/"
+_SAMPLES_PER_BATCH = 256
+_RERUN = "Run the same `draftcache prepare` command again: it completes or mends the output."
+
+
+def part_name(number: int) -> str:
+    return f"train-{number:05}.parquet"
+
+
+class Part(msgspec.Struct, frozen=True):
+    """One parquet file."""
+
+    file: CheckedFile
+    samples: int
+
+
+class PreparedCounts(rows.Counts, frozen=True, kw_only=True):
+    """Numbers of source rows, and of what was stored."""
+
+    samples: int
+    tokens: int
+    supervised_tokens: int
+    cut_samples: int
+    """Samples that --max-length shortened, or left with nothing to supervise."""
+    cut_tokens: int
+    """Supervised tokens that went with them."""
+
+    def sample_lines(self, max_length: int) -> Iterator[str]:
+        share = self.supervised_tokens / self.tokens
+        yield (
+            f"Samples: {self.samples:,}. Tokens: {self.tokens:,}, "
+            f"of which {self.supervised_tokens:,} are supervised ({share:.0%})."
+        )
+        if self.cut_samples:
+            yield (
+                f"Cut at --max-length {max_length}: {self.cut_samples:,} of the samples, "
+                f"which lost {self.cut_tokens:,} supervised tokens."
+            )
+
+
+class Contents(msgspec.Struct, frozen=True, kw_only=True):
+    counts: PreparedCounts
+    parts: list[Part]
+    tokenizer_files: list[CheckedFile]
+    rejects: CheckedFile | None
+
+    def files(self) -> list[CheckedFile]:
+        rejects = [self.rejects] if self.rejects else []
+        return [*(part.file for part in self.parts), *self.tokenizer_files, *rejects]
+
+
+class ModelShape(msgspec.Struct, frozen=True):
+    """What the size of a cache depends on."""
+
+    num_layers: int
+    hidden_size: int
+
+
+class PreparedManifest(Manifest, frozen=True, kw_only=True):
+    KIND: ClassVar[str] = "prepared"
+    FILES: ClassVar[tuple[str, ...]] = (
+        PARTS,
+        COMMITS,
+        REJECTS,
+        f"{TOKENIZER_FOLDER}tokenizer.json",
+        f"{TOKENIZER_FOLDER}tokenizer_config.json",
+        f"{TOKENIZER_FOLDER}chat_template.jinja",
+    )
+    INFORMATIVE: ClassVar[tuple[str, ...]] = ("contents", "shape")
+
+    model: str
+    """A hub id, or an absolute folder."""
+    revision: str | None
+    shape: ModelShape | None
+    """None where the model came without a config."""
+    tokenizer: str
+    """Its fingerprint."""
+    template: TemplateSpec
+    max_length: int
+    selection: Any
+    """The sources' fingerprints, and the options that chose their rows."""
+    contents: Contents | None = None
+    """Written last: without it, the run has not finished."""
+
+
+class Prepared:
+    """Finished prepared data. Every byte is checked as it is read."""
+
+    def __init__(self, store: Store, manifest: PreparedManifest, contents: Contents) -> None:
+        self.store, self.manifest, self.contents = store, manifest, contents
+        self.samples = contents.counts.samples
+        self.tokens = contents.counts.tokens
+        self.fingerprint = fingerprint(
+            [manifest.tokenizer, manifest.template, [part.file.xxh3 for part in contents.parts]]
+        )
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        for part in self.contents.parts:
+            yield from self._open(part).iter_batches(_SAMPLES_PER_BATCH, use_threads=False)
+
+    def sample(self, index: int) -> dict[str, Any]:
+        for part in self.contents.parts:
+            if 0 <= index < part.samples:
+                return dict(self._open(part).read().slice(index, 1).to_pylist()[0])
+            index -= part.samples
+        raise IndexError(index)
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """What `save_pretrained` wrote, with the chat template that was used."""
+        files = self.contents.tokenizer_files
+        return {file.name.removeprefix(TOKENIZER_FOLDER): file.read(self.store) for file in files}
+
+    def _open(self, part: Part) -> pq.ParquetFile:
+        return pq.ParquetFile(pa.BufferReader(part.file.read(self.store)))
+
+
+def open_prepared(location: Location) -> Prepared:
+    store = Store(location)
+    manifest = PreparedManifest.read(store)
+    if manifest.contents is None:
+        raise DraftcacheError(f"{store} is unfinished: `prepare` did not run to its end.", _RERUN)
+    if not manifest.contents.parts:
+        raise DraftcacheError(
+            f"{store} holds no samples: `prepare` failed before it stored one.",
+            "Run `draftcache prepare` again to see why.",
+        )
+    return Prepared(store, manifest, manifest.contents)
+
+
+def verify_prepared(location: Location) -> list[str]:
+    """The damage found, a sentence a file."""
+    try:
+        prepared = open_prepared(location)
+    except DamageError as error:
+        return [error.cause]
+    found = (file.damage(prepared.store) for file in prepared.contents.files())
+    return [damage for damage in found if damage]

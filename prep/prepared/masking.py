@@ -1,0 +1,128 @@
+"""One source row to its samples. It keeps no state between rows, so workers can run it."""
+
+from array import array
+from typing import Any, NamedTuple, TypeAlias
+
+import msgspec
+
+from ...verifier.tokenizer import Tokenizer
+from ..conversation import Conversation
+from ..parsing import Parsed, Parser
+from ..rows import Place, RawRow, Rejection
+from ..templates.chat import ChatTemplate, MaskedSample, no_template_error
+from ..templates.render import Refusal
+from ..templates.spec import TemplateSpec
+
+
+class Masked(msgspec.Struct, frozen=True, array_like=True):
+    """What a row came to, without its tokens."""
+
+    place: Place
+    id: str
+    digest: str
+    repairs: list[str]
+    lengths: list[int]
+    supervised_tokens: int
+    cut_samples: int
+    cut_tokens: int
+
+
+Outcome: TypeAlias = Masked | Rejection
+
+
+class MaskedRow(NamedTuple):
+    outcome: Outcome
+    input_ids: bytes = b""
+    """The int32 ids of all the row's samples, end to end."""
+    loss_mask: bytes = b""
+    conversation: str | None = None
+    """The hash that the row came with, which then stands in for its digest when it is stored."""
+
+
+class RowMasker:
+    def __init__(
+        self,
+        parser: Parser,
+        tokenizer: Tokenizer,
+        spec: TemplateSpec,
+        max_length: int,
+        vocabulary: int,
+    ) -> None:
+        self._arguments = (parser, tokenizer, spec, max_length, vocabulary)
+        self._parser, self._max_length, self._vocabulary = parser, max_length, vocabulary
+        self.template = None if spec.text is None else ChatTemplate(tokenizer, spec)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowMasker, self._arguments  # A compiled template can't be sent to a worker.
+
+    def __call__(self, rows: list[RawRow]) -> list[MaskedRow]:
+        return [self._row(raw) for raw in rows]
+
+    def _row(self, raw: RawRow) -> MaskedRow:
+        parsed = self._parser(raw)
+        if isinstance(parsed, Rejection):
+            return MaskedRow(parsed)
+        try:
+            if parsed.conversation:
+                return self._cut(parsed, *self._from_messages(parsed.conversation))
+            return self._cut(parsed, [self._from_tokens(parsed)], set())
+        except Refusal as refusal:
+            return MaskedRow(Rejection(raw.place, refusal.reason, str(refusal)))
+
+    def _from_messages(self, conversation: Conversation) -> tuple[list[MaskedSample], set[str]]:
+        if self.template is None:
+            raise no_template_error()
+        if not any(message.role == "assistant" for message in conversation.messages):
+            raise Refusal(
+                "no answer",
+                "The row holds a prompt and no answer.",
+                "`draftcache regenerate` has the verifier write one.",
+            )
+        return self.template.samples(conversation.messages, conversation.tools)
+
+    def _from_tokens(self, parsed: Parsed) -> MaskedSample:
+        assert parsed.tokens
+        if (largest := max(parsed.tokens.input_ids)) >= self._vocabulary:
+            raise Refusal(
+                "ids from another tokenizer",
+                f"The row holds the id {largest:,}, and the model has {self._vocabulary:,} tokens.",
+                "Give --model the model that these rows were tokenized for.",
+            )
+        return MaskedSample(parsed.tokens.input_ids, bytearray(parsed.tokens.loss_mask))
+
+    def _cut(self, parsed: Parsed, samples: list[MaskedSample], repairs: set[str]) -> MaskedRow:
+        """End each sample on its last supervised token within the limit."""
+        ids, mask, lengths, losses = array("i"), bytearray(), [], []
+        for sample in samples:
+            losses.append(sample.loss_mask.count(1, self._max_length))
+            if length := sample.loss_mask.rfind(1, 0, self._max_length) + 1:
+                ids.fromlist(sample.input_ids[:length])
+                mask += sample.loss_mask[:length]
+                lengths.append(length)
+        if not lengths:
+            raise self._nothing_left(samples)
+        masked = Masked(
+            place=parsed.place,
+            id=parsed.id,
+            digest=parsed.digest,
+            repairs=sorted({*parsed.repairs, *repairs}),
+            lengths=lengths,
+            supervised_tokens=mask.count(1),
+            cut_samples=sum(map(bool, losses)),
+            cut_tokens=sum(losses),
+        )
+        return MaskedRow(masked, ids.tobytes(), bytes(mask), parsed.part_of)
+
+    def _nothing_left(self, samples: list[MaskedSample]) -> Refusal:
+        if starts := [sample.loss_mask.index(1) for sample in samples if 1 in sample.loss_mask]:
+            return Refusal(
+                "prompt longer than --max-length",
+                f"The first answer follows {min(starts):,} tokens, "
+                f"and samples are cut to {self._max_length:,}.",
+                "Raise --max-length to keep it.",
+            )
+        return Refusal(
+            "nothing to supervise",
+            "No token of the row is supervised.",
+            "Check the weights of its answers, or its loss_mask.",
+        )

@@ -1,0 +1,105 @@
+"""Answers from an OpenAI-compatible server, many conversations at a time."""
+
+import re
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from ...core.errors import DraftcacheError
+from ...core.parallel import detached_threads, ordered_map
+from ..conversation import Message
+from ..options import RegenerateOptions
+from ..parsing.values import Unusable
+from .failures import Failure
+from .openai_client import RERUN, Choice, Client
+from .rewrite import Meter, Rewrite, answer_from_fields
+
+# How far the others may run ahead of a slow conversation, for each request in flight.
+_LOOKAHEAD = 32
+_NO_ROOM = re.compile(r"context (length|size|window)|max_model_len", re.IGNORECASE)
+_GREETING = [Message("user", "Say hello.")]
+_OUR_FIELDS = ("weight", "finish_reason", "follow_up")
+
+
+class Endpoint:
+    def __init__(self, endpoint: str, options: RegenerateOptions) -> None:
+        self._options = options
+        self._client = Client(endpoint, options)
+        self._has_answered = False
+
+    def identity(self) -> dict[str, Any]:
+        """Not the address: a server that comes back on another port gives the same answers."""
+        return {"backend": "endpoint", "model": self._options.model}
+
+    def complete(self, rewrites: Iterable[Rewrite], meter: Meter) -> Generator[Rewrite, None, None]:
+        finish, count = partial(self._finish, meter), self._options.concurrency
+        with closing(self._client):
+            yield from ordered_map(
+                finish, rewrites, count, ahead=count * _LOOKAHEAD, pool=detached_threads
+            )
+
+    def _finish(self, meter: Meter, rewrite: Rewrite) -> Rewrite:
+        while rewrite.waiting:
+            rewrite.take(rewrite.recall() or self._answer(rewrite))
+        meter.count(1)
+        return rewrite
+
+    def _answer(self, rewrite: Rewrite) -> Message | Failure:
+        reply = self._ask(rewrite.messages, rewrite.tools)
+        if isinstance(reply, Choice):
+            self._has_answered = True
+            return _read(reply)
+        if reply.transient or not self._has_answered:
+            self._check_server()
+        return reply
+
+    def _check_server(self) -> None:
+        """A failure is the row's only if the server can answer something else."""
+        reply = self._ask(_GREETING, None)
+        if isinstance(reply, Failure):
+            suspect = "the server's log" if reply.transient else "--model and the sampling options"
+            raise DraftcacheError(
+                f"{self._client.address} fails even on a greeting: {reply.detail}",
+                f"Check {suspect}, then {RERUN}",
+            )
+        self._has_answered = True
+
+    def _ask(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> Choice | Failure:
+        body = self._body(messages, tools)
+        reply = self._client.ask(body)
+        if isinstance(reply, Failure) and not reply.transient and _NO_ROOM.search(reply.detail):
+            # The prompt may fit although the limit doesn't. The context's end is then the limit.
+            body.pop("max_tokens", None)
+            return self._client.ask(body)
+        return reply
+
+    def _body(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> dict[str, Any]:
+        options = self._options
+        body = {
+            "model": options.model,
+            "messages": [_on_the_wire(message) for message in messages],
+            "tools": tools,
+            "max_tokens": options.max_new_tokens,
+            "temperature": options.temperature,
+            "top_p": options.top_p,
+            "chat_template_kwargs": options.template_args or None,
+            **options.request_args,
+        }
+        return {name: value for name, value in body.items() if value is not None}
+
+
+def _on_the_wire(message: Message) -> dict[str, Any]:
+    fields = msgspec.to_builtins(message)
+    return {name: value for name, value in fields.items() if name not in _OUR_FIELDS}
+
+
+def _read(choice: Choice) -> Message | Failure:
+    if choice.finish_reason == "content_filter":
+        return Failure("filtered", "The server's content filter stopped the answer.")
+    try:
+        return answer_from_fields(choice.message, cut=choice.finish_reason == "length")
+    except Unusable as error:
+        return Failure(error.fault.reason, error.fault.detail)

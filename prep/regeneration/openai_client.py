@@ -1,0 +1,217 @@
+"""One chat-completion request to an OpenAI-compatible server, tried until it is settled."""
+
+import math
+import os
+import random
+import threading
+import time
+from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
+from typing import Any
+
+import httpx
+import msgspec
+
+from ...core.console import format_seconds, note
+from ...core.errors import DraftcacheError, UsageError
+from ...core.http import proxy_error
+from ...core.remote import without_secrets
+from ..options import RegenerateOptions
+from .failures import CONNECTION_FAILED, SERVER_ERROR, TIMED_OUT, UNREADABLE_REPLY, Failure
+
+_ROUTE = "/chat/completions"
+_DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
+_THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
+_TRANSIENT_STATUSES = (408, 409, 425, 429)
+_CONNECT_SECONDS = 10.0
+_FIRST_DELAY, _LONGEST_DELAY = 0.5, 30.0
+_NOTABLE_PAUSE, _LONGEST_PAUSE = 10.0, 3600.0
+
+RERUN = "run the same command again; the answers so far are kept."
+
+
+class Choice(msgspec.Struct):
+    message: dict[str, Any]
+    finish_reason: str | None = None
+
+
+class _Completion(msgspec.Struct):
+    choices: list[Choice]
+
+
+class Stopped(Exception):
+    """The run has ended, so this request is not wanted any more."""
+
+
+class Client:
+    """Threads share it. What would fail for any row is raised; the rest is a `Failure`."""
+
+    def __init__(self, endpoint: str, options: RegenerateOptions) -> None:
+        self._url = _route(endpoint)
+        self.address = without_secrets(str(self._url))
+        self._options = options
+        self._key_variable = options.api_key_env or _DEFAULT_KEY_VARIABLE
+        self._key = _read_key(self._key_variable, required=options.api_key_env is not None)
+        self._http = _open_http(self._url, self._key, options.timeout)
+        self._stopped = threading.Event()
+        self._pausing = threading.Lock()
+        self._paused_until = 0.0
+        self._has_replied = False
+
+    def ask(self, body: dict[str, Any]) -> Choice | Failure:
+        delay, tries_left = _FIRST_DELAY, self._options.retries
+        while True:
+            self._wait_out_pause()
+            reply = self._try(body)
+            if isinstance(reply, Choice) or not reply.transient or not tries_left:
+                return reply
+            self._stopped.wait(_jittered(delay))
+            delay, tries_left = min(2 * delay, _LONGEST_DELAY), tries_left - 1
+
+    def close(self) -> None:
+        self._stopped.set()
+        self._http.close()
+
+    def _try(self, body: dict[str, Any]) -> Choice | Failure:
+        try:
+            response = self._http.post(self._url, json=body)
+        except httpx.RequestError as error:
+            return self._no_response(error)
+        self._has_replied = True
+        if response.is_success:
+            return _first_choice(response)
+        status = response.status_code
+        said = f"HTTP {status}: {self._quoted(_error_message(response))}"
+        if status in _TRANSIENT_STATUSES or response.is_server_error:
+            self._pause(_retry_after(response.headers))
+            return Failure(SERVER_ERROR, said)
+        if remedy := self._remedy(response):
+            raise DraftcacheError(f"{self.address} answered {said}", remedy)
+        return Failure("refused by the server", said)
+
+    def _no_response(self, error: httpx.RequestError) -> Failure:
+        said = self._quoted(str(error) or type(error).__name__)
+        if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout) and not self._has_replied:
+            raise DraftcacheError(
+                f"Could not connect to {self.address}: {said}",
+                f"Check --endpoint and that the server has finished starting, then {RERUN}",
+            )
+        if isinstance(error, httpx.TimeoutException):
+            detail = f"No answer came within the --timeout of {self._options.timeout:g} seconds."
+            return Failure(TIMED_OUT, detail)
+        return Failure(CONNECTION_FAILED, said)
+
+    def _remedy(self, response: httpx.Response) -> str | None:
+        """For a refusal that is not the row's fault."""
+        status = response.status_code
+        if status in (401, 402, 403, 407):
+            problem = "was refused" if self._key else "is not set"
+            return f"The key in {self._key_variable} {problem}. Set a valid one, then {RERUN}"
+        if status in (404, 405) or response.is_redirect:
+            return "Check --endpoint, which usually ends in /v1, and that it serves this --model."
+        if "--enable-auto-tool-choice" in response.text:
+            return f"Some rows have tools. Restart the server with those flags, then {RERUN}"
+        return None
+
+    def _pause(self, seconds: float) -> None:
+        """Retry-After speaks for the whole server, so it holds back every thread."""
+        if seconds > _LONGEST_PAUSE:
+            raise DraftcacheError(
+                f"{self.address} asks for no requests for {format_seconds(seconds)}.",
+                f"After that, {RERUN}",
+            )
+        with self._pausing:
+            now = time.monotonic()
+            if seconds >= _NOTABLE_PAUSE and now >= self._paused_until:
+                note(f"Waiting {format_seconds(seconds)}, as the server asks.")
+            self._paused_until = max(self._paused_until, now + seconds)
+
+    def _wait_out_pause(self) -> None:
+        while not self._stopped.is_set() and (left := self._paused_until - time.monotonic()) > 0:
+            self._stopped.wait(left)
+        if self._stopped.is_set():
+            raise Stopped
+
+    def _quoted(self, text: str) -> str:
+        """One short sentence, without the secrets that some servers echo."""
+        url = self._url
+        in_query = [value for value in url.params.values() if len(value) >= 8]
+        for secret in filter(None, (self._key, url.password, *in_query)):
+            text = text.replace(secret, "***")
+        return " ".join(text.split())[:300].rstrip(".") + "."
+
+
+def _open_http(url: httpx.URL, key: str, timeout: float) -> httpx.Client:
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
+    # A proxy could not reach a server on this machine. Given a transport, httpx sets up none.
+    direct = httpx.HTTPTransport(limits=limits) if url.host in _THIS_MACHINE else None
+    try:
+        return httpx.Client(
+            headers={"Authorization": f"Bearer {key}"} if key else None,
+            timeout=httpx.Timeout(timeout, connect=_CONNECT_SECONDS),
+            limits=limits,
+            transport=direct,
+        )
+    except (ImportError, ValueError, httpx.InvalidURL) as error:
+        raise proxy_error(error) from error
+
+
+def _jittered(delay: float) -> float:
+    """So that requests which failed together don't come back together."""
+    return delay * random.uniform(0.5, 1)
+
+
+def _route(endpoint: str) -> httpx.URL:
+    with suppress(httpx.InvalidURL, ValueError):
+        url = httpx.URL(endpoint)
+        if url.scheme in ("http", "https") and url.host and (url.port or 0) < 2**16:
+            base = url.path.rstrip("/").removesuffix(_ROUTE) if url.path != "/" else "/v1"
+            return url.copy_with(path=base + _ROUTE)
+    raise UsageError(
+        "--endpoint is not an http or https address.", "Give one like http://localhost:8000/v1."
+    )
+
+
+def _read_key(variable: str, *, required: bool) -> str:
+    key = os.environ.get(variable, "").strip()
+    if required and not key:
+        # Not quoted, in case the key itself was typed there.
+        raise UsageError(
+            "The variable that --api-key-env names is not set.",
+            "Give the name of an environment variable that holds the key, not the key itself.",
+        )
+    if not (key.isascii() and key.isprintable()):
+        raise DraftcacheError(
+            f"The key in {variable} holds characters that a header can't carry.", "Set it again."
+        )
+    return key
+
+
+def _first_choice(response: httpx.Response) -> Choice | Failure:
+    try:
+        choice = msgspec.json.decode(response.content, type=_Completion).choices[0]
+    except (ValueError, IndexError, RecursionError) as error:
+        detail = f"The reply is not a chat completion: {error}."
+        return Failure(UNREADABLE_REPLY, detail)
+    if choice.finish_reason in ("abort", "error"):
+        return Failure(SERVER_ERROR, "The server gave the answer up half-way.")
+    return choice
+
+
+def _error_message(response: httpx.Response) -> str:
+    with suppress(ValueError, RecursionError, AttributeError, KeyError, TypeError):
+        body = response.json()
+        error = body.get("error", body)
+        return error if isinstance(error, str) else str(error["message"])
+    return response.text or response.reason_phrase
+
+
+def _retry_after(headers: httpx.Headers) -> float:
+    """The header gives seconds or a date. 0 if it gives neither."""
+    text = headers.get("Retry-After", "")
+    with suppress(ValueError):
+        return seconds if math.isfinite(seconds := float(text)) else 0
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(text):
+            return mktime_tz(date) - time.time()
+    return 0

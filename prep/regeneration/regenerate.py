@@ -1,0 +1,126 @@
+"""`regenerate`: conversations in, the same conversations with the verifier's answers out."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from ...core.console import Progress, note
+from ...core.errors import DraftcacheError
+from ...core.manifest import differences
+from ...core.records import fingerprint
+from ...core.store import Location
+from ..options import RegenerateOptions, SelectOptions
+from ..row_stream import RowStream, Sources, open_rows
+from ..rows import Counts, Rejection, Tally
+from ..selection.file import SelectionFile, SelectionManifest, SelectSummary, as_line
+from .failures import TRANSIENT_REASONS
+from .journal import Journal, open_journal
+from .openai_backend import Endpoint
+from .rewrite import Backend, Meter, Rewrite
+
+
+class RegenerateSummary(SelectSummary, frozen=True, kw_only=True):
+    to_retry: int
+    """Rejected rows that failed for a transient reason, which a rerun tries again."""
+
+    def lines(self) -> Iterator[str]:
+        yield from super().lines()
+        if self.to_retry:
+            yield f"Run the same command again to retry {self.to_retry:,} of the rejected rows."
+
+
+def regenerate(
+    sources: Sources,
+    out: Location,
+    options: RegenerateOptions,
+    selection: SelectOptions | None = None,
+    *,
+    overwrite: bool = False,
+) -> RegenerateSummary:
+    """Write the sources' conversations to `out`, as `select` does, with the model's own answers.
+
+    A rerun goes on from the answers that it has.
+    """
+    output = SelectionFile(out)
+    rows = open_rows(sources, selection)
+    rows.refuse_as_source(output.path)
+    backend = _open_backend(options)
+    inputs = rows.identity | backend.identity() | _sampling(options)
+    wanted = SelectionManifest(command="regenerate", inputs=inputs, sources=rows.names)
+    contents = output.claim(wanted, rows.local_files, overwrite=overwrite)
+    if contents and not _to_retry(contents):
+        return RegenerateSummary(**asdict(output.summary(contents, up_to_date=True)), to_retry=0)
+    with open_journal(output.path.with_name(f"{output.path.name}.journal")) as journal:
+        _claim_journal(journal, wanted, overwrite)
+        lines = partial(_lines, rows, backend, journal)
+        contents = output.write(wanted, lines, strict=rows.options.strict)
+        # A --limit may stop short of the answers that an earlier run paid for.
+        journal.is_spent = not (_to_retry(contents) or journal.reaches(contents.read))
+    summary = output.summary(contents, up_to_date=False)
+    return RegenerateSummary(**asdict(summary), to_retry=_to_retry(contents))
+
+
+def _open_backend(options: RegenerateOptions) -> Backend:
+    if options.endpoint is not None:
+        return Endpoint(options.endpoint, options)
+    from .hf_backend import LocalModel  # Talking to a server needs neither torch nor transformers.
+
+    return LocalModel(options)
+
+
+def _sampling(options: RegenerateOptions) -> dict[str, Any]:
+    return {
+        "max_new_tokens": options.max_new_tokens,
+        "temperature": options.temperature,
+        "top_p": options.top_p,
+        "template_args": options.template_args,
+        "request_args": fingerprint(options.request_args),  # They may hold a secret.
+    }
+
+
+def _to_retry(counts: Counts) -> int:
+    return sum(counts.reasons.get(reason, 0) for reason in TRANSIENT_REASONS)
+
+
+def _claim_journal(journal: Journal, wanted: SelectionManifest, overwrite: bool) -> None:
+    # These two decide where a run stops, and change no answer.
+    wanted = replace(wanted, inputs=wanted.inputs | {"limit": None, "strict": None})
+    if (origin := journal.origin()) and journal.rows():
+        changes = differences(SelectionManifest.from_bytes(origin, str(journal.path)), wanted)
+        if not changes:
+            note(f"Resuming: {journal.path} holds answers for {journal.rows():,} rows.")
+            return
+        if not overwrite:
+            said = "; ".join(change.removeprefix("inputs.") for change in changes)
+            raise DraftcacheError(
+                f"{journal.path} holds the answers of an unfinished run with other inputs: {said}.",
+                "Choose another --out, or add --overwrite to discard them.",
+            )
+    journal.restart(wanted.to_bytes())
+
+
+def _lines(rows: RowStream, backend: Backend, journal: Journal, tally: Tally) -> Iterator[bytes]:
+    # Counting the rows costs nothing beside answering them, and gives the time left.
+    total = rows.total or sum(1 for _ in rows.rows())
+    resumed = min(journal.rows(), total)
+    with Progress("Regenerating", total, "rows", done=resumed) as progress:
+        meter = Meter(progress, resumed)
+        with closing(backend.complete(_rewrites(rows, journal, tally, meter), meter)) as finished:
+            for rewrite in finished:
+                if failure := rewrite.failure:
+                    tally.reject(Rejection(rewrite.place, failure.reason, failure.detail))
+                else:
+                    tally.keep(rewrite.repairs)
+                    yield as_line(rewrite.conversation)
+
+
+def _rewrites(rows: RowStream, journal: Journal, tally: Tally, meter: Meter) -> Iterator[Rewrite]:
+    for number, row in enumerate(rows.screened()):
+        if isinstance(row, Rejection):
+            tally.reject(row)
+            meter.count(1)
+        else:
+            yield Rewrite(number, row, journal)

@@ -1,0 +1,1 @@
+"""`select` and `reproduce`: files of conversations, and the recipes that pin them."""

@@ -1,0 +1,179 @@
+"""Recipes: small TOML files that pin a selection."""
+
+import hashlib
+import json
+import os
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+import tomli_w
+
+from ...core.console import Progress
+from ...core.errors import DraftcacheError, UsageError
+from ...core.store import atomic_file, expanded
+from ..parsing.values import Unusable, value_of
+from ..row_stream import RowStream
+from ..rows import Data
+from ..sources import BUNDLED, SAMPLE, Source
+from ..sources.hub import HubSource
+from ..sources.numbering import NumberedRows
+from .file import refuse_inputs
+
+VERSION = 1
+Sha256 = Annotated[str, msgspec.Meta(pattern="^[0-9a-fA-F]{64}$")]
+
+
+class _Table(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A misspelt key is an error, or it would switch a check off in silence."""
+
+
+class RecipeSource(_Table, frozen=True):
+    dataset: str | None = None
+    path: str | None = None
+    """A file, folder or glob, from the recipe's own folder."""
+    revision: str | None = None
+    split: str | None = None
+    rows: int | None = None
+    sha256: Sha256 | None = None
+    """Of all its rows, selected or not. On the hub, the revision does this job."""
+
+    def __post_init__(self) -> None:
+        if bool(self.dataset) == bool(self.path):
+            raise ValueError("A source needs either `dataset` or `path`")
+
+
+class RecipeMapping(_Table, frozen=True):
+    location: str
+    """An address, or a path from the recipe's own folder."""
+    sha256: Sha256
+
+
+class Cleaning(_Table, frozen=True):
+    rules: Literal["draftcache", "modelopt-nemotron"]
+    dedupe: bool = False
+    messages_field: str | None = None
+    roles: dict[str, str] = {}
+
+    def __post_init__(self) -> None:
+        if self.rules != "draftcache" and (self.dedupe or self.messages_field or self.roles):
+            raise ValueError(f"The rules {self.rules} take no options")
+
+
+class RecipeOutput(_Table, frozen=True):
+    sha256: Sha256
+    """Of the rows as JSON Lines."""
+
+
+class Recipe(_Table, frozen=True):
+    version: int
+    sources: Annotated[list[RecipeSource], msgspec.Meta(min_length=1)]
+    mapping: RecipeMapping
+    cleaning: Cleaning = Cleaning("draftcache")
+    output: RecipeOutput | None = None
+
+
+def find_recipe(name: str) -> Path:
+    """A user's own file, or a bundled recipe by its name."""
+    bundled = {path.stem: path for path in BUNDLED.glob("*.toml")}
+    if (path := expanded(name)).is_file():
+        return path
+    if name in bundled:
+        return bundled[name]
+    raise DraftcacheError(
+        f"There is no recipe {name}.",
+        f"Give a recipe's TOML file, or one of: {', '.join(sorted(bundled))}.",
+    )
+
+
+def read_recipe(path: Path) -> Recipe:
+    try:
+        fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        if isinstance(version := fields.get("version"), int) and version > VERSION:
+            raise DraftcacheError(
+                f"{path} is a version {version} recipe, and this draftcache reads up to {VERSION}.",
+                "Upgrade draftcache.",
+            )
+        return msgspec.convert(fields, Recipe)
+    except ValueError as error:
+        raise DraftcacheError(
+            f"{path} is not a valid recipe: {error}.",
+            "Mend it by docs/data.md, or have `select --save-recipe` write one.",
+        ) from error
+
+
+def check_recipe_path(path: Path) -> Path:
+    if path.suffix != ".toml" or path.is_dir():
+        raise UsageError(f"--save-recipe can't be {path}.", "Name a file that ends in .toml.")
+    return path
+
+
+def publish(
+    path: Path, selection: RowStream, numbers: Sequence[int], sha256: str, *, overwrite: bool
+) -> None:
+    """Write a recipe, and beside it the mapping of the rows that were kept."""
+    mapping_path = path.with_suffix(".mapping.bin")
+    mapping = np.asarray(numbers).astype("<i4", casting="same_kind").tobytes()
+    options = selection.options
+    recipe = Recipe(
+        VERSION,
+        [_pinned(source, path.parent) for source in selection.sources],
+        RecipeMapping(mapping_path.name, hashlib.sha256(mapping).hexdigest()),
+        Cleaning("draftcache", options.dedupe, options.messages_field, options.roles),
+        RecipeOutput(sha256),
+    )
+    files = {mapping_path: mapping, path: tomli_w.dumps(msgspec.to_builtins(recipe)).encode()}
+    for target, data in files.items():
+        if target.exists() and target.read_bytes() != data:
+            refuse_inputs(target, selection.local_files)
+            if not overwrite:
+                raise DraftcacheError(
+                    f"The selection was written, but not its recipe: {target} exists already.",
+                    "Choose another --save-recipe, or add --overwrite to replace it.",
+                )
+    for target, data in files.items():
+        with atomic_file(target) as file:
+            file.write(data)
+
+
+def _pinned(source: Source, folder: Path) -> RecipeSource:
+    if isinstance(source, HubSource):
+        return RecipeSource(dataset=source.name, revision=source.commit, split=source.split)
+    rows, sha256 = source_checksum(source)
+    if source.name == SAMPLE:
+        return RecipeSource(dataset=SAMPLE, rows=rows, sha256=sha256)
+    given = expanded(source.name)
+    relative = os.path.relpath(given.parent.resolve() / given.name, folder.resolve())
+    return RecipeSource(
+        path=Path(relative).as_posix(), split=source.split, rows=rows, sha256=sha256
+    )
+
+
+def source_checksum(source: Source) -> tuple[int, str]:
+    """The same however the rows are sharded, spaced or stored. Recipes hold it, so it is fixed."""
+    shards, digest, count = NumberedRows(source.shards), hashlib.sha256(), 0
+    with Progress("Hashing the source", shards.stated_count(None), "rows") as progress:
+        for row in progress.track(shards.in_turn(None, list)):
+            digest.update(_canonical_line(row.data))
+            count += 1
+    return count, digest.hexdigest()
+
+
+def _canonical_line(data: Data) -> bytes:
+    try:
+        value = _as_a_table_holds(value_of(data))
+    except Unusable:
+        value = None
+    return json.dumps(value, sort_keys=True).encode() + b"\n"
+
+
+def _as_a_table_holds(value: Any) -> Any:
+    """A table can't tell a null from a missing field, nor 1 from 1.0."""
+    if isinstance(value, dict):
+        return {name: _as_a_table_holds(item) for name, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_as_a_table_holds(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

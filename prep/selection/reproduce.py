@@ -1,0 +1,190 @@
+"""`reproduce`: rebuilds the selection that a recipe pins."""
+
+import glob
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import zip_longest
+from pathlib import Path
+
+import msgspec
+
+from ...core.errors import DraftcacheError, UsageError
+from ...core.http import explaining_proxy
+from ...core.remote import without_secrets
+from ...core.store import Location, atomic_file, expanded
+from ..options import SelectOptions
+from ..row_stream import RowStream, Sources, as_names
+from ..sources import Source, open_dataset
+from ..sources.hub_client import notes_folder
+from ..sources.local import open_local
+from ..sources.numbering import NumberedRows
+from .file import SelectionContents, SelectionFile, SelectionManifest, SelectSummary, sha256_of
+from .modelopt_rules import guide_lines
+from .recipe import Recipe, RecipeMapping, RecipeSource, find_recipe, read_recipe, source_checksum
+from .select import conversation_lines
+
+_LINES_BY_RULES = {"draftcache": conversation_lines, "modelopt-nemotron": guide_lines}
+_SAME_SOURCE = (
+    "Get the revision of the source that the recipe was made from, and give it with --source."
+)
+
+
+class ReproduceSummary(SelectSummary, frozen=True, kw_only=True):
+    matched: bool | None
+    """None if the recipe pins no checksum of its output. A mismatch is an error."""
+
+    def lines(self) -> Iterator[str]:
+        yield from super().lines()
+        if self.matched:
+            yield "It matches the recipe's checksum."
+        else:
+            yield f"The recipe has no checksum to match it against. Its SHA-256 is {self.sha256}."
+
+
+def reproduce(
+    recipe: Location,
+    out: Location,
+    *,
+    source: Sources = (),
+    mapping: Location | None = None,
+    overwrite: bool = False,
+) -> ReproduceSummary:
+    """Rebuild a recipe's rows. `source` and `mapping` are local copies of what it names."""
+    output = SelectionFile(out)
+    path = find_recipe(os.fspath(recipe))
+    pinned = read_recipe(path)
+    rules = pinned.cleaning.rules
+    if rules != "draftcache" and output.path.suffix.lower() != ".jsonl":
+        raise UsageError(f"{recipe} fixes the bytes of a JSON Lines file.", "End --out in .jsonl.")
+    options = SelectOptions(
+        mapping=_checked_mapping(pinned.mapping, path.parent, mapping),
+        dedupe=pinned.cleaning.dedupe,
+        messages_field=pinned.cleaning.messages_field,
+        roles=pinned.cleaning.roles,
+    )
+    selection = RowStream(_open_sources(pinned.sources, path.parent, as_names(source)), options)
+    inputs = selection.identity | {"rules": rules}
+    wanted = SelectionManifest(command="reproduce", inputs=inputs, sources=selection.names)
+    check = partial(_check_output, pinned)
+    if found := output.claim(wanted, selection.local_files, overwrite=overwrite):
+        check(found)
+    contents = found or output.write(
+        wanted, partial(_LINES_BY_RULES[rules], selection), check=check
+    )
+    summary = output.summary(contents, up_to_date=found is not None)
+    return ReproduceSummary(**msgspec.structs.asdict(summary), matched=bool(pinned.output) or None)
+
+
+def _check_output(recipe: Recipe, contents: SelectionContents) -> None:
+    if recipe.output and contents.jsonl_sha256 != recipe.output.sha256.lower():
+        raise DraftcacheError(
+            f"The rows do not match the recipe: their SHA-256 is {contents.jsonl_sha256}, "
+            f"not {recipe.output.sha256}. The source's rows have changed, so nothing was written.",
+            _SAME_SOURCE,
+        )
+
+
+def _open_sources(pinned: list[RecipeSource], folder: Path, copies: Sequence[str]) -> list[Source]:
+    if len(copies) not in (0, 1, len(pinned)):
+        raise UsageError(
+            f"The recipe has {len(pinned)} sources, and --source was given {len(copies)} times.",
+            "Give it once for each, in the recipe's order.",
+        )
+    if len(copies) == 1 < len(pinned):
+        copies = [str(Path(copies[0], _base_name(source))) for source in pinned]
+    sources = [_open(source, folder, copy) for source, copy in zip_longest(pinned, copies)]
+    for source, expected in zip(sources, pinned, strict=True):
+        _check_source(source, expected)
+    return sources
+
+
+def _check_source(source: Source, expected: RecipeSource) -> None:
+    if expected.sha256:
+        rows, sha256 = source_checksum(source)
+    elif expected.rows is not None:
+        rows, sha256 = NumberedRows(source.shards).count(), ""
+    else:
+        return
+    if expected.rows not in (None, rows):
+        how = f"It has {rows:,} rows, where the recipe expects {expected.rows:,}"
+    elif expected.sha256 and sha256 != expected.sha256.lower():
+        how = f"Their SHA-256 is {sha256}, not {expected.sha256}"
+    else:
+        return
+    raise DraftcacheError(f"In {source.name}, the rows have changed. {how}.", _SAME_SOURCE)
+
+
+def _open(source: RecipeSource, folder: Path, copy: str | None) -> Source:
+    if copy is None and source.dataset:
+        return open_dataset(source.dataset, source.split, source.revision)
+    if copy is None:
+        places = [_within(folder, source.path or "")]
+    else:  # A copy of a local file may be given as the folder that it lies in.
+        places = [_within(Path(copy), _base_name(source)), copy] if source.path else [copy]
+    for place in places:
+        if local := open_local(place, source.split):
+            return local
+    raise DraftcacheError(
+        f"The recipe's source {places[-1]} does not exist.", "Say where it is with --source."
+    )
+
+
+def _within(folder: Path, name: str) -> str:
+    """`name` may be a glob, and the folder's own name is none."""
+    path = folder / name
+    return str(path if path.exists() else Path(glob.escape(str(folder)), name))
+
+
+def _base_name(source: RecipeSource) -> str:
+    name = Path(source.path or source.dataset or "").name
+    return "" if name == ".." else name
+
+
+def _checked_mapping(pinned: RecipeMapping, folder: Path, copy: Location | None) -> Path:
+    if copy is not None:
+        path = expanded(copy)
+    elif pinned.location.startswith(("https://", "http://")):
+        path = _downloaded(pinned)
+    else:
+        path = folder / pinned.location
+    if not path.is_file():
+        raise DraftcacheError(f"The mapping {path} does not exist.", "Give it with --mapping.")
+    _check_mapping(pinned, str(path), sha256_of(path))
+    return path
+
+
+def _downloaded(pinned: RecipeMapping) -> Path:
+    import httpx
+
+    address = without_secrets(pinned.location)
+    path = notes_folder("mappings") / (pinned.sha256 + Path(address).suffix)
+    if path.exists() and sha256_of(path) == pinned.sha256.lower():
+        return path
+    try:
+        with explaining_proxy():
+            response = httpx.get(pinned.location, follow_redirects=True, timeout=30)
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise _not_fetched(address, str(error)) from error
+    if not response.is_success:
+        raise _not_fetched(address, f"HTTP {response.status_code}")
+    _check_mapping(pinned, address, hashlib.sha256(response.content).hexdigest())
+    with atomic_file(path) as file:
+        file.write(response.content)
+    return path
+
+
+def _not_fetched(address: str, why: str) -> DraftcacheError:
+    return DraftcacheError(
+        f"Could not fetch the mapping from {address}: {why}.",
+        "Download it some other way, and give it with --mapping.",
+    )
+
+
+def _check_mapping(pinned: RecipeMapping, where: str, sha256: str) -> None:
+    if sha256 != pinned.sha256.lower():
+        raise DraftcacheError(
+            f"{where} is not the recipe's mapping: its SHA-256 is {sha256}, not {pinned.sha256}.",
+            "Give an unchanged copy with --mapping. For a mapping of your own, use `select`.",
+        )

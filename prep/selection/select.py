@@ -1,0 +1,60 @@
+"""`select`: any chat data in, one file of normalised conversations out."""
+
+from array import array
+from collections.abc import Iterator
+
+from ...core.console import Progress
+from ...core.store import Location, expanded
+from ..options import SelectOptions
+from ..row_stream import RowStream, Sources, open_rows
+from ..rows import Rejection, Tally
+from .file import SelectionFile, SelectionManifest, SelectSummary, as_line
+from .recipe import check_recipe_path, publish
+
+
+def select(
+    sources: Sources,
+    out: Location,
+    options: SelectOptions | None = None,
+    *,
+    save_recipe: Location | None = None,
+    overwrite: bool = False,
+) -> SelectSummary:
+    """Write the sources' conversations to `out`, a .jsonl or .parquet file.
+
+    `save_recipe` names a TOML file from which `reproduce` can rebuild the same rows.
+    """
+    output = SelectionFile(out)
+    recipe = None if save_recipe is None else check_recipe_path(expanded(save_recipe))
+    selection = open_rows(sources, options)
+    if recipe:
+        selection.refuse_as_source(output.path)
+    wanted = SelectionManifest(command="select", inputs=selection.identity, sources=selection.names)
+    contents = output.claim(wanted, selection.local_files, overwrite=overwrite)
+    if contents and not recipe:
+        return output.summary(contents, up_to_date=True)
+    kept = array("q") if recipe else None
+    contents = output.write(
+        wanted,
+        lambda tally: conversation_lines(selection, tally, kept),
+        strict=selection.options.strict,
+    )
+    if recipe and kept:
+        publish(recipe, selection, kept, contents.jsonl_sha256, overwrite=overwrite)
+    return output.summary(contents, up_to_date=False)
+
+
+def conversation_lines(
+    selection: RowStream, tally: Tally, numbers: "array[int] | None" = None
+) -> Iterator[bytes]:
+    """The kept rows as JSON Lines. Their numbers are added to `numbers`."""
+    with Progress("Selecting", selection.total, "rows") as progress:
+        for row in progress.track(selection.screened()):
+            if isinstance(row, Rejection):
+                tally.reject(row)
+                continue
+            assert row.conversation
+            tally.keep(row.repairs)
+            if numbers is not None:
+                numbers.append(row.number)
+            yield as_line(row.conversation)

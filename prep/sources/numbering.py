@@ -1,0 +1,115 @@
+"""Numbers the rows of all shards, and reads them in turn or in any given order."""
+
+import hashlib
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+import msgspec
+import numpy as np
+
+from ...core.console import Progress
+from ...core.errors import DraftcacheError
+from ...core.parallel import ordered_map
+from ...core.scratch import ScratchFile
+from ..rows import RawRow
+from . import SourceFile
+from .read_arrow import Columns, Indices
+from .read_file import read_rows, row_count
+
+
+def shuffled(count: int, seed: int) -> Indices:
+    """0 to `count`, sorted by a hash of the seed and the number, which no library can change."""
+    start = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8], "little")
+    keys = np.arange(1, count + 1, dtype=np.uint64)
+    keys *= np.uint64(0x9E3779B97F4A7C15)  # From here on, SplitMix64.
+    keys += np.uint64(start)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        keys ^= keys >> np.uint64(shift)
+        keys *= np.uint64(factor)
+    return keys.argsort().astype(np.int64, copy=False)
+
+
+class NumberedRows:
+    """All the sources' files, one after another."""
+
+    def __init__(self, shards: Sequence[SourceFile]) -> None:
+        self._shards = shards
+        self._starts = [0]  # Of the shards counted so far, and of the one after them.
+
+    def count(self, enough: int | None = None) -> int:
+        """The number of rows. Counting stops with the shard that brings it to `enough`."""
+        if enough is None:
+            stated = list(ordered_map(lambda shard: shard.stated_rows(), self._shards))
+            _fetch([each for each, rows in zip(self._shards, stated, strict=True) if rows is None])
+        for shard in self._shards[len(self._starts) - 1 :]:
+            if enough is not None and self._starts[-1] >= enough:
+                break
+            self._starts.append(self._starts[-1] + _count(shard))
+        return self._starts[-1]
+
+    def stated_count(self, limit: int | None) -> int | None:
+        """The number of rows that `in_turn` gives, where footers tell."""
+        shards, rows = self._stated_prefix(limit)
+        if limit is not None and rows >= limit:
+            return limit
+        return rows if len(shards) == len(self._shards) else None
+
+    def in_turn(self, limit: int | None, columns: Columns) -> Iterator[RawRow]:
+        _fetch(self._shards if limit is None else self._stated_prefix(limit)[0])
+        number = 0
+        for shard in self._shards:
+            for place, data in read_rows(shard.path(), shard.name, columns):
+                yield RawRow(number, place, data)
+                number += 1
+                if number == limit:
+                    return
+
+    def in_order(self, numbers: Indices, columns: Columns) -> Iterator[RawRow]:
+        """Each shard is read once, front to back. The rows wait in a temporary file."""
+        distinct, slots = np.unique(numbers, return_inverse=True)
+        offsets = array("q", [0])
+        encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(RawRow).decode
+        with closing(ScratchFile()) as spill:
+            with Progress("Gathering", len(distinct), "rows") as progress:
+                for row in progress.track(self._ascending(distinct, columns)):
+                    spill.append(encode(row))
+                    offsets.append(spill.size)
+            for slot in map(int, slots):
+                start, stop = offsets[slot : slot + 2]
+                yield decode(spill.read(start, stop - start).data)
+
+    def _ascending(self, numbers: Indices, columns: Columns) -> Iterator[RawRow]:
+        groups = np.split(numbers, numbers.searchsorted(self._starts[1:]))
+        needed = [
+            each for each in zip(self._shards, self._starts, groups, strict=False) if len(each[2])
+        ]
+        _fetch([shard for shard, _, _ in needed])
+        for shard, start, group in needed:
+            found = 0
+            for place, data in read_rows(shard.path(), shard.name, columns, group - start):
+                yield RawRow(start + place.row - 1, place, data)
+                found += 1
+            if found != len(group):
+                raise DraftcacheError(
+                    f"{shard.name} changed while it was being read.", "Run the command again."
+                )
+
+    def _stated_prefix(self, limit: int | None) -> tuple[list[SourceFile], int]:
+        """The first shards whose footers give a count, up to `limit`, and the rows in them."""
+        shards, total = [], 0
+        for shard in self._shards:
+            if (limit is not None and total >= limit) or (rows := shard.stated_rows()) is None:
+                break
+            shards.append(shard)
+            total += rows
+        return shards, total
+
+
+def _count(shard: SourceFile) -> int:
+    stated = shard.stated_rows()
+    return row_count(shard.path(), shard.name) if stated is None else stated
+
+
+def _fetch(shards: Sequence[SourceFile]) -> None:
+    list(ordered_map(lambda shard: shard.path(), shards, ahead=len(shards)))

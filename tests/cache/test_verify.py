@@ -1,0 +1,190 @@
+"""Damage to any file is named, never read past, and mended by itself."""
+
+import json
+import random
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+
+from draftcache.cache import ExtractOptions, extract, extraction, open_cache, recompute
+from draftcache.cache.engines import open_engine
+from draftcache.cache.format.manifest import CacheManifest
+from draftcache.cache.verify import verify_cache
+from draftcache.cache.writing import compute, writer
+from draftcache.core import DamageError, DraftcacheError
+from support import tiny
+from support.caches import CODECS, FakeEngine, files_of, flip_bit, identities
+
+OPTIONS = ExtractOptions(shard_tokens=500)
+SHARD = "shards/0000001-*"
+# Each kind of file, and what else a rerun may write to mend it.
+FILES = {
+    SHARD: ("shards/0000001", "index."),
+    "shards/0000001.json": ("shards/0000001", "index."),
+    "index.parquet": ("index.",),
+    "index.json": ("index.",),
+    "manifest.json": ("manifest.json",),
+    "verifier.json": ("verifier",),
+    "verifier.safetensors": ("verifier.safetensors",),
+    "verifier/tokenizer.json": ("verifier/tokenizer.json",),
+    "verifier/config.json": ("verifier/config.json",),
+}
+HARMS = {
+    "flipped": lambda path: flip_bit(path, path.stat().st_size // 2),
+    "cut": lambda path: path.write_bytes(path.read_bytes()[:-10]),
+    "emptied": lambda path: path.write_bytes(b""),
+    "missing": lambda path: path.unlink(),
+}
+
+
+@pytest.fixture
+def cache(fake_caches, tmp_path):
+    return shutil.copytree(fake_caches["raw"], tmp_path / "cache")
+
+
+def read_everything(folder):
+    cache = open_cache(folder)
+    return list(cache), cache.verifier_weights(), cache.verifier_files()
+
+
+def complaints(folder):
+    try:
+        return verify_cache(folder).damage
+    except DraftcacheError as error:  # Without a manifest, the folder is no cache at all.
+        return [error.cause]
+
+
+@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize("pattern", FILES)
+def test_damage_is_named_and_rebuilt_alone(
+    tiny_prepared, fake_caches, fake_engine, cache, pattern, harm
+):
+    (path,) = cache.glob(pattern)
+    HARMS[harm](path)
+    before = identities(cache)
+    if pattern != "shards/0000001.json":  # Readers of a finished cache have no use for it.
+        with pytest.raises(DraftcacheError, match=path.name):
+            read_everything(cache)
+    (complaint,) = complaints(cache)
+    assert path.name in complaint
+
+    made = extract(tiny_prepared, cache, OPTIONS)
+    assert files_of(cache) == files_of(fake_caches["raw"])
+    rewritten = [name for name, now in identities(cache).items() if before.get(name) != now]
+    assert all(name.startswith(FILES[pattern]) for name in rewritten)
+    assert made.shards_written == pattern.startswith("shards/")
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_no_byte_of_a_shard_goes_unchecked(fake_caches, tmp_path, codec):
+    cache = shutil.copytree(fake_caches[codec], tmp_path / "cache")
+    (path,) = cache.glob(SHARD)
+    size = path.stat().st_size
+    calibration = json.loads((cache / "shards/0000001.json").read_text())["shard"]["calibration"]
+    for offset in (3, 511, 512, calibration[0], size - 1, random.Random(0).randrange(512, size)):
+        flip_bit(path, offset)
+        assert [path.name in damage for damage in verify_cache(cache).damage] == [True]
+        if offset >= 512:  # The header is there for other programs.
+            with pytest.raises(DamageError, match=path.name):
+                read_everything(cache)
+        flip_bit(path, offset)
+
+
+def test_shards_that_changed_places_are_noticed(tiny_prepared, fake_caches, fake_engine, cache):
+    one, other = cache / "shards/0000001.json", cache / "shards/0000002.json"
+    one.write_bytes(other.read_bytes())
+    assert [one.name in damage for damage in verify_cache(cache).damage] == [True]
+    one.with_suffix(".damaged").unlink()
+    assert extract(tiny_prepared, cache, OPTIONS).shards_written == 1
+    assert files_of(cache) == files_of(fake_caches["raw"])
+
+
+def test_a_record_from_another_cache_is_noticed(fake_caches, cache):
+    shutil.copy(fake_caches["q8"] / "shards/0000001.json", cache / "shards")
+    (damage,) = verify_cache(cache).damage
+    assert "made from other inputs" in damage
+
+
+def test_a_small_cache_is_mended_without_verify(tiny_prepared, fake_caches, fake_engine, cache):
+    HARMS["flipped"](*cache.glob(SHARD))
+    assert extract(tiny_prepared, cache, OPTIONS).shards_written == 1
+    assert files_of(cache) == files_of(fake_caches["raw"])
+
+
+def test_a_large_cache_is_read_again_only_by_verify(
+    tiny_prepared, fake_caches, fake_engine, cache, monkeypatch
+):
+    monkeypatch.setattr(writer, "REREAD_LIMIT", 0)
+    HARMS["flipped"](*cache.glob(SHARD))
+    HARMS["cut"](*cache.glob("shards/0000002-*"))
+    assert extract(tiny_prepared, cache, OPTIONS).shards_written == 1
+    assert len(verify_cache(cache).damage) == 1
+    assert extract(tiny_prepared, cache, OPTIONS).shards_written == 1
+    assert files_of(cache) == files_of(fake_caches["raw"])
+
+
+def test_verify_leaves_a_sound_cache_alone(cache):
+    before = identities(cache)
+    verdict = verify_cache(cache)
+    assert (verdict.damage, verdict.finished, verdict.samples) == ([], True, 40)
+    assert identities(cache) == before
+
+
+def test_verify_sees_nan_behind_a_right_checksum(tiny_prepared, fake_engine, tmp_path, monkeypatch):
+    monkeypatch.setattr(compute._Computation, "_checked", lambda _, states, __: states.bfloat16())
+    fake_engine.spoil = lambda prefix, states: states.index_fill(2, torch.tensor([3]), torch.nan)
+    extract(tiny_prepared, tmp_path)
+    (damage,) = verify_cache(tmp_path).damage
+    assert "NaN" in damage
+
+
+def test_a_newer_format_is_refused_by_name(cache, monkeypatch):
+    manifest = open_cache(cache).manifest
+    with monkeypatch.context() as later:
+        later.setattr(CacheManifest, "VERSION", 2)
+        (cache / "manifest.json").write_bytes(manifest.to_bytes())
+    with pytest.raises(DraftcacheError, match=r"version 2 of the cache format.*Upgrade"):
+        open_cache(cache)
+
+
+def test_deep_agrees_with_a_true_cache(tiny_cache):
+    verdict = verify_cache(tiny_cache, deep=True)
+    assert (verdict.damage, verdict.recomputed) == ([], 8)
+    assert verdict.worst_error < 1e-4
+
+
+def test_deep_catches_a_tap_that_is_one_block_off(tiny_prepared, tmp_path, monkeypatch):
+    with monkeypatch.context() as faulty:
+        faulty.setattr(
+            extraction, "open_engine", lambda n, v, _, s: open_engine(n, v, (2, 4, 6), s)
+        )
+        extract(tiny_prepared, tmp_path, ExtractOptions(codec="q4"))
+    assert verify_cache(tmp_path).damage == []
+    verdict = verify_cache(tmp_path, deep=True)
+    assert "tap 5 differs" in verdict.damage[0]
+    assert "any other may be wrong too" in verdict.remedy
+    extract(tiny_prepared, tmp_path, ExtractOptions(codec="q4"))  # Must not hide the evidence.
+    assert verify_cache(tmp_path, deep=True).damage == verdict.damage
+
+
+@pytest.mark.parametrize("value", [torch.nan, 0])
+def test_deep_does_not_pass_on_a_failed_recomputation(tiny_cache, monkeypatch, value):
+    engine = FakeEngine()
+    engine.spoil = lambda prefix, states: states * value
+    monkeypatch.setattr(recompute, "open_engine", engine.open)
+    with pytest.raises(DraftcacheError, match="Could not recompute"):
+        verify_cache(tiny_cache, deep=True)
+
+
+def test_deep_computes_as_extract_was_told_to(tiny_prepared, tmp_path):
+    extract(tiny_prepared, tmp_path, ExtractOptions(compute_dtype="bfloat16"))
+    with mock.patch.object(recompute, "open_engine", wraps=open_engine) as opened:
+        assert verify_cache(tmp_path, deep=True).damage == []
+    assert opened.call_args.args[-1].compute_dtype == "bfloat16"
+
+
+def test_deep_refuses_other_weights(tiny_cache, tmp_path):
+    with pytest.raises(DraftcacheError, match="not those that the cache was made with"):
+        verify_cache(tiny_cache, deep=True, model=str(tiny.save_verifier(tmp_path, seed=1)))

@@ -1,0 +1,177 @@
+"""`regenerate` with a real, tiny model."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from draftcache.prep import RegenerateOptions, regenerate
+from draftcache.prep.prepared.format import open_prepared
+from draftcache.prep.regeneration.hf_backend import LocalModel, continuations
+from draftcache.prep.regeneration.journal import Journal
+from support import tiny
+from support.commands import run, summary
+
+LIMIT = 6
+STOP = 2
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """It writes letters only, so that its text can be tokenised back, and often stops."""
+    folder = tiny.save_verifier(tmp_path_factory.mktemp("model"), num_hidden_layers=2)
+    weights, tokenizer = AutoModelForCausalLM.from_pretrained(folder), tiny.tokenizer()
+    texts = tokenizer.batch_decode([[token] for token in range(tiny.VOCABULARY)])
+    silent = [token for token, text in enumerate(texts) if not text.strip().isalpha()]
+    with torch.no_grad():
+        stop = 2 * weights.lm_head.weight[STOP]
+        weights.lm_head.weight[silent] = 0
+        weights.lm_head.weight[STOP] = stop
+    weights.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def chats(tmp_path):
+    return tiny.write_jsonl(tmp_path / "chats.jsonl", tiny.conversations(10))
+
+
+def rows_of(path):
+    return [json.loads(line) for line in path.open()]
+
+
+def one_at_a_time(model, chats):
+    """The same job with no batch, padding or KV cache, through transformers' own template call."""
+    weights = AutoModelForCausalLM.from_pretrained(model).requires_grad_(False)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    for row in rows_of(chats):
+        messages = row["messages"]
+        for turn in range(2, len(messages), 2):
+            prompt = tokenizer.apply_chat_template(messages[:turn], add_generation_prompt=True)
+            new = []
+            while len(new) < LIMIT and STOP not in new:
+                logits = weights(torch.tensor([prompt["input_ids"] + new])).logits
+                new.append(int(logits[0, -1].argmax()))
+            messages[turn]["content"] = tokenizer.decode([each for each in new if each != STOP])
+            messages[turn] |= {} if STOP in new else {"finish_reason": "length"}
+        if all(message["content"] for message in messages):
+            yield row
+
+
+def test_batches_give_the_models_own_answers_and_cut_ones_get_no_stop(model, chats, tmp_path):
+    out = tmp_path / "out.jsonl"
+    flags = "--model", model, "--max-new-tokens", LIMIT, "--concurrency", 4
+    summary("regenerate", chats, *flags, "--out", out)
+    rows = rows_of(out)
+    assert rows == list(one_at_a_time(model, chats))
+
+    run("prepare", out, "--model", model, "--out", tmp_path / "prepared", "--workers", 1)
+    samples = [
+        row for each in open_prepared(tmp_path / "prepared").batches() for row in each.to_pylist()
+    ]
+    tokens = [
+        pair for each in samples for pair in zip(each["input_ids"], each["loss_mask"], strict=True)
+    ]
+    cut = ["finish_reason" in answer for row in rows for answer in row["messages"][2::2]]
+    assert 0 < tokens.count((STOP, 1)) == cut.count(False) < len(cut)
+
+
+def test_finished_rows_leave_the_batch_and_the_others_go_on_unchanged(model):
+    weights = AutoModelForCausalLM.from_pretrained(model)
+    prompts, settings = [[300 + n] * (n + 1) for n in range(6)], {"repetition_penalty": 1.3}
+    alone = [
+        weights.generate(torch.tensor([ids]), max_new_tokens=20, **settings)[0, len(ids) :].tolist()
+        for ids in prompts
+    ]
+    sizes = []
+    weights.lm_head.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
+    assert continuations(weights, prompts, 20, [STOP], settings, lambda: None) == alone
+    assert sizes[0] == 6 > sizes[-1]
+
+
+def test_a_run_that_stops_inside_a_batch_resumes_to_the_same_samples(
+    model, chats, tmp_path, monkeypatch
+):
+    options = RegenerateOptions(model=model, max_new_tokens=LIMIT, temperature=0.3, concurrency=4)
+    put, generate, calls = Journal.put, LocalModel._generate, []
+
+    def put_until_interrupted(journal, *answer):
+        if journal.rows() == 6:
+            raise KeyboardInterrupt
+        put(journal, *answer)
+
+    monkeypatch.setattr(LocalModel, "_generate", lambda *a: calls.append(1) or generate(*a))
+    whole = regenerate(chats, tmp_path / "whole.jsonl", options)
+    batches = len(calls)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(Journal, "put", put_until_interrupted)
+        regenerate(chats, tmp_path / "out.jsonl", options)
+    calls.clear()
+    assert regenerate(chats, tmp_path / "out.jsonl", options).sha256 == whole.sha256
+    assert len(calls) < batches
+    assert rows_of(whole.out) != list(one_at_a_time(model, chats))
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved(model, chats, tmp_path, monkeypatch):
+    generate = LocalModel._generate
+
+    def small_device(backend, batch, meter):
+        if len(batch) > 3:
+            raise torch.OutOfMemoryError
+        return generate(backend, batch, meter)
+
+    monkeypatch.setattr(LocalModel, "_generate", small_device)
+    options = RegenerateOptions(model=model, max_new_tokens=LIMIT)
+    done = regenerate(chats, tmp_path / "out.jsonl", options)
+    assert rows_of(done.out) == list(one_at_a_time(model, chats))
+
+
+def test_the_models_context_and_template_decide_what_can_be_asked(tmp_path):
+    model = tiny.save_verifier(tmp_path / "m", num_hidden_layers=1, max_position_embeddings=24)
+    template = tmp_path / "picky.jinja"
+    picky = "{% if messages[0].content == word %}{{ raise_exception('Not that.') }}{% endif %}"
+    template.write_text(picky + tiny.CHATML)
+    prompts = ["tea", "river " * 30, "stone"]
+    source = tiny.write_jsonl(tmp_path / "in.jsonl", [{"prompt": each} for each in prompts])
+    flags = "--chat-template", template, "--template-arg", "word=stone", "--json"
+    result = run("regenerate", source, "--model", model, "--out", tmp_path / "out.jsonl", *flags)
+    assert json.loads(result.stdout)["reasons"] == {
+        "too long": 1,
+        "the template raised an error": 1,
+    }
+    assert f"--chat-template {template} --template-arg" in result.stderr
+    ((_, answer),) = [row["messages"] for row in rows_of(tmp_path / "out.jsonl")]
+    assert answer["finish_reason"] == "length"
+
+
+def test_a_tokenizer_that_says_how_to_parse_answers_is_believed(model, tmp_path, monkeypatch):
+    folder = shutil.copytree(model, tmp_path / "model")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.response_template = {
+        "defaults": {"role": "assistant"},
+        "start_anchor": "<|im_start|>assistant\n",
+        "fields": {
+            "thinking": {"open": "[muse]", "close": "[/muse]", "content": "text"},
+            "content": {"close": "<|im_end|>", "content": "text"},
+        },
+    }
+    tokenizer.save_pretrained(folder)
+    written = tokenizer.encode("[muse]why[/muse]tea<|im_end|>")
+    monkeypatch.setattr(LocalModel, "_generate", lambda *_: [written])
+    source = tiny.write_jsonl(tmp_path / "in.jsonl", [{"prompt": "what"}])
+    done = regenerate(source, tmp_path / "out.jsonl", RegenerateOptions(model=folder))
+    answer = rows_of(done.out)[0]["messages"][1]
+    assert answer == {"role": "assistant", "content": "tea", "reasoning_content": "why"}
+
+
+def test_new_weights_at_the_same_path_are_noticed(chats, tmp_path):
+    folder = tiny.save_verifier(tmp_path / "model", num_hidden_layers=1)
+    flags = "--model", folder, "--out", tmp_path / "out.jsonl", "--max-new-tokens", 2
+    assert not summary("regenerate", chats, *flags)["up_to_date"]
+    assert summary("regenerate", chats, *flags)["up_to_date"]
+    tiny.save_verifier(folder, num_hidden_layers=1, seed=1)
+    assert "model has changed" in run("regenerate", chats, *flags, status=1).stderr
+    misplaced = run("regenerate", chats, *flags, "--request-arg", "top_k=1", status=2)
+    assert "needs --endpoint" in misplaced.stderr

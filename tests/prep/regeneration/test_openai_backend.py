@@ -1,0 +1,389 @@
+"""`regenerate --endpoint`, against a server with faults."""
+
+import json
+import os
+import signal
+import socket
+import sqlite3
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing
+from email.utils import formatdate
+
+import pyarrow.parquet as pq
+import pytest
+
+from draftcache.prep.regeneration import openai_client
+from support.chat_server import ChatServer, Reply, completion, error
+from support.commands import run
+from support.tiny import write_jsonl
+
+KEY = "sk-test-0123456789"
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.setattr(openai_client, "_FIRST_DELAY", 0.002)
+    with ChatServer() as running:
+        yield running
+
+
+class Job:
+    """Eight chats of two exchanges: `q3` and then `more 3`."""
+
+    def __init__(self, server, folder):
+        self.server, self.folder, self.out = server, folder, folder / "out.jsonl"
+        rows = [{"id": f"c{n}", "messages": self.chat(n, lambda _: "old")} for n in range(8)]
+        self.source = write_jsonl(folder / "in.jsonl", rows)
+
+    @staticmethod
+    def chat(number, answer):
+        return [
+            {"role": role, "content": content}
+            for question in (f"q{number}", f"more {number}")
+            for role, content in (("user", question), ("assistant", answer(question)))
+        ]
+
+    def arguments(self, *flags):
+        where = "--endpoint", self.server.url, "--model", "m", "--out", self.out
+        return ["regenerate", self.source, *where, *flags]
+
+    def run(self, *flags):
+        return json.loads(run(*self.arguments(*flags), "--json").stdout)
+
+    def fail(self, *flags, status=1):
+        return run(*self.arguments(*flags), status=status).stderr
+
+    def rows(self, suffix=""):
+        return [json.loads(line) for line in self.out.with_name(self.out.name + suffix).open()]
+
+    def expected(self, without=()):
+        numbers = (n for n in range(8) if n not in without)
+        return [{"id": f"c{n}", "messages": self.chat(n, "re: {}".format)} for n in numbers]
+
+    def interrupt(self):
+        """Leave a journal with the answers of the first three chats."""
+        self.server.script = lambda request: request.last == "q3" and error(401)
+        self.fail("--concurrency", 1)
+        self.server.script = lambda request: None
+        self.server.requests.clear()
+
+
+@pytest.fixture
+def job(server, tmp_path):
+    return Job(server, tmp_path)
+
+
+def test_each_answer_is_asked_for_after_the_new_ones_before_it(job, server):
+    done = job.run(
+        *("--max-new-tokens", 9, "--temperature", 0.5, "--top-p", 0.9),
+        *("--template-arg", "enable_thinking=false", "--request-arg", "top_k=20"),
+    )
+    assert (done["read"], done["kept"], done["rejected"]) == (8, 8, 0)
+    assert job.rows() == job.expected()
+    (request,) = server.asked("more 2")
+    assert request.path == "/v1/chat/completions"
+    assert "Authorization" not in request.headers
+    assert request.body == {
+        "model": "m",
+        "messages": job.expected()[2]["messages"][:3],
+        "max_tokens": 9,
+        "temperature": 0.5,
+        "top_p": 0.9,
+        "top_k": 20,
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
+    names = {path.name for path in job.folder.iterdir()}
+    assert names == {"in.jsonl", "out.jsonl", "out.jsonl.manifest.json"}
+
+
+def test_order_holds_while_a_slow_row_is_overtaken_within_the_bound(job, server):
+    together, overtaken = threading.Barrier(3), threading.Event()
+    in_flight, counts = set(), []
+
+    def script(request):
+        in_flight.add(request.last)
+        counts.append(len(in_flight))
+        if request.last in ("q0", "q1", "q2"):
+            together.wait(30)
+        if request.last == "q0":
+            overtaken.wait(30)
+        if request.last == "more 7":
+            overtaken.set()
+        in_flight.remove(request.last)
+
+    server.script = script
+    job.run("--concurrency", 3)
+    assert max(counts) == 3
+    assert server.requests[-1].last == "more 0"
+    assert job.rows() == job.expected()
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        error(500),
+        error(503, Retry_After="soon"),
+        error(429, Retry_After="nan"),
+        error(408),
+        Reply(b"<html>Bad gateway</html>"),
+        Reply({"choices": []}),
+        Reply(b'{"choices": [{"message": {"content": "\\ud800"}}]}'),
+        Reply(completion("half").body, cut_short=True),
+        completion("half", "abort"),
+    ],
+)
+def test_a_passing_fault_is_retried(job, server, fault):
+    server.script = lambda request: request.last == "q4" and len(server.asked("q4")) < 3 and fault
+    job.run("--retries", 2, "--concurrency", 2)
+    assert len(server.asked("q4")) == 3
+    assert job.rows() == job.expected()
+
+
+def test_a_request_that_hangs_is_given_up_and_retried(job, server):
+    retried = threading.Event()
+
+    def script(request):
+        if request.last == "q0":
+            retried.wait(30) if len(server.asked("q0")) == 1 else retried.set()
+
+    server.script = script
+    job.run("--timeout", 0.3, "--limit", 1)
+    assert retried.is_set()
+    assert job.rows() == job.expected()[:1]
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+def test_retry_after_holds_back_every_request(job, server, as_date):
+    until = int(time.time() + 1.5)
+
+    def script(request):
+        if len(server.requests) == 1:
+            wait = formatdate(until, usegmt=True) if as_date else until - request.time
+            return error(429, Retry_After=wait)
+        return None
+
+    server.script = script
+    job.run("--concurrency", 1, "--retries", 0)
+    assert min(request.time for request in server.requests[1:]) > until - 0.01
+    assert job.rows() == job.expected(without=[0])
+
+
+def test_the_delay_doubles_up_to_a_limit(job, server, monkeypatch):
+    delays = []
+    monkeypatch.setattr(openai_client, "_LONGEST_DELAY", 0.01)
+    monkeypatch.setattr(openai_client, "_jittered", lambda delay: delays.append(delay) or 0)
+    server.script = lambda request: request.last == "q0" and error(500)
+    job.run("--retries", 5)
+    assert delays == [0.002, 0.004, 0.008, 0.01, 0.01]
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (error(400, "Too rude."), "refused by the server"),
+        (completion(None), "empty answer"),
+        (completion("so", "content_filter"), "filtered"),
+        (completion(None, tool_calls=[{"id": "x"}]), "bad tool call"),
+    ],
+)
+def test_a_row_that_fails_for_good_is_rejected_and_never_keeps_its_answer(
+    job, server, fault, reason
+):
+    server.script = lambda request: request.last == "more 5" and fault
+    done = job.run()
+    assert (done["kept"], done["reasons"], done["to_retry"]) == (7, {reason: 1}, 0)
+    assert job.rows() == job.expected(without=[5])
+    assert [(each["row"], each["reason"]) for each in job.rows(".rejects.jsonl")] == [(6, reason)]
+    assert job.run()["up_to_date"]
+    assert len(server.asked("more 5")) == 1
+
+
+def test_a_rerun_retries_only_what_failed_for_a_passing_reason(job, server):
+    server.script = lambda request: request.last == "more 5" and error(500)
+    assert job.run("--retries", 1)["to_retry"] == 1
+    assert job.rows() == job.expected(without=[5])
+    server.script, server.requests = lambda request: None, []
+    assert job.run()["rejected"] == 0
+    assert [request.last for request in server.requests] == ["more 5"]
+    assert job.rows() == job.expected()
+    assert not list(job.folder.glob("*.rejects.*")) + list(job.folder.glob("*.journal*"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        (error(401), "OPENAI_API_KEY is not set"),
+        (error(404, "The model `m` does not exist."), "serves this --model"),
+        (Reply(b"", 307, {"Location": "/elsewhere"}), "Check --endpoint"),
+        (error(400, "top_k must be positive"), "fails even on a greeting: HTTP 400: top_k"),
+        (error(400, '"auto" tool choice requires --enable-auto-tool-choice'), "Restart the server"),
+        (error(500), "Check the server's log"),
+        (error(429, Retry_After=86400), "no requests for 24:00:00"),
+    ],
+)
+def test_a_fault_that_would_fail_every_row_stops_the_run(job, server, fault, said):
+    server.script = lambda request: fault
+    assert said in job.fail("--concurrency", 1, "--retries", 1)
+    assert len(server.requests) <= 4
+    assert [path.name for path in job.folder.iterdir()] == ["in.jsonl"]
+
+
+def test_a_server_that_is_down_or_goes_down(job, server):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        assert "Could not connect" in job.fail(
+            "--endpoint", f"http://127.0.0.1:{unused.getsockname()[1]}"
+        )
+
+    def go_down(request):
+        if request.last == "more 2":
+            server.shutdown()
+            server.socket.close()
+
+    server.script = go_down
+    assert "the answers so far are kept" in job.fail("--concurrency", 1, "--retries", 1)
+    with ChatServer() as job.server:
+        job.run()
+        assert len(job.server.requests) == 10
+    assert job.rows() == job.expected()
+
+
+def test_a_limit_beyond_the_context_is_left_to_the_server(job, server):
+    no_room = error(400, "This model's maximum context length is 512 tokens.")
+    server.script = lambda request: (
+        (request.last == "q1" or "max_tokens" in request.body) and no_room
+    )
+    assert job.run()["reasons"] == {"refused by the server": 1}
+    assert job.rows() == job.expected(without=[1])
+
+
+def test_secrets_are_sent_and_never_shown(job, server, monkeypatch):
+    monkeypatch.setenv("MY_KEY", f"{KEY}\n")
+    echo = f"Bad request from {KEY} with query-secret"
+    server.url += "?token=query-secret"
+    server.script = lambda request: {"q1": error(400, echo), "q2": error(500, echo)}.get(
+        request.last
+    )
+    flags = "--api-key-env", "MY_KEY", "--retries", 0, "--request-arg", "user=body-secret"
+    shown = run(*job.arguments(*flags), "--json").output
+    assert server.requests[0].headers["Authorization"] == f"Bearer {KEY}"
+    assert server.requests[0].path == "/v1/chat/completions?token=query-secret"
+    server.script = lambda request: error(401, echo)
+    shown += job.fail(*flags) + job.fail("--api-key-env", KEY, status=2)
+    monkeypatch.setenv("MY_KEY", f"{KEY}\nsecond line")
+    shown += job.fail(*flags)
+    assert "MY_KEY was refused" in shown
+    everything = shown.encode() + b"".join(path.read_bytes() for path in job.folder.iterdir())
+    assert b"Bad request from ***" in everything
+    assert KEY.encode() not in everything
+    assert b"-secret" not in everything
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_a_killed_run_resumes_with_no_answer_lost_or_asked_for_twice(job, server, how):
+    stuck, released = threading.Barrier(3), threading.Event()
+
+    def script(request):
+        if request.last in ("more 1", "q6"):
+            stuck.wait(60)
+            released.wait(60)
+
+    server.script = script
+    arguments = map(str, job.arguments("--concurrency", 2))
+    with subprocess.Popen([sys.executable, "-m", "draftcache.cli", *arguments]) as process:
+        try:
+            stuck.wait(60)
+            assert "Another run" in job.fail()
+            os.kill(process.pid, how)
+            assert process.wait(30) in (1, -signal.SIGKILL)
+        finally:
+            process.kill()
+            released.set()
+    assert not job.out.exists()
+    server.script, server.requests = lambda request: None, []
+    job.run()
+    asked = sorted(request.last for request in server.requests)
+    assert asked == ["more 1", "more 6", "more 7", "q6", "q7"]
+    assert job.rows() == job.expected()
+    assert len(list(job.folder.iterdir())) == 3
+
+
+def test_answers_from_other_inputs_are_never_mixed_in(job, server):
+    job.interrupt()
+    assert "temperature was 0.0, and is now 1.0" in job.fail("--temperature", 1)
+    job.run("--temperature", 1, "--overwrite")
+    assert len(server.requests) == 16
+    assert 'model was "m", and is now "other"' in job.fail("--temperature", 1, "--model", "other")
+
+
+def test_a_changed_limit_or_strictness_keeps_the_answers(job, server):
+    job.interrupt()
+    job.run("--limit", 4, "--strict")
+    assert len(server.requests) == 2
+    assert job.rows() == job.expected()[:4]
+
+
+def test_a_damaged_journal_is_named(job):
+    job.interrupt()
+    journal = job.folder / "out.jsonl.journal"
+    with closing(sqlite3.connect(journal)) as database:
+        assert database.execute("SELECT count(*) FROM answers").fetchone() == (6,)
+    journal.write_bytes(journal.read_bytes().replace(b"re: q1", b"re: q9"))
+    assert "checksum does not match" in job.fail()
+    journal.write_bytes(b"not a database" * 100)
+    assert "out.jsonl.journal is damaged" in job.fail()
+
+
+def test_selects_flags_and_forms(job, server):
+    with job.source.open("a") as file:
+        file.write("{broken\n" + json.dumps({"id": "c0", "messages": job.chat(0, lambda _: "old")}))
+    assert "broken JSON" in job.fail("--strict")
+    job.out = job.folder / "new" / "out.parquet"
+    done = job.run("--dedupe", "--seed", 1)
+    assert (done["read"], done["reasons"]) == (10, {"broken JSON": 1, "duplicate": 1})
+    run("select", job.source, "--dedupe", "--seed", 1, "--out", job.folder / "old.parquet")
+    new, old = pq.read_table(job.out), pq.read_table(job.folder / "old.parquet")
+    assert (new.schema, new["id"]) == (old.schema, old["id"])
+    assert all(row[1].as_py()["content"].startswith("re: q") for row in new["messages"])
+
+
+@pytest.mark.parametrize("ending", ["", "/", "/v1/", "/v1/chat/completions"])
+def test_the_address_may_be_spelled_in_several_ways(job, server, ending):
+    job.run("--endpoint", server.url.removesuffix("/v1") + ending, "--limit", 1)
+    assert server.requests[0].path == "/v1/chat/completions"
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--endpoint", "localhost:8000"], "not an http or https address"),
+        (["--endpoint", ""], "not an http or https address"),
+        (["--device", "cpu"], "--device has no effect with --endpoint"),
+        (["--request-arg", "stream=true"], "can't set stream"),
+        (["--request-arg", "top_k=NaN"], "JSON"),
+        (["--temperature", "inf"], "--temperature"),
+        (["--concurrency", 0], "at least 1"),
+    ],
+)
+def test_wrong_usage(job, server, flags, said):
+    assert said in job.fail(*flags, status=2)
+    assert not server.requests
+
+
+def test_a_smaller_limit_keeps_the_answers_beyond_it(job, server):
+    job.interrupt()
+    job.run("--limit", 2)
+    job.run("--overwrite")
+    assert not server.asked("q2")
+    assert job.rows() == job.expected()
+    assert not (job.folder / "out.jsonl.journal").exists()
+
+
+def test_an_output_that_a_rerun_would_read_is_refused_at_once(job, server):
+    job.source = job.folder
+    assert "part of the source" in job.fail(status=2)
+    assert not server.requests

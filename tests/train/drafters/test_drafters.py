@@ -1,0 +1,188 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from draftcache.core import DraftcacheError, UsageError
+from draftcache.train.drafters import DRAFTERS, attention
+from draftcache.train.drafters.layers import Rotary
+from support import drafter_oracles
+from support.drafters import WIDTH, batch_of, gradients, random_drafter, sample, teacher_for
+
+SLIDING = {"sliding_window": 3}
+VARIANTS = [
+    ("eagle3", {}),
+    ("eagle3", {"fc_norm": False, "norm_output": False, "unroll_steps": 5}),
+    ("eagle3", {"fc_norm": False, "norm_before_fc": True, "norm_before_residual": True}),
+    ("eagle3", SLIDING | {"layer_types": ["sliding_attention"], "unroll_steps": 5}),
+    ("dflash", {}),
+    ("dflash", {"is_causal": True}),
+    ("dflash", SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}),
+    ("dflash", SLIDING | {"layer_types": ["sliding_attention"] * 2, "is_causal": False}),
+]
+each_drafter = pytest.mark.parametrize("name", DRAFTERS)
+
+
+@pytest.fixture(autouse=True)
+def several_attention_groups(monkeypatch):
+    monkeypatch.setitem(attention._QUERIES_PER_GROUP, "cpu", 8)
+
+
+@pytest.mark.parametrize(("name", "changes"), VARIANTS)
+def test_packed_drafts_are_those_of_the_paper(name, changes):
+    drafter = random_drafter(name, **changes)
+    samples = [sample("0011100111", 1), sample("011", 2), sample("0000111111", 3)]
+    batch = batch_of(*samples)
+    drafted = drafter.unroll(batch, batch.anchors)
+    owners = [each for each in samples for _ in each.input_ids]
+    for row, found in zip(batch.anchors.tolist(), drafted, strict=True):
+        expected = getattr(drafter_oracles, name)(drafter, owners[row], int(batch.positions[row]))
+        assert_close(found[: len(expected)], expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "changes"), VARIANTS)
+def test_decoding_gives_the_training_logits(name, changes):
+    drafter, anchor = random_drafter(name, draft_vocab_size=40, **changes), 6
+    batch = batch_of(sample("0" + "1" * 13))
+    seen = []
+
+    def follow_the_data(logits):
+        seen.append(logits)
+        return batch.input_ids[anchor + len(seen)][None]
+
+    taps, ids = batch.taps[:anchor], batch.input_ids
+    context = drafter.context_kv(taps, ids[1 : anchor + 1], torch.arange(anchor))
+    drafter.propose(context, taps[-1:], ids[anchor][None], drafter.depth, follow_the_data)
+    trained = drafter.logits(drafter.unroll(batch, torch.tensor([anchor]))[0])
+    assert_close(torch.cat(seen), trained, atol=1e-4, rtol=1e-4)
+    assert trained[0].isfinite().nonzero()[:, 0].tolist() == drafter.vocabulary.tolist()
+
+
+@each_drafter
+def test_which_rows_get_gradient_at_each_step(name, monkeypatch):
+    drafter, batch = random_drafter(name), batch_of(sample("0011110011"), sample("1110", 1))
+    unroll, seen = drafter.unroll, []
+
+    def watched(batch, rows):
+        seen.extend([rows, unroll(batch, rows)])
+        seen[-1].retain_grad()
+        return seen[-1]
+
+    monkeypatch.setattr(drafter, "unroll", watched)
+    drafter(batch, teacher_for(drafter)).loss.backward()
+    anchors, learning = seen[0], seen[1].grad.abs().sum(-1) > 0
+    # Step k of the draft from an anchor predicts the token at anchor + k + 1.
+    assert [anchors[step].tolist() for step in learning.T] == [[2, 3, 4, 8, 11], [2, 3], [2]]
+
+
+@each_drafter
+def test_filler_changes_neither_loss_nor_gradient(name):
+    drafter, plain = random_drafter(name), sample("000111101110")
+    tail = sample("0000", 5)
+    padded = plain._replace(
+        **{
+            field: torch.cat([getattr(plain, field), getattr(tail, field)])
+            for field in ("input_ids", "loss_mask", "taps", "final")
+        }
+    )
+    teacher = teacher_for(drafter)
+    expected = gradients(drafter, batch_of(plain), teacher)
+    found = gradients(drafter, batch_of(sample("00000", 6), padded, sample("100", 7)), teacher)
+    assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert all(gradient.any() for gradient in expected[1].values())
+
+
+@each_drafter
+def test_recomputing_long_attention_changes_no_gradient(name, monkeypatch):
+    drafter, batch = random_drafter(name), batch_of(sample("00" + "1" * 20))
+    expected = gradients(drafter, batch, teacher_for(drafter))
+    monkeypatch.setattr(attention, "_MOST_KEYS_KEPT_FOR_BACKWARD", 2)
+    assert_close(gradients(drafter, batch, teacher_for(drafter)), expected)
+
+
+def test_a_dflash_block_cannot_see_past_its_anchor():
+    drafter, before, other = random_drafter("dflash"), sample("0" + "1" * 11), sample("0" * 12, 9)
+    after = before._replace(
+        input_ids=torch.cat([before.input_ids[:6], other.input_ids[6:]]),
+        taps=torch.cat([before.taps[:5], other.taps[5:]]),
+    )
+    old, new = (drafter.unroll(batch_of(each), torch.tensor([5, 6])) for each in (before, after))
+    assert torch.equal(old[0], new[0])
+    assert not torch.allclose(old[1], new[1])
+
+
+def test_dflash_draws_its_anchors_from_the_batch_seed():
+    batches = [batch_of(sample("0" + "1" * 40), seed=s) for s in (1, 1, 2)]
+    first, again, other = (batch.some_anchors(5).tolist() for batch in batches)
+    assert first == again != other
+    assert first == sorted(set(first) & set(range(1, 40)))
+    drafter = random_drafter("dflash", max_anchors=5)
+    assert drafter(batches[0], teacher_for(drafter)).total[0] == 5
+
+
+@each_drafter
+@pytest.mark.parametrize("more", [-1, 1])
+def test_a_wrong_count_of_taps_or_caches_is_an_error(name, more):
+    drafter, ids, positions = random_drafter(name), torch.arange(4), torch.arange(4)
+    with pytest.raises(DraftcacheError, match=f"given {3 + more} taps"):
+        drafter.context_kv(torch.randn(4, 3 + more, WIDTH), ids, positions)
+    taps = torch.randn(4, 3, WIDTH)
+    context = drafter.context_kv(taps, ids, positions)
+    wrong = (context * 2)[: len(context) + more]
+    with pytest.raises(DraftcacheError, match=f"given {len(wrong)} layer caches"):
+        drafter.propose(wrong, taps[-1:], ids[:1], 1, lambda logits: logits.argmax(-1))
+
+
+@each_drafter
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("masks", [(), ("0000",), ("0111",)])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_any_batch_has_the_runs_dtype_and_gives_every_weight_a_gradient(
+    name, dtype, masks, autocast
+):
+    drafter, batch = random_drafter(name), batch_of(*map(sample, masks), dtype=dtype)
+    assert batch.taps.dtype == batch.final.dtype == dtype
+    assert batch.taps.shape[1:] == (3, WIDTH)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        score = drafter(batch, teacher_for(drafter))
+    score.loss.backward()
+    assert score.loss.dtype == torch.float32
+    assert bool(score.weight) == (masks == ("0111",))
+    for weight in drafter.trained_weights().values():
+        assert weight.grad.dtype == torch.float32
+        assert weight.grad.isfinite().all()
+
+
+def test_yarn_turns_as_it_does_in_transformers():
+    from transformers import LlamaConfig
+    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
+
+    rope = {"rope_type": "yarn", "rope_theta": 150_000.0, "factor": 8.0}
+    rope["original_max_position_embeddings"] = 32
+    x, positions = torch.randn(5, 2, 8), torch.tensor([0, 1, 7, 90, 255])
+    llama = LlamaConfig(head_dim=8, max_position_embeddings=256, rope_parameters=dict(rope))
+    cos, sin = LlamaRotaryEmbedding(llama)(x, positions[None])
+    expected, _ = apply_rotary_pos_emb(x[None], x[None], cos, sin, unsqueeze_dim=2)
+    config = random_drafter("eagle3", rope_parameters=rope).config
+    assert_close(Rotary(config)(x, positions), expected[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("eagle3", {"fc_nrom": True}, "unknown field `fc_nrom`"),
+        ("eagle3", {"norm_before_fc": True}, "needs fc_norm to be false"),
+        ("eagle3", {"num_key_value_heads": 3}, "multiple"),
+        ("eagle3", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1.0}}, "can't use"),
+        ("eagle3", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1.0}}, "not valid"),
+        ("eagle3", {"rope_parameters": {"rope_theta": 1.0, "factor": 4}}, "rope_type"),
+        ("eagle3", {"rope_parameters": {"rope_theta": "big"}}, "above 0"),
+        ("eagle3", {"rope_parameters": {"rope_type": "yarn", "beta_fsat": 1}}, "Remove beta_fsat"),
+        ("eagle3", {"rope_parameters": {"rope_theta": 1, "partial_rotary_factor": 0.1}}, "0.25"),
+        ("dflash", {"layer_types": ["full_attention"] * 3}, "2 entries"),
+        ("dflash", {"layer_types": ["sliding_attention"] * 2}, "need a sliding_window"),
+        ("dflash", {"mask_token_id": 96}, "below the vocabulary"),
+    ],
+)
+def test_a_bad_config_is_refused(name, changes, message):
+    with pytest.raises(UsageError, match=message):
+        random_drafter(name, **changes)

@@ -1,0 +1,150 @@
+import json
+import shutil
+
+import pytest
+from transformers import AutoTokenizer
+
+from draftcache.core.store import Store
+from draftcache.train import EvalOptions, evaluate
+from draftcache.train.eval.decode import Speculator
+from draftcache.train.eval.verifier import Verifier
+from draftcache.train.run.folder import Run
+from support import tiny
+from support.commands import run, summary
+
+SHORT = ("--max-new-tokens", 12)
+
+
+@pytest.fixture(scope="module")
+def trained(tiny_cache, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    run("train", tiny_cache, "--out", out, "--max-steps", 12)
+    return out
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """Each prompt that `eval` asks, with its answer. The first is a warm-up."""
+    answer, log = Speculator.answer, []
+
+    def record(self, prompt, limit):
+        log.append((prompt, answer(self, prompt, limit)))
+        return log[-1][1]
+
+    monkeypatch.setattr(Speculator, "answer", record)
+    return log
+
+
+def test_held_out_prompts_are_the_default(trained, tiny_verifier, asked):
+    found = summary("eval", trained, *SHORT)
+    assert found["matches_verifier"] is True
+    chats = {row["id"]: row["messages"] for row in tiny.conversations(40)}
+    render = AutoTokenizer.from_pretrained(tiny_verifier).apply_chat_template
+    assert [prompt for prompt, _ in asked[1:]] == [
+        render(chats[sample.id][:turn], add_generation_prompt=True)["input_ids"]
+        for sample in Run(Store(trained)).held_out()
+        for turn in range(2, len(chats[sample.id]), 2)
+    ]
+    rounds = [count for _, answer in asked[1:] for count in answer.accepted]
+    assert found["acceptance_length"] == pytest.approx(1 + sum(rounds) / len(rounds))
+    assert found["acceptance_length"] == pytest.approx(1 + sum(found["acceptance_by_position"]))
+
+
+def test_turns_are_asked_in_order_and_counted_by_category(trained, tiny_verifier, tmp_path, asked):
+    rows = [
+        {"category": "birds", "turns": ["tell me about the bird", "why"]},
+        {"category": "tea", "turns": ["tell me about tea"]},
+        {"turns": []},
+    ]
+    found = summary(
+        "eval", trained, "--prompts", tiny.write_jsonl(tmp_path / "p.jsonl", rows), *SHORT
+    )
+    assert (found["prompts"], list(found["acceptance_by_category"])) == (3, ["birds", "tea"])
+    tokenizer = AutoTokenizer.from_pretrained(tiny_verifier)
+    history = [
+        {"role": "user", "content": "tell me about the bird"},
+        {
+            "role": "assistant",
+            "content": tokenizer.decode(asked[1][1].tokens, skip_special_tokens=True),
+        },
+        {"role": "user", "content": "why"},
+    ]
+    assert (
+        asked[2][0]
+        == tokenizer.apply_chat_template(history, add_generation_prompt=True)["input_ids"]
+    )
+
+
+def test_another_template_is_used_and_its_refusals_count(trained, tiny_verifier, tmp_path, asked):
+    tokenizer, template = AutoTokenizer.from_pretrained(tiny_verifier), tmp_path / "picky.jinja"
+    picky = "{% if 'bird' in messages[0].content %}{{ raise_exception('no') }}{% endif %}{{ mood }}"
+    template.write_text(picky + tokenizer.chat_template)
+    prompts = tiny.write_jsonl(tmp_path / "p.jsonl", [{"prompt": "bird"}, {"prompt": "tea"}])
+    flags = ("--chat-template", template, "--template-arg", "mood=calm", *SHORT)
+    found = summary("eval", trained, "--prompts", prompts, *flags)
+    assert (found["prompts"], found["refused"]) == (1, 1)
+    assert tokenizer.decode(asked[1][0]).startswith("calm")
+    strict = run("eval", trained, "--prompts", prompts, *flags, "--strict", status=1)
+    assert "can't be asked" in strict.stderr
+    assert "Give --prompts" in run("eval", trained, *flags, status=2).stderr
+
+
+def test_sampling_is_seeded_and_makes_no_claim_to_match(trained, asked):
+    def answers(seed):
+        asked.clear()
+        warm = EvalOptions(temperature=1.0, sampling_seed=seed, max_new_tokens=8)
+        assert evaluate(trained, options=warm).matches_verifier is None
+        return [answer.tokens for _, answer in asked]
+
+    assert answers(1) == answers(1) != answers(2)
+
+
+def test_bfloat16_matches_but_for_near_ties(trained):
+    found = summary("eval", trained, "--compute-dtype", "bfloat16", *SHORT)
+    assert (found["matches_verifier"], found["compute_dtype"]) == (True, "bfloat16")
+
+
+def test_a_cache_that_keeps_rejected_tokens_is_caught(trained, monkeypatch):
+    monkeypatch.setattr(Verifier, "rollback", lambda *_, **__: None)
+    result = run("eval", trained, *SHORT, "--json", status=1)
+    assert json.loads(result.stdout)["matches_verifier"] is False
+    assert "differ from the verifier's" in result.stderr
+
+
+def test_a_changed_verifier_is_refused(tiny_verifier, tiny_chats, tmp_path):
+    verifier = shutil.copytree(tiny_verifier, tmp_path / "verifier")
+    run("prepare", tiny_chats, "--model", verifier, "--out", tmp_path / "prepared", "--workers", 1)
+    run("extract", tmp_path / "prepared", "--out", tmp_path / "cache")
+    run("train", tmp_path / "cache", "--out", tmp_path / "run", "--max-steps", 1)
+    shutil.rmtree(tmp_path / "cache")
+    tiny.save_verifier(verifier, seed=1)
+    assert "has changed" in run("eval", tmp_path / "run", status=1).stderr
+    assert summary("eval", tmp_path / "run", "--model", tiny_verifier, *SHORT)["matches_verifier"]
+
+
+def test_every_file_of_a_run_is_checked(trained, tmp_path):
+    assert summary("verify", trained)["damage"] == []
+    assert summary("inspect", trained)["step"] == 12
+    files = [path.relative_to(trained) for path in trained.rglob("*.*") if path.is_file()]
+    for name in (name for name in files if not name.name.startswith(("metrics.", ".lock"))):
+        copy = shutil.copytree(trained, tmp_path / str(name).replace("/", "-"))
+        data = bytearray((copy / name).read_bytes())
+        data[len(data) // 2] ^= 1
+        (copy / name).write_bytes(data)
+        assert str(name) in run("verify", copy, status=1).stderr
+
+
+def test_an_export_is_checked_too(trained, tmp_path):
+    run("export", trained, "--format", "hf", "--out", tmp_path)
+    assert summary("verify", tmp_path)["damage"] == []
+    (tmp_path / "model.safetensors").write_bytes(b"")
+    assert "model.safetensors" in run("verify", tmp_path, status=1).stderr
+
+
+def test_mistakes_are_named_before_the_verifier_loads(trained, tiny_cache, tmp_path, monkeypatch):
+    monkeypatch.delattr("draftcache.train.eval.evaluate.load_model")
+    assert "describes a cache" in run("eval", tiny_cache, status=1).stderr
+    assert (
+        "gone.jsonl" in run("eval", trained, "--prompts", tmp_path / "gone.jsonl", status=1).stderr
+    )
+    assert "--prompts" in run("eval", trained, "--split", "test", status=2).stderr

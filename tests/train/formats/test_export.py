@@ -1,0 +1,182 @@
+import json
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+from msgspec.structs import replace
+from torch.testing import assert_close
+
+from draftcache.cache import open_cache
+from draftcache.core.store import Store
+from draftcache.train.formats import export as exporting
+from draftcache.train.run.folder import Run
+from support.caches import flip_bit
+from support.checkpoints import decoded_logits, load
+from support.commands import run, summary
+
+BRIEF = ("--max-steps", 2, "--batch-tokens", 256, "--compute-dtype", "float32")
+DFLASH = ("--drafter", "dflash", "--set", "num_hidden_layers=2", "--set", "block_size=4")
+EAGLE3 = (
+    *("--layers", "2,5", "--draft-vocab", 60, "--set", "norm_before_residual=true"),
+    *("--set", "fc_norm=false", "--set", "norm_before_fc=true"),
+)
+each_drafter = pytest.mark.parametrize("name", ["eagle3", "dflash"])
+each_format = pytest.mark.parametrize("format", ["hf", "speculators"])
+
+
+@pytest.fixture(scope="module")
+def runs(tiny_cache, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    for name, flags in {"eagle3": EAGLE3, "dflash": DFLASH}.items():
+        run("train", tiny_cache, "--out", folder / name, *BRIEF, *flags)
+    return folder
+
+
+def export(source, format, out, *flags, status=0):
+    return run("export", source, "--format", format, "--out", out, *flags, status=status).stderr
+
+
+def logits_of(location, cache):
+    cache = open_cache(cache)
+    drafter = load(location, cache.manifest.verifier, cache.verifier_weights())
+    taps = cache[0].taps[:, [cache.manifest.layers.index(tap) for tap in drafter.config.taps]]
+    return decoded_logits(drafter, cache[0].input_ids, taps, 20)
+
+
+def stamps(folder):
+    return {path.name: path.stat().st_mtime_ns for path in folder.iterdir()}
+
+
+@each_drafter
+@each_format
+def test_eval_takes_an_export_as_it_is(runs, tiny_cache, tiny_chats, name, format, tmp_path):
+    export(runs / name, format, tmp_path)
+    assert torch.equal(logits_of(tmp_path, tiny_cache), logits_of(runs / name, tiny_cache))
+    result = summary("eval", tmp_path, "--prompts", tiny_chats, "--limit", 1, "--max-new-tokens", 4)
+    assert result["matches_verifier"]
+    assert len(result["acceptance_by_position"]) == 3
+
+
+def test_it_prints_commands_and_caveats_and_writes_them_in_a_card(runs, tiny_verifier, tmp_path):
+    result = run("export", runs / "eagle3", "--format", "hf", "--out", tmp_path, "--json")
+    done, card = json.loads(result.stdout), (tmp_path / "README.md").read_text()
+    assert list(done["commands"]) == ["vLLM", "SGLang"]
+    for command in done["commands"].values():
+        assert str(tiny_verifier) in command
+        assert command in result.stderr
+        assert command.replace(str(tmp_path), "THIS_FOLDER") in card
+    (caveat,) = done["caveats"]
+    assert f"Warning: {caveat}" in result.stderr
+    assert caveat in card
+    assert "| 60 of 384 tokens |" in card
+
+
+@each_format
+def test_init_keeps_the_map_and_the_options(runs, tiny_cache, format, tmp_path):
+    export(runs / "eagle3", format, tmp_path / "export")
+    still = ("--init", tmp_path / "export", "--learning-rate", 1e-9)
+    run("train", tiny_cache, "--out", tmp_path / "tuned", *BRIEF, *still)
+    before, after = (Run(Store(x)).drafter()[0] for x in (runs / "eagle3", tmp_path / "tuned"))
+    assert after.config == before.config
+    assert_close(after.tensors, before.tensors)
+
+
+def test_init_refuses_a_cache_with_other_taps(runs, tiny_prepared, tmp_path):
+    export(runs / "eagle3", "hf", tmp_path / "export")
+    run("extract", tiny_prepared, "--out", tmp_path / "cache", "--layers", "1,4")
+    flags = ("--out", tmp_path / "tuned", "--init", tmp_path / "export")
+    assert "needs 2,5" in run("train", tmp_path / "cache", *flags, status=1).stderr
+
+
+def test_a_trained_dflash_head_goes_only_into_speculators(runs, tiny_cache, tmp_path):
+    run("train", tiny_cache, "--out", tmp_path / "run", *BRIEF, *DFLASH, "--train-head")
+    assert "Use --format speculators" in export(tmp_path / "run", "hf", tmp_path / "a", status=1)
+    assert not (tmp_path / "a").exists()
+    export(tmp_path / "run", "speculators", tmp_path / "a")
+    assert torch.equal(*(logits_of(tmp_path / each, tiny_cache) for each in ("a", "run")))
+
+    # Fine-tuning with the head frozen leaves it the drafter's own, or else the verifier's.
+    export(runs / "dflash", "hf", tmp_path / "b")
+    for source, status in (("a", 1), ("b", 0)):
+        tuned = tmp_path / f"{source}-tuned"
+        run("train", tiny_cache, "--out", tuned, *BRIEF, "--init", tmp_path / source)
+        export(tuned, "hf", tmp_path / f"{source}-again", status=status)
+
+
+def test_a_rerun_does_nothing_and_other_inputs_are_refused(runs, tmp_path):
+    export(runs / "eagle3", "hf", tmp_path)
+    (tmp_path / "README.md").write_text("Edited.")
+    (tmp_path / "LICENSE").write_text("Mine.")
+    before = stamps(tmp_path)
+    export(runs / "eagle3", "hf", tmp_path)
+    assert 'layout was "hf"' in export(runs / "eagle3", "speculators", tmp_path, status=1)
+    assert 'drafter was "eagle3"' in export(runs / "dflash", "hf", tmp_path, status=1)
+    assert stamps(tmp_path) == before
+    export(runs / "dflash", "hf", tmp_path, "--overwrite")
+    assert "DFlashDraftModel" in (tmp_path / "config.json").read_text()
+    assert (tmp_path / "LICENSE").read_text() == "Mine."
+
+
+def test_damage_is_named_and_a_rerun_restores_the_same_bytes(runs, tiny_cache, tmp_path):
+    export(runs / "eagle3", "hf", tmp_path / "out")
+    weights = tmp_path / "out" / "model.safetensors"
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:])
+    flags = ("--out", tmp_path / "tuned", "--init", tmp_path / "out")
+    assert (
+        "model.safetensors is damaged: its checksum"
+        in run("train", tiny_cache, *flags, status=1).stderr
+    )
+    export(runs / "eagle3", "hf", tmp_path / "out")
+    assert weights.read_bytes() == whole
+
+
+def test_other_models_and_runs_are_never_written_over(runs, tiny_verifier, tmp_path):
+    source = runs / "eagle3"
+    export(source, "hf", source, "--overwrite", status=1)
+    for model in (tiny_verifier, shutil.copytree(tiny_verifier, tmp_path / "copy")):
+        before = stamps(model)
+        assert "another model" in export(source, "hf", model, "--overwrite", status=1)
+        assert stamps(model) == before
+    safetensors.torch.save_file({"x": torch.ones(1)}, tmp_path / "model-1.safetensors")
+    assert "model-1.safetensors" in export(source, "hf", tmp_path, "--overwrite", status=1)
+
+
+def test_an_export_on_the_hub_is_checked_too(runs, tiny_chats, tmp_path, monkeypatch):
+    snapshot = tmp_path / "models--me--drafter" / "snapshots" / ("a" * 40)
+    export(runs / "eagle3", "hf", snapshot)
+    (snapshot.parents[1] / "refs").mkdir()
+    (snapshot.parents[1] / "refs" / "main").write_text(snapshot.name)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    command = ("eval", "me/drafter", "--prompts", tiny_chats, "--limit", 1, "--max-new-tokens", 4)
+    assert summary(*command)["matches_verifier"]
+    flip_bit(snapshot / "model.safetensors", -4)
+    assert "its checksum does not match" in run(*command, status=1).stderr
+
+
+def test_the_cards_eval_command_has_the_template_arguments(tiny_chats, tiny_verifier, tmp_path):
+    flags = ("--model", tiny_verifier, "--template-arg", "mood=calm", "--workers", 1, "--limit", 3)
+    run("prepare", tiny_chats, "--out", tmp_path / "prepared", *flags)
+    run("extract", tmp_path / "prepared", "--out", tmp_path / "cache")
+    run("train", tmp_path / "cache", "--out", tmp_path / "run", *BRIEF)
+    export(tmp_path / "run", "hf", tmp_path / "export")
+    assert """--template-arg 'mood="calm"'""" in (tmp_path / "export" / "README.md").read_text()
+
+
+def test_a_drafter_from_a_later_release_is_refused_by_name(runs, tmp_path):
+    store = Store(shutil.copytree(runs / "eagle3", tmp_path / "run"))
+    replace(Run(store).manifest, drafter="medusa").write(store)
+    assert "Upgrade draftcache" in export(store, "hf", tmp_path / "export", status=1)
+
+
+def test_wrong_usage(runs, tmp_path):
+    assert "hf or speculators" in export(runs / "eagle3", "modelopt", tmp_path, status=2)
+    assert "for a cache" in export(runs / "eagle3", "hf", tmp_path, "--layers", 2, status=2)
+
+
+def test_a_drafter_with_no_format_entry_is_refused(runs, tmp_path, monkeypatch):
+    others = [each for each in exporting.FORMATS if each.DRAFTER != "dflash"]
+    monkeypatch.setattr(exporting, "FORMATS", others)
+    assert "can't hold this dflash drafter" in export(runs / "dflash", "hf", tmp_path, status=1)

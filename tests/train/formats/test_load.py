@@ -1,0 +1,255 @@
+"""What others write. The configs are spelt out here, so that they owe nothing to our tables."""
+
+import json
+import os
+
+import fsspec
+import huggingface_hub.constants
+import msgspec
+import pytest
+import safetensors.torch
+import torch
+from torch.testing import assert_close
+
+from draftcache.core import DamageError, DraftcacheError
+from draftcache.train.formats.load import named_verifier
+from support.checkpoints import VERIFIER, decoded_logits, load, save
+from support.drafters import VOCABULARY, WIDTH, random_drafter, sample
+
+DEEP = msgspec.structs.replace(VERIFIER, num_layers=36)
+BLOCK = {
+    "model_type": "llama",
+    "vocab_size": VOCABULARY,
+    "hidden_size": WIDTH,
+    "intermediate_size": 48,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "hidden_act": "silu",
+    "rope_theta": 500.0,
+    "rope_scaling": None,
+}
+REFERENCE = BLOCK | {"architectures": ["LlamaForCausalLM"], "draft_vocab_size": 40}
+SPECULATORS = {
+    "speculators_model_type": "eagle3",
+    "draft_vocab_size": 40,
+    "transformer_layer_config": BLOCK,
+    "speculators_config": {
+        "proposal_methods": [{"speculative_tokens": 5}],
+        "verifier": {"name_or_path": "maker/other"},
+    },
+}
+TAPS = {"target_layer_ids": [0, 1, 2], "mask_token_id": 7}
+Z_LAB = BLOCK | {
+    "architectures": ["DFlashDraftModel"],
+    "model_type": "qwen3",
+    "num_hidden_layers": 2,
+    "block_size": 4,
+    "num_target_layers": 36,
+    "dflash_config": TAPS,
+    "layer_types": ["full_attention"] * 2,
+    "sliding_window": None,
+}
+
+
+def eagle3(**changes):
+    plain = {"fc_norm": False, "norm_output": False, "draft_vocab_size": 40}
+    return random_drafter("eagle3", **plain | changes)
+
+
+def tensors_of(drafter, layer="midlayer."):
+    tensors = drafter.state_dict()
+    return {n.replace("midlayer.", layer): t for n, t in tensors.items() if "embed" not in n}
+
+
+def dflash_tensors(drafter):
+    return {name: weight.detach() for name, weight in drafter.trained_weights().items()}
+
+
+def assert_same(folder, expected, taps=(2, 18, 33)):
+    found, data = load(folder, DEEP), sample("1" * 16)
+    assert_close(*(decoded_logits(x, data.input_ids, data.taps, 7) for x in (found, expected)))
+    assert found.config.taps == taps
+    assert torch.equal(found.vocabulary, expected.vocabulary)
+
+
+def test_the_reference_has_pickled_weights_and_no_layer_ids(tmp_path, capsys):
+    drafter = eagle3(rope_parameters={"rope_theta": 10_000.0})
+    save(tmp_path, REFERENCE | {"rope_theta": None})
+    torch.save(tensors_of(drafter), tmp_path / "pytorch_model.bin")
+    assert_same(tmp_path, drafter)
+    assert "usual taps, [2, 18, 33]" in capsys.readouterr().err
+    assert named_verifier(tmp_path) is None
+
+
+def test_modelopt_counts_from_block_outputs_and_keeps_frequency_order(tmp_path):
+    rope = {"factor": 4.0, "original_max_position_embeddings": 8}
+    drafter = eagle3(rope_parameters=rope | {"rope_type": "yarn", "rope_theta": 500.0})
+    drafter.d2t = drafter.vocabulary[torch.randperm(40)] - torch.arange(40)
+    config = REFERENCE | {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "head_dim": None,
+        "rope_scaling": rope | {"type": "yarn"},
+        "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 9, 30], "parallel_draft_step": 1},
+    }
+    assert_same(save(tmp_path, config, tensors_of(drafter, "layers.0.")), drafter, (1, 10, 31))
+
+
+def test_vllms_layer_ids_win_and_a_disagreement_is_told(tmp_path, capsys):
+    ids = {"eagle_aux_hidden_state_layer_ids": [3, 4, 5]}
+    save(tmp_path, REFERENCE | ids | {"eagle_config": ids}, tensors_of(eagle3()))
+    assert_same(tmp_path, eagle3(), (3, 4, 5))
+    assert "different taps" in capsys.readouterr().err
+
+
+def test_in_speculators_a_missing_norm_before_residual_is_true(tmp_path):
+    drafter = eagle3(norm_before_residual=True, unroll_steps=5)
+    extra = {"verifier_norm.weight": torch.ones(WIDTH)}
+    assert_same(save(tmp_path, SPECULATORS, tensors_of(drafter, "layers.0.") | extra), drafter)
+    assert named_verifier(tmp_path) == "maker/other"
+
+
+def test_a_shipped_embedding_is_kept(tmp_path):
+    drafter = eagle3()
+    drafter.embed_tokens.weight.data.normal_()
+    assert_same(save(tmp_path, REFERENCE, drafter.state_dict()), drafter)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({}, {}),
+        ({"layer_types": ["full_attention"] * 36, "sliding_window": 2}, {}),
+        ({"rope_scaling": {"type": "mrope", "mrope_section": [1, 1, 2]}}, {}),
+        ({"dflash_config": TAPS | {"causal": True, "shift_label": False}}, {"is_causal": True}),
+        ({"block_size": None, "dflash_config": TAPS | {"block_size": 6}}, {"block_size": 6}),
+        (
+            {"dflash_config": TAPS | {"use_swa": True, "swa_window_size": 3}},
+            {"layer_types": ["sliding_attention"] * 2, "sliding_window": 3, "is_causal": False},
+        ),
+    ],
+)
+def test_plain_dflash(theirs, ours, tmp_path):
+    drafter = random_drafter("dflash", **ours)
+    assert_same(save(tmp_path, Z_LAB | theirs, dflash_tensors(drafter)), drafter, (1, 2, 3))
+
+
+def test_dflash_with_no_layer_ids_has_the_usual_five(tmp_path):
+    tensors = dflash_tensors(random_drafter("dflash", taps=(0, 1, 2, 3, 4)))
+    save(tmp_path, Z_LAB | {"dflash_config": {"mask_token_id": 7}}, tensors)
+    assert load(tmp_path, DEEP).config.taps == (2, 10, 18, 26, 34)
+
+
+def save_shards(folder, tensors):
+    files = {name: f"model-{number % 2}.safetensors" for number, name in enumerate(tensors)}
+    for file in set(files.values()):
+        part = {name: tensors[name] for name in files if files[name] == file}
+        safetensors.torch.save_file(part, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+
+
+def test_shards_in_a_folder_and_in_an_object_store(tmp_path):
+    save_shards(save(tmp_path, REFERENCE), tensors_of(eagle3()))
+    assert_same(tmp_path, eagle3())
+    fsspec.filesystem("memory").put(f"{tmp_path}/", "/drafter", recursive=True)
+    assert_same("memory://drafter", eagle3())
+    (tmp_path / "model-1.safetensors").unlink()
+    with pytest.raises(DamageError, match=r"lacks model-1\.safetensors"):
+        load(tmp_path, DEEP)
+
+
+def test_a_hub_id(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--maker--drafter", "c" * 40
+    (repository / "snapshots").mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    save_shards(save(repository / "snapshots" / commit, REFERENCE), tensors_of(eagle3()))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert_same("maker/drafter", eagle3())
+    with pytest.raises(DraftcacheError, match=r"maker/absent.*Give a training run"):
+        load("maker/absent", DEEP)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (BLOCK | {"architectures": ["LlamaForCausalLM"]}, "not a drafter"),
+        (SPECULATORS | {"speculators_model_type": "peagle"}, "holds peagle"),
+        (SPECULATORS | {"transformer_layer_config": BLOCK | {"model_type": "qwen3"}}, "qwen3"),
+        (SPECULATORS | {"transformer_layer_config": 3}, "no transformer_layer_config"),
+        (REFERENCE | {"hidden_act": "gelu"}, "hidden_act"),
+        (REFERENCE | {"num_hidden_layers": 2}, "one layer"),
+        (REFERENCE | {"hidden_size": "wide"}, "hidden_size"),
+        (REFERENCE | {"target_hidden_size": 64}, "target_hidden_size"),
+        (REFERENCE | {"logit_scale": 0.5}, "logit_scale"),
+        (REFERENCE | {"quantization_config": {"bits": 4}}, "quantization_config"),
+        (REFERENCE | {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
+        (REFERENCE | {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "RoPE"),
+        (REFERENCE | {"eagle_aux_hidden_state_layer_ids": [2, 18, 36]}, "has 0 to 35"),
+        (REFERENCE | {"eagle_aux_hidden_state_layer_ids": [18, 2, 33]}, "ascending"),
+        (REFERENCE | {"eagle_aux_hidden_state_layer_ids": [2, 18]}, "fc reads 3 taps"),
+        (REFERENCE | {"eagle_aux_hidden_state_layer_ids": "2,18"}, "not a list"),
+        (REFERENCE | {"fc_norm": True}, r"fc_norm\.0\.weight should be"),
+        (REFERENCE | {"vocab_size": 128}, "vocabulary is 128"),
+        (Z_LAB | {"dflash_config": TAPS | {"projector_type": "domino"}}, "projector_type"),
+        (Z_LAB | {"dflash_config": TAPS | {"input_embedding_scale": 8.0}}, "embedding_scale"),
+        (Z_LAB | {"dflash_config": {"target_layer_ids": [0, 1, 2]}}, "mask_token_id"),
+        (Z_LAB | {"dflash_config": [1]}, "not valid"),
+        (Z_LAB | {"rope_theta": None}, "rope_theta"),
+        (Z_LAB | {"num_target_layers": 28}, "depth is 28"),
+    ],
+)
+def test_a_config_that_we_cannot_honour_is_refused(config, message, tmp_path):
+    is_dflash = "dflash_config" in config
+    tensors = dflash_tensors(random_drafter("dflash")) if is_dflash else tensors_of(eagle3())
+    with pytest.raises(DraftcacheError, match=message):
+        load(save(tmp_path, config, tensors), DEEP)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"fc.bias": torch.zeros(WIDTH)}, r"fc\.bias should be absent"),
+        ({"norm.weight": None}, r"norm\.weight should be \[32\]"),
+        ({"norm.weight": torch.full((WIDTH,), torch.nan)}, "not finite"),
+        ({"norm.weight": torch.ones(WIDTH).to(torch.float8_e4m3fn)}, "quantised"),
+        ({"layers.0.hidden_norm.weight": torch.ones(WIDTH)}, "two names"),
+        ({"d2t": None}, "no d2t"),
+        ({"d2t": torch.arange(40) * 2}, "offsets"),
+        ({"d2t": -torch.arange(40)}, "offsets"),
+        ({"t2d": torch.ones(VOCABULARY, dtype=torch.bool)}, "different tokens"),
+    ],
+)
+def test_tensors_that_we_cannot_honour_are_refused(changes, message, tmp_path):
+    tensors = {n: t for n, t in (tensors_of(eagle3()) | changes).items() if t is not None}
+    with pytest.raises(DraftcacheError, match=message):
+        load(save(tmp_path, REFERENCE, tensors), DEEP)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("config.json", b"[1", "not a JSON object"),
+        ("model.safetensors", b"\x09" * 20, "damaged"),
+        ("pytorch_model.bin", b"PK\x03\x04 cut short", "damaged"),
+        ("mask_embedding.pt", b"", "mask_embedding"),
+        ("notes.txt", b"", r"holds no model\.safetensors"),
+    ],
+)
+def test_bad_files_are_named(name, data, message, tmp_path):
+    (save(tmp_path, REFERENCE) / name).write_bytes(data)
+    with pytest.raises(DraftcacheError, match=message):
+        load(tmp_path, DEEP)
+
+
+def test_pickled_code_is_never_run(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    torch.save({"fc.weight": MakesAFolder()}, save(tmp_path, REFERENCE) / "pytorch_model.bin")
+    with pytest.raises(DraftcacheError, match="Python objects"):
+        load(tmp_path, DEEP)
+    assert not (tmp_path / "made").exists()

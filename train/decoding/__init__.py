@@ -1,1 +1,0 @@
-"""Speculative decoding with KV caches, and the check that it changes nothing."""

@@ -1,0 +1,120 @@
+"""The drafter that a run starts from: a new one shaped like its verifier, or a saved one."""
+
+import json
+import tomllib
+from collections.abc import Callable
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor, nn
+
+from ...core.drafters import DEFAULT_DRAFTER
+from ...core.errors import DraftcacheError, UsageError
+from ...core.store import expanded
+from ...verifier.tokenizer import tokenizer_from_files
+from ...verifier.weights import VerifierWeights
+from ..data import Corpus
+from ..options import TrainOptions
+from . import drafter_class
+from .base import Drafter
+from .config import FIXED, shape_like
+from .saved import SavedDrafter
+
+
+def drafter_name(options: TrainOptions, init: SavedDrafter | None) -> str:
+    return init.drafter if init else options.drafter or DEFAULT_DRAFTER
+
+
+def build_drafter(
+    options: TrainOptions,
+    init: SavedDrafter | None,
+    corpus: Corpus,
+    verifier: VerifierWeights,
+    frequent_tokens: Callable[[], Tensor],
+) -> Drafter[Any]:
+    kind, overrides = drafter_class(drafter_name(options, init)), _overrides(options)
+    if init:
+        _check_agrees(options, init)
+        fields = reduce(_merged, overrides, msgspec.to_builtins(init.config))
+        config = kind.config_class.checked(fields)
+        drafter = kind.restored(config, init.tensors, verifier)
+    else:
+        fields = reduce(_merged, overrides, _fields_for(kind, corpus, options))
+        config = kind.config_class.checked(fields)  # Before the slow count, to fail early.
+        asked, whole = options.draft_vocab, config.vocab_size
+        narrows = asked < whole if asked else kind.narrows_vocabulary
+        vocabulary = frequent_tokens() if narrows else torch.arange(whole)
+        config = msgspec.structs.replace(config, draft_vocab_size=len(vocabulary))
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(options.seed)
+            drafter = kind.fresh(config, verifier, vocabulary)
+    if options.train_head:
+        drafter.lm_head.weight = nn.Parameter(drafter.lm_head.weight.to(torch.float32, copy=True))
+    return drafter
+
+
+def _fields_for(kind: type[Drafter[Any]], corpus: Corpus, options: TrainOptions) -> dict[str, Any]:
+    info, files = corpus.verifier, corpus.caches[0].verifier_files()
+    return {
+        "taps": corpus.taps,
+        "verifier_layers": info.num_layers,
+        "hidden_size": info.hidden_size,
+        "vocab_size": info.vocab_size,
+        "draft_vocab_size": info.vocab_size,
+        **shape_like(json.loads(files["config.json"]), info.hidden_size),
+        **kind.own_defaults(
+            lambda: tokenizer_from_files(files, trust_remote_code=options.trust_remote_code),
+            info.vocab_size,
+        ),
+    }
+
+
+def _check_agrees(options: TrainOptions, init: SavedDrafter) -> None:
+    for flag, given, own in (
+        ("--drafter", options.drafter, init.drafter),
+        ("--layers", options.layers and tuple(sorted(set(options.layers))), init.config.taps),
+        ("--draft-vocab", options.draft_vocab, init.config.draft_vocab_size),
+    ):
+        if given not in (None, own):
+            raise UsageError(
+                f"{flag} is {given}, but {options.init} was made with {own}.", f"Leave {flag} out."
+            )
+
+
+def _overrides(options: TrainOptions) -> list[dict[str, Any]]:
+    """The file's, and then those of --set."""
+    overrides = [_read_config(options.config) if options.config else {}, options.settings or {}]
+    if fixed := [name for name in FIXED for each in overrides if name in each]:
+        raise UsageError(
+            f"The drafter's config can't set {fixed[0]}.",
+            "Remove it: the cache decides it, with --layers and --draft-vocab.",
+        )
+    return overrides
+
+
+def _merged(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """RoPE settings add to those there are, in transformers' older spelling or its newer one."""
+    overrides, rope = dict(overrides), dict(fields["rope_parameters"])
+    for name in ("rope_scaling", "rope_parameters"):
+        given = overrides.pop(name, None) or {}
+        if not isinstance(given, dict):
+            raise UsageError(f"{name} can't be {given!r}.", "Give it a table of RoPE settings.")
+        rope |= {"rope_type" if key == "type" else key: value for key, value in given.items()}
+    for name in ("rope_theta", "partial_rotary_factor"):
+        if name in overrides:
+            rope[name] = overrides.pop(name)
+    return fields | overrides | {"rope_parameters": rope}
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        text = expanded(path).read_text(encoding="utf-8-sig")
+        return dict(json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text))
+    except (OSError, ValueError) as error:
+        raise DraftcacheError(
+            f"Could not read the config {path}: {error}.",
+            "Give --config a JSON or TOML file of the drafter's settings.",
+        ) from error

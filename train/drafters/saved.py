@@ -1,0 +1,39 @@
+"""A trained drafter, from a run or from any server's checkpoint."""
+
+from dataclasses import dataclass, field
+
+import torch
+import xxhash
+from torch import Tensor
+
+from ...core.errors import DraftcacheError
+from ...verifier.info import VerifierInfo
+from .config import DrafterConfig
+
+
+@dataclass(frozen=True)
+class SavedDrafter:
+    drafter: str
+    config: DrafterConfig
+    tensors: dict[str, Tensor] = field(repr=False)
+    """Named as in the drafter's state dict. The embedding and head may be left to the verifier."""
+
+    def check_fits(self, verifier: VerifierInfo) -> None:
+        config = self.config
+        for what, ours, theirs in (
+            ("hidden size", config.hidden_size, verifier.hidden_size),
+            ("vocabulary", config.vocab_size, verifier.vocab_size),
+            ("depth", config.verifier_layers, verifier.num_layers),
+        ):
+            if ours != theirs:
+                raise DraftcacheError(
+                    f"The drafter was made for a verifier whose {what} is {ours:,}, "
+                    f"and that of {verifier.model} is {theirs:,}.",
+                    "Use a drafter that was made for this verifier.",
+                )
+
+    def fingerprint(self) -> str:
+        digest = xxhash.xxh3_128()
+        for _, tensor in sorted(self.tensors.items()):
+            digest.update(tensor.contiguous().view(torch.uint8).numpy().data)
+        return digest.hexdigest()

@@ -1,0 +1,64 @@
+"""The prompts that `eval` asks: held-out samples, or the conversations of any source."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from ...core.console import note
+from ...prep.conversation import Conversation, Message
+from ...prep.row_stream import RowStream
+from ...prep.rows import Tally
+from ...prep.templates.chat import ChatTemplate
+from ...verifier.tokenizer import Tokenizer
+from ..run.folder import HeldOut
+
+Ask = Callable[[list[int]], list[int]]
+"""Gives the verifier's answer to a prompt."""
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    name: str
+    category: str | None
+    run: Callable[[Ask], None]
+    """Asks each of its prompts in turn."""
+
+
+def held_out_dialogues(samples: Sequence[HeldOut]) -> list[Dialogue]:
+    def dialogue(sample: HeldOut) -> Dialogue:
+        def run(ask: Ask) -> None:
+            for start in sample.answer_starts:
+                ask(sample.input_ids[:start])
+
+        return Dialogue(sample.id, None, run)
+
+    return [dialogue(sample) for sample in samples]
+
+
+def source_dialogues(
+    selection: RowStream, template: ChatTemplate, tokenizer: Tokenizer
+) -> list[Dialogue]:
+    """A prompt wherever an answer is due. The data's answer, or else the verifier's, is history."""
+
+    def dialogue(conversation: Conversation) -> Dialogue:
+        def run(ask: Ask) -> None:
+            history: list[Message] = []
+            for message, following in zip_longest(conversation.messages, conversation.messages[1:]):
+                history.append(message)
+                next_role = following.role if following else "user"
+                if message.role in ("user", "tool") and next_role in ("user", "assistant"):
+                    answer = ask(template.prompt_ids(history, conversation.tools))
+                    if next_role == "user":
+                        text = str(tokenizer.decode(answer, skip_special_tokens=True))
+                        history.append(Message("assistant", text))
+
+        return Dialogue(conversation.id, conversation.category, run)
+
+    tally, dialogues = Tally(strict=selection.options.strict), []
+    for parsed in selection.conversations(tally):
+        assert parsed.conversation is not None
+        dialogues.append(dialogue(parsed.conversation))
+    tally.require_kept()
+    if tally.rejected:
+        note("\n".join(tally.counts().lines()))
+    return dialogues

@@ -1,0 +1,91 @@
+"""A verifier that reads one sequence a few tokens at a time, and can take tokens back."""
+
+import copy
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from ...core.devices import name_of
+from ...core.errors import DraftcacheError
+from ...verifier.capture import capture
+from ...verifier.loading import Model
+
+
+class Reading(NamedTuple):
+    logits: Tensor  # [rows asked for, V], in float32
+    taps: Tensor  # [tokens read, K, H]
+
+
+class Verifier:
+    def __init__(self, model: Model, taps: Sequence[int]) -> None:
+        self._model, self._taps = model, taps
+        self.device: torch.device = model.device
+        self.dtype: torch.dtype = model.dtype
+        # Newer transformers renamed it.
+        is_new = "cache" in inspect.signature(model.forward).parameters
+        self._cache_argument = "cache" if is_new else "past_key_values"
+        kinds = {type(layer) for layer in DynamicCache(config=model.config).layers}
+        self._can_crop = kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
+        self.reset()
+        if not self._can_crop:
+            self._check_takes_back()
+
+    def reset(self) -> None:
+        # Without a config, sliding layers keep all their keys and so can be cropped anywhere.
+        # Their masks still apply the window.
+        self._cache: Any = DynamicCache(config=None if self._can_crop else self._model.config)
+
+    def read(self, tokens: Tensor, logits: int = 1) -> Reading:
+        """Go on with these tokens, and give the logits after the last few."""
+        with capture(self._model, self._taps) as seen:
+            cache = {self._cache_argument: self._cache}
+            output = self._model(tokens[None], use_cache=True, logits_to_keep=logits, **cache)
+        found = output.logits[0, -logits:].float()
+        if not found.amax(-1).isfinite().all():
+            raise DraftcacheError(
+                f"The verifier's logits are not finite in {name_of(self.dtype)}.",
+                "Use --compute-dtype bfloat16 or float32.",
+            )
+        return Reading(found.to(self.device), seen.taps[0].to(self.device))
+
+    def verify(self, tokens: Tensor) -> Reading:
+        """Read tokens of which `rollback` will then take some back."""
+        self._tried = tokens
+        self._before = None if self._can_crop else copy.deepcopy(self._cache)
+        return self.read(tokens, len(tokens))
+
+    def rollback(self, *, keep: int) -> None:
+        """Forget all but the first few of the tokens that `verify` read."""
+        if keep == len(self._tried):
+            return
+        if self._can_crop:
+            self._cache.crop(keep - len(self._tried))
+        else:  # Recurrent state has no rows to cut, so it is restored and fed the kept tokens.
+            self._cache = self._before
+            self.read(self._tried[:keep])
+
+    @torch.inference_mode()
+    def _check_takes_back(self) -> None:
+        """Some recurrent models restart their state when they are given several tokens."""
+        refusal = DraftcacheError(
+            f"{type(self._model).__name__} keeps a state that transformers can't roll back, "
+            "so it can't check drafts here.",
+            "Export the drafter, and measure its acceptance in vLLM.",
+        )
+        tokens = torch.arange(10, 22, device=self.device)
+        try:
+            expected = self.read(tokens, 3).logits
+            self.reset()
+            self.read(tokens[:7])
+            self.verify(torch.cat([tokens[7:9], tokens[:2]]))
+            self.rollback(keep=2)
+            found = self.verify(tokens[9:]).logits
+        except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+            raise refusal from error
+        if (found - expected).norm() > max(8 * torch.finfo(self.dtype).eps, 1e-3) * expected.norm():
+            raise refusal

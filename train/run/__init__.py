@@ -1,0 +1,1 @@
+"""A run's folder: its manifest, its checkpoints, and reading them back."""

@@ -1,0 +1,1 @@
+"""All that is known of the target model: its files, identity, tokenizer, taps and head."""

@@ -1,0 +1,142 @@
+"""Finds a model, on the hub or on disk, and reads its files without loading it."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..core.console import warn
+from ..core.errors import DraftcacheError
+from ..core.http import explaining_proxy, http_status
+from ..core.store import expanded
+
+# A verifier has the first of these. A repository with only a tokenizer has one of the others.
+_TELLTALES = ("config.json", "tokenizer_config.json", "tokenizer.json")
+_WHAT_TO_GIVE = "Give --model a hub id such as Qwen/Qwen3-8B, or a folder from save_pretrained."
+
+
+class ModelNotFound(DraftcacheError):
+    """There is no model by that name. A caller may know a better remedy."""
+
+
+class ModelFiles(NamedTuple):
+    name: str
+    """A hub id, or an absolute folder."""
+    revision: str | None = None
+    """The commit of a hub id."""
+
+    def find(self, filename: str) -> Path | None:
+        """Where the file is, after a download if need be. None if the model has no such file."""
+        if not self.is_folder:
+            return _download(self.name, self.revision, filename)
+        if not Path(self.name).is_dir():
+            raise ModelNotFound(
+                f"The model folder {self.name} does not exist.",
+                "If it has moved, give it with --model.",
+            )
+        path = Path(self.name, filename)
+        return path if path.exists() else None
+
+    def json(self, filename: str) -> dict[str, Any]:
+        """Empty if the model has no such file."""
+        path = self.find(filename)
+        try:
+            return dict(json.loads(path.read_bytes())) if path else {}
+        except (ValueError, TypeError) as error:
+            raise DraftcacheError(
+                f"{path} is not a JSON object: {error}.", "Mend the file, or fetch the model again."
+            ) from error
+
+    def config(self) -> dict[str, Any]:
+        return decoder_config(self.json("config.json"))
+
+    @property
+    def is_folder(self) -> bool:
+        return self.revision is None and (Path(self.name).is_absolute() or Path(self.name).is_dir())
+
+
+def resolve_model(model: str | os.PathLike[str]) -> ModelFiles:
+    """A folder, or a hub id at its newest commit. `id@revision` picks another."""
+    given = os.fspath(model)
+    folder = expanded(given)
+    if given and folder.is_dir() and any((folder / name).exists() for name in _TELLTALES):
+        return ModelFiles(str(folder.resolve()))
+    if given and folder.exists():
+        raise ModelNotFound(
+            f"{given} is not a model's folder: it holds none of {', '.join(_TELLTALES)}.",
+            _WHAT_TO_GIVE,
+        )
+    if given.startswith(("/", ".", "~")):
+        raise ModelNotFound(f"The model folder {given} does not exist.", _WHAT_TO_GIVE)
+    name, _, revision = given.partition("@")
+    for filename in _TELLTALES:
+        if path := _download(name, revision or None, filename):
+            return ModelFiles(name, path.parent.name)  # The hub's cache has a folder a commit.
+    raise ModelNotFound(f"{name} holds none of {', '.join(_TELLTALES)}.", _WHAT_TO_GIVE)
+
+
+def decoder_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """config.json, flattened: a model that also takes images nests its decoder's settings."""
+    nested = config.get("text_config") or {}
+    flat = {**config, **{key: value for key, value in nested.items() if value is not None}}
+    # The weights are loaded in the dtype of the whole.
+    return flat | {"dtype": _dtype(config) or _dtype(nested)}
+
+
+def context_length(config: Mapping[str, Any]) -> int | None:
+    length: int | None = config.get("max_position_embeddings") or config.get("n_positions")
+    return length
+
+
+def _dtype(config: Mapping[str, Any]) -> Any:
+    return config.get("dtype") or config.get("torch_dtype")
+
+
+def _download(name: str, revision: str | None, filename: str) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        with explaining_proxy():
+            return Path(hf_hub_download(name, filename, revision=revision))
+    except errors.GatedRepoError as error:
+        raise DraftcacheError(
+            f"{name} is a gated model, and you have no access to it yet.",
+            f"Accept its terms at https://huggingface.co/{name}, then run `hf auth login`.",
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise DraftcacheError(
+            f"{name} has no revision {revision}.", "Give a branch, tag or commit after the @."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ModelNotFound(
+            f"There is no model {name!r}, on the hub or on disk.",
+            f"{_WHAT_TO_GIVE} For a private model, run `hf auth login` first.",
+        ) from error
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+        _check_absent(name, revision, filename, error)
+        return None
+
+
+def _check_absent(name: str, revision: str | None, filename: str, error: Exception) -> None:
+    """The hub gave no verdict on a file that isn't cached. Raise unless it can pass for absent."""
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    cached = (try_to_load_from_cache(name, each, revision=revision) for each in _TELLTALES)
+    if not any(isinstance(path, str) for path in cached):
+        raise ModelNotFound(
+            f"{name} is neither a folder nor in the local cache, and the hub did not serve it.",
+            "Check the name, the network and HF_HUB_OFFLINE, or give --model a folder.",
+        ) from error
+    known_absent = try_to_load_from_cache(name, filename, revision=revision) is not None
+    if known_absent or constants.HF_HUB_OFFLINE:
+        return
+    status = http_status(error)
+    if status == 429 or status >= 500:
+        raise DraftcacheError(
+            f"The hub answered HTTP {status} for {filename} of {name}, which is not cached.",
+            "Run the command again later. If the model has no such file, set HF_HUB_OFFLINE=1.",
+        ) from error
+    warn(f"The hub is out of reach and {filename} is not cached, so {name} is taken to have none.")

@@ -1,0 +1,165 @@
+"""The embedding, head and final norm as real values, from a loaded model or from its files."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import safetensors
+import torch
+from torch import Tensor, nn
+
+from ..core.devices import dtype_named
+from ..core.errors import DraftcacheError
+from .files import ModelFiles
+from .identity import read_header
+from .info import VerifierInfo
+from .loading import Model, explained, load_skeleton
+from .structure import measure_norm, structure_of, unsupported
+from .weights import VerifierWeights
+
+_PLAIN = (torch.bfloat16, torch.float16, torch.float32)
+
+_RENAMED = {"embed_out": "lm_head", "head": "lm_head"}
+
+
+@torch.no_grad()
+def weights_of_model(model: Model, info: VerifierInfo, trust_remote_code: bool) -> VerifierWeights:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    norm = structure_of(model).final_norm
+    if not _is_plain(embedding) or any(
+        each.is_meta for each in (*norm.parameters(), *head.parameters())
+    ):
+        return weights_of_checkpoint(info, trust_remote_code)
+    if _is_plain(head):
+        return _assemble(info, embedding.weight, head.weight, head.bias, norm)
+    return _assemble(info, embedding.weight, *_measure_linear(head, embedding.weight), norm)
+
+
+@torch.no_grad()
+def weights_of_checkpoint(info: VerifierInfo, trust_remote_code: bool) -> VerifierWeights:
+    """Reads these few tensors, and none of the blocks'."""
+    skeleton = load_skeleton(info.files, trust_remote_code)
+    embedding, head = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
+    norm = structure_of(skeleton).final_norm
+    names = {module: name for name, module in skeleton.named_modules()}
+    quantisation = getattr(skeleton.config, "quantization_config", None) or {}
+    with explained(info.model):
+        reader = _TensorReader(info.files, quantisation.get("weight_block_size"))
+
+        def read(module: nn.Module, parameter: str) -> Tensor:
+            return reader.read(f"{names[module]}.{parameter}", getattr(module, parameter).shape)
+
+        norm.load_state_dict({name: read(norm, name) for name in norm.state_dict()}, assign=True)
+        rows = read(embedding, "weight")
+        return _assemble(
+            info,
+            rows,
+            rows if head.weight is embedding.weight else read(head, "weight"),
+            None if head.bias is None else read(head, "bias"),
+            norm,
+        )
+
+
+def _is_plain(module: nn.Module) -> bool:
+    weight = getattr(module, "weight", None)
+    scaled = any("_scale" in name and "weight" in name for name in module.state_dict())
+    if type(weight) is not nn.Parameter or scaled:
+        return False
+    return weight.dtype in _PLAIN and not weight.is_meta
+
+
+def _measure_linear(head: nn.Module, like: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A quantised layer's real matrix and bias, from what it does to unit vectors."""
+    units = torch.eye(like.shape[1], dtype=like.dtype, device=like.device)
+    columns = torch.cat([head(some[None])[0].float().cpu() for some in units.split(256)])
+    bias = getattr(head, "bias", None)
+    return (columns if bias is None else columns - bias.float().cpu()).T.contiguous(), bias
+
+
+def _assemble(
+    info: VerifierInfo, embedding: Tensor, head: Tensor, bias: Tensor | None, final_norm: nn.Module
+) -> VerifierWeights:
+    if not embedding.shape[1] == head.shape[1] == info.hidden_size:
+        raise unsupported(info.model, "its embedding or head is not as wide as its blocks")
+    tied = head is embedding
+    embedding = _as_saved(embedding, info)
+    head = embedding if tied else _as_saved(head, info)
+    norm = measure_norm(final_norm, info.hidden_size)
+    return VerifierWeights(
+        embedding=embedding,
+        head=embedding if torch.equal(head, embedding) else head,
+        head_bias=None if bias is None else _as_saved(bias, info),
+        norm_weight=norm.weight,
+        norm_bias=norm.bias,
+        norm_eps=norm.eps,
+        norm_kind=norm.kind,
+        logit_scale=info.logit_scale,
+        soft_cap=info.soft_cap,
+    )
+
+
+def _as_saved(tensor: Tensor, info: VerifierInfo) -> Tensor:
+    """Back in the checkpoint's dtype, where computing in float32 has only widened it."""
+    return tensor.detach().to("cpu", dtype_named(info.dtype))
+
+
+class _TensorReader:
+    """Reads single tensors, and fetches only the files that hold them."""
+
+    def __init__(self, model: ModelFiles, block: Sequence[int] | None) -> None:
+        self._model, self._block = model, block
+        if index := model.find("model.safetensors.index.json"):
+            self._files: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
+        else:
+            with self._path("model.safetensors").open("rb") as file:
+                self._files = dict.fromkeys(read_header(file), "model.safetensors")
+
+    def read(self, name: str, shape: torch.Size) -> Tensor:
+        """The real values of what transformers calls `name`, with quantisation scales applied."""
+        key = self._key_for(name)
+        tensor = self._tensor(key)
+        scales = [key + end for end in ("_scale", "_scale_inv") if key + end in self._files]
+        has_offsets = f"{key}_zero_point" in self._files
+        if tensor.shape != shape or has_offsets or (tensor.itemsize == 1 and not scales):
+            raise self._unreadable(f"{key} is packed or quantised in an unknown way")
+        if not scales:
+            return tensor.clone()
+        return tensor.float() * self._spread(self._tensor(scales[0]).float(), shape)
+
+    def _spread(self, scales: Tensor, shape: torch.Size) -> Tensor:
+        """From one scale for a tensor, a row or a block, to one for each weight."""
+        if scales.numel() in (1, shape[0]):
+            return scales.reshape(-1, 1)
+        block = self._block or [shape[0] // scales.shape[0], shape[1] // scales.shape[1]]
+        spread = scales.repeat_interleave(block[0], dim=0).repeat_interleave(block[1], dim=1)
+        return spread[: shape[0], : shape[1]]
+
+    def _key_for(self, name: str) -> str:
+        """Checkpoints nest `language_model` otherwise than modules do, or have an older name."""
+        wanted = name.split(".")
+        parts = {key: [_RENAMED.get(p, p) for p in key.split(".")] for key in self._files}
+        candidates = [
+            key
+            for key, its in parts.items()
+            if its[-2:] == wanted[-2:] and not any(map(str.isdigit, its))
+        ]
+        if not candidates:
+            raise self._unreadable(f"it has no plain tensor for {name}")
+        return min(candidates, key=lambda key: len(set(parts[key]) ^ set(wanted)))
+
+    def _tensor(self, key: str) -> Tensor:
+        with safetensors.safe_open(self._path(self._files[key]), "pt") as file:
+            tensor: Tensor = file.get_tensor(key)
+        return tensor
+
+    def _path(self, name: str) -> Path:
+        path = self._model.find(name)
+        if not path:
+            raise self._unreadable(f"it has no {name}")
+        return path
+
+    def _unreadable(self, reason: str) -> DraftcacheError:
+        return DraftcacheError(
+            f"Could not read the embedding and head of {self._model.name}: {reason}.",
+            "Use a safetensors checkpoint that keeps these two in 8 or 16 bits, or --engine torch.",
+        )

@@ -1,0 +1,115 @@
+"""Finds a transformers model's parts by their structure, and what they do by trying them."""
+
+import copy
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..core.errors import DraftcacheError
+from .loading import Model
+from .weights import NormKind
+
+_SATURATING = 2.0**40
+
+
+@dataclass(frozen=True)
+class Structure:
+    decoder: nn.Module
+    """Takes token ids, and gives `final` as its first output."""
+    blocks: nn.ModuleList
+
+    @property
+    def final_norm(self) -> nn.Module:
+        norms = {
+            name: child
+            for name, child in self.decoder.named_children()
+            if "norm" in type(child).__name__.lower()
+        }
+        if not norms:
+            raise unsupported(self.decoder, "it has no final norm")
+        return norms.get("norm", [*norms.values()][-1])
+
+
+def structure_of(model: Model) -> Structure:
+    depth = model.config.get_text_config(decoder=True).num_hidden_layers
+    # The language model goes first, because a vision tower may be just as deep.
+    for module in (*model.get_decoder().modules(), *model.modules()):
+        for child in module.children():
+            if isinstance(child, nn.ModuleList) and len(child) == depth:
+                return Structure(module, child)
+    raise unsupported(model, f"it has no list of {depth} blocks")
+
+
+def unsupported(model: nn.Module | str, reason: str) -> DraftcacheError:
+    name = model if isinstance(model, str) else type(model).__name__
+    return DraftcacheError(
+        f"{name} can't be a verifier: {reason}.",
+        "Use a decoder-only model with a final norm and a linear head.",
+    )
+
+
+class Norm(NamedTuple):
+    kind: NormKind
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+
+@torch.no_grad()
+def measure_norm(module: nn.Module, width: int) -> Norm:
+    """What a norm really applies, however it names, offsets or omits its parameters."""
+    module = copy.deepcopy(module).to("cpu", torch.float32)
+    signs = 1 - 2 * (torch.arange(width) % 2).float()
+    large, small = 2.0**12, 2.0**-10
+    inputs = torch.stack([large * signs, 0 * signs, small * signs, large * signs.abs()])
+    # Not through the module's hooks, which on several GPUs would move the inputs to one of them.
+    saturated, bias, faint, constant = type(module).forward(module, inputs[None])[0]
+    weight = (saturated - bias) * signs
+    damping = float((faint - bias).norm() / weight.norm())  # small / sqrt(small² + eps)
+    centres = (constant - bias).norm() < weight.norm() / 2
+    return Norm(
+        kind="layer" if centres else "rms",
+        weight=weight,
+        bias=bias.clone() if bias.any() else None,
+        eps=_tidy(small**2 * (damping**-2 - 1), digits=3),
+    )
+
+
+@torch.no_grad()
+def measure_logit_transform(skeleton: Model) -> tuple[float, float | None]:
+    """The scale and the soft cap, from the model's own forward with all weights stubbed out.
+
+    This spoils `skeleton`.
+    """
+    known = torch.tensor([[[2.0**-12, _SATURATING]]], dtype=torch.float64)
+
+    class Outputs:
+        def __getattr__(self, name: str) -> Tensor | None:
+            return known if name == "last_hidden_state" else None
+
+        def __getitem__(self, index: int | slice) -> Any:
+            return (known,)[index]
+
+        def get(self, _: str, default: Any = None) -> Any:
+            return default
+
+    for body in (structure_of(skeleton).decoder, skeleton.base_model):
+        if body is not skeleton:
+            body.forward = lambda *_, **__: Outputs()
+    head = skeleton.get_output_embeddings()
+    head.weight = nn.Parameter(known)
+    head.forward = lambda states: states
+    try:
+        small, large = skeleton(torch.zeros(1, 1, dtype=torch.long)).logits.flatten().tolist()
+    except Exception as error:  # The model's own code, which may do anything.
+        raise unsupported(skeleton, f"its logits don't come from one head ({error})") from error
+    scale = small / float(known[0, 0, 0])
+    capped = not math.isclose(large, scale * _SATURATING, rel_tol=1e-3)
+    return _tidy(scale, digits=7), _tidy(large, digits=7) if capped else None
+
+
+def _tidy(value: float, digits: int) -> float:
+    return float(f"{value:.{digits}g}")

@@ -1,0 +1,89 @@
+"""What a cache keeps of its verifier, so that training and export never load the model."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+import safetensors.torch
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+NormKind = Literal["rms", "layer"]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class VerifierWeights:
+    """The two ends of a verifier, as real values whether or not its checkpoint is quantised."""
+
+    embedding: Tensor
+    """[V, H], without the scale that some models apply after the lookup."""
+    head: Tensor
+    """[V, H]. The same tensor as `embedding` where the two are tied."""
+    head_bias: Tensor | None = None
+    norm_weight: Tensor
+    """[H], the factor really applied: 1 + w in models that store an offset."""
+    norm_bias: Tensor | None = None
+    norm_eps: float
+    norm_kind: NormKind = "rms"
+    logit_scale: float = 1.0
+    soft_cap: float | None = None
+
+    @property
+    def tied(self) -> bool:
+        return self.head is self.embedding
+
+    def logits(self, final: Tensor) -> Tensor:
+        """The verifier's own logits, in the dtype and on the device of `final`."""
+        bias = None if self.head_bias is None else self.head_bias.to(final)
+        logits = functional.linear(final, self.head.to(final), bias)
+        if self.logit_scale != 1:
+            logits = logits * self.logit_scale
+        if self.soft_cap is not None:
+            logits = torch.tanh(logits / self.soft_cap) * self.soft_cap
+        return logits
+
+    def normalize(self, residual: Tensor) -> Tensor:
+        """`final`, from the last block's output."""
+        wide = residual.float()
+        if self.norm_kind == "layer":
+            wide = wide - wide.mean(-1, keepdim=True)
+        wide = functional.rms_norm(wide, wide.shape[-1:], self.norm_weight.to(wide), self.norm_eps)
+        if self.norm_bias is not None:
+            wide += self.norm_bias.to(wide)
+        return wide.to(residual.dtype)
+
+    def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> Self:
+        """A copy whose embedding and head are ready for states of that device and dtype."""
+        embedding = self.embedding.to(device, dtype)
+        return replace(
+            self, embedding=embedding, head=embedding if self.tied else self.head.to(device, dtype)
+        )
+
+    def to_bytes(self) -> bytes:
+        """A safetensors file."""
+        tensors = {
+            "embedding": self.embedding,
+            "head": None if self.tied else self.head,
+            "head_bias": self.head_bias,
+            "norm_weight": self.norm_weight,
+            "norm_bias": self.norm_bias,
+        }
+        scalars = {
+            "norm_eps": self.norm_eps,
+            "norm_kind": self.norm_kind,
+            "logit_scale": self.logit_scale,
+            "soft_cap": self.soft_cap,
+        }
+        # One metadata key, because safetensors writes several in an order that varies.
+        return safetensors.torch.save(
+            {name: each.contiguous() for name, each in tensors.items() if each is not None},
+            metadata={"verifier": json.dumps(scalars)},
+        )
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        tensors: dict[str, Any] = safetensors.torch.load(data)
+        tensors.setdefault("head", tensors["embedding"])
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        return cls(**tensors, **json.loads(header["__metadata__"]["verifier"]))

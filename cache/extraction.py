@@ -7,13 +7,15 @@ from contextlib import closing
 from ..core.console import Progress
 from ..core.devices import compute_dtype, name_of, pick_device
 from ..core.errors import DraftcacheError
+from ..core.manifest import check_destination
 from ..core.store import Location, Store
+from ..prep.prepared.fit import require_fit
 from ..prep.prepared.format import Prepared, open_prepared
 from ..verifier.describe import describe_verifier
-from ..verifier.files import ModelFiles, decoder_config, resolve_model
+from ..verifier.files import decoder_config, resolve_model
 from ..verifier.info import VerifierInfo
 from ..verifier.taps import checked_taps, default_taps
-from ..verifier.tokenizer import load_tokenizer, tokenizer_from_files
+from ..verifier.tokenizer import has_tokenizer
 from .cluster.driver import Cluster
 from .codecs.sizes import ITEM_BYTES
 from .engines import ENGINES, open_engine
@@ -25,6 +27,7 @@ from .writing.compute import Extraction, FailureBudget, TooManyFailures, shard_j
 from .writing.destination import check_new_home, check_space, is_begun
 from .writing.plan import Plan
 from .writing.verifier_files import keep_verifier
+from .writing.version1 import continued
 from .writing.writer import CacheWriter, PendingShard
 
 
@@ -40,6 +43,7 @@ def extract(
     Run again, it goes on where it stopped, rebuilds what is damaged, or does nothing.
     """
     options, data, store = options or ExtractOptions(), open_prepared(prepared), Store(out)
+    check_destination(store, CacheManifest, inputs=[prepared])
     verifier, files = _describe(data, options)
     work = _plan(data, verifier, options)
     planned = CacheSummary.planned(
@@ -50,10 +54,11 @@ def extract(
 
     runner = _ThisProcess(work) if options.ray is None else Cluster(work, store, options)
     with closing(runner):
-        if not is_begun(store, work.manifest):
-            check_new_home(store, work.manifest, planned.space_needed(), overwrite=overwrite)
+        wanted = continued(store, work.manifest, data, work.plan)
+        if not is_begun(store, wanted):
+            check_new_home(store, wanted, planned.space_needed(), overwrite=overwrite)
             runner.load()  # Nothing is claimed or replaced for a verifier that won't load.
-        writer = CacheWriter(store, work.manifest, overwrite=overwrite)
+        writer = CacheWriter(store, wanted, overwrite=overwrite, prepared=work.manifest.prepared)
         pending = writer.pending(planned.estimated_bytes[options.codec], options.share())
         if pending:
             check_space(store, options.codec, _sizes(work, pending))
@@ -70,17 +75,17 @@ def extract(
 
 def _describe(data: Prepared, options: ExtractOptions) -> tuple[VerifierInfo, dict[str, bytes]]:
     """The verifier, and the config and tokenizer files that the cache keeps of it."""
-    tokenizer = data.tokenizer_files()
-    model = _find_model(data, tokenizer, options)
-    verifier, configs = describe_verifier(model, options.trust_remote_code)
-    return verifier, tokenizer | configs
+    made_for, trust = data.manifest.files, options.trust_remote_code
+    model = made_for if options.model is None else resolve_model(options.model)
+    if (model != made_for or model.is_folder) and has_tokenizer(model):  # A commit can't change.
+        require_fit(data, model, trust_remote_code=trust)
+    verifier, configs = describe_verifier(model, trust, identify=not options.dry_run)
+    return verifier, data.tokenizer_files() | configs
 
 
 def _plan(data: Prepared, verifier: VerifierInfo, options: ExtractOptions) -> Extraction:
-    if options.layers is None:
-        layers = default_taps(options.drafter, verifier.num_layers)
-    else:
-        layers = checked_taps(options.layers, verifier.num_layers)
+    given = None if options.layers is None else checked_taps(options.layers, verifier.num_layers)
+    drafters = {name: given or default_taps(name, verifier.num_layers) for name in options.drafters}
     plan = Plan(data, options.shard_tokens, verifier.rope_limit)
     if plan.highest_token >= verifier.vocab_size:
         raise DraftcacheError(
@@ -95,7 +100,8 @@ def _plan(data: Prepared, verifier: VerifierInfo, options: ExtractOptions) -> Ex
         verifier=verifier,
         prepared=data.fingerprint,
         template=data.manifest.template,
-        layers=layers,
+        layers=tuple(sorted({tap for taps in drafters.values() for tap in taps})),
+        drafters=drafters,
         dtype=options.dtype,
         codec=options.codec,
         engine=options.engine,
@@ -112,7 +118,7 @@ def _plan(data: Prepared, verifier: VerifierInfo, options: ExtractOptions) -> Ex
         engine_args=options.engine_args,
         trust_remote_code=options.trust_remote_code,
     )
-    return Extraction(manifest.signed(), plan, settings)
+    return Extraction(manifest if options.dry_run else manifest.signed(), plan, settings)
 
 
 def _sizes(work: Extraction, shards: list[int] | None = None) -> dict[str, int]:
@@ -167,29 +173,3 @@ class _ThisProcess:
     def close(self) -> None:
         if self._engine is not None:
             self._engine.close()
-
-
-def _find_model(
-    prepared: Prepared, tokenizer: dict[str, bytes], options: ExtractOptions
-) -> ModelFiles:
-    made_for = ModelFiles(prepared.manifest.model, prepared.manifest.revision)
-    model = made_for if options.model is None else resolve_model(options.model)
-    may_differ = options.model is not None or model.is_folder
-    if may_differ and _has_other_tokens(tokenizer, model, options.trust_remote_code):
-        raise DraftcacheError(
-            f"{model.name} has another tokenizer than the one that {prepared.store} was made with.",
-            "Prepare the data for this model, or give the original one with --model.",
-        )
-    return model
-
-
-def _has_other_tokens(files: dict[str, bytes], model: ModelFiles, trust: bool) -> bool:
-    saved = json.loads(files.get("tokenizer.json", b"{}"))
-    ours, theirs = (
-        each.get("model", {}).get("vocab") for each in (saved, model.json("tokenizer.json"))
-    )
-    if not (ours and theirs) or ours == theirs:
-        return False
-    # transformers may save the same vocabulary in another form than it found.
-    found = load_tokenizer(model, trust_remote_code=trust)
-    return found.get_vocab() != tokenizer_from_files(files, trust_remote_code=trust).get_vocab()

@@ -16,6 +16,7 @@ from ..core.store import Location, Store
 from ..prep.prepared.format import Prepared
 from ..verifier.taps import default_taps
 from .codecs.sizes import ITEM_BYTES
+from .format.identity import content_fingerprint
 from .format.manifest import (
     INDEX_RECORD,
     SHARD_RECORDS,
@@ -47,6 +48,9 @@ class CacheReport(msgspec.Struct, frozen=True, kw_only=True):
     """The prepared data's fingerprint."""
     engine: str
     layers: tuple[int, ...]
+
+    drafters: dict[str, tuple[int, ...]]
+    """Those that it was made for, with their taps."""
     hidden_size: int
     dtype: str
     codec: str
@@ -76,12 +80,13 @@ def inspect_cache(location: Location) -> CacheReport:
     slots, hidden = manifest.state_shape
     return CacheReport(
         finished=index_record is not None,
-        fingerprint=index_record.fingerprint if index_record else None,
+        fingerprint=content_fingerprint(store, manifest, index_record) if index_record else None,
         model=manifest.verifier.model,
         revision=manifest.verifier.revision,
         prepared=manifest.prepared,
         engine=manifest.engine,
         layers=manifest.layers,
+        drafters=manifest.drafters,
         hidden_size=hidden,
         dtype=manifest.dtype,
         codec=manifest.codec,

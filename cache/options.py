@@ -25,9 +25,10 @@ Codec = Annotated[str, option("How states are stored. q8 and q4 lose precision."
 class ExtractOptions(Options, frozen=True, kw_only=True):
     """How `extract` runs the verifier, and what it keeps."""
 
-    drafter: Annotated[str, option("Keep the taps that this drafter reads.", choices=DRAFTERS)] = (
-        DEFAULT_DRAFTER
-    )
+    drafter: Annotated[
+        tuple[str, ...] | str,
+        option("Keep the taps that this drafter reads. Can be repeated.", choices=DRAFTERS),
+    ] = DEFAULT_DRAFTER
     layers: Layers = None
     codec: Codec = "raw"
     dtype: Annotated[DtypeName, option("The stored dtype.")] = "bfloat16"
@@ -85,6 +86,12 @@ class ExtractOptions(Options, frozen=True, kw_only=True):
                 "--ray-workers and --ray-gpus do nothing without --ray.",
                 "Add --ray, or leave them out.",
             )
+
+    @property
+    def drafters(self) -> tuple[str, ...]:
+        return (
+            (self.drafter,) if isinstance(self.drafter, str) else self.drafter or (DEFAULT_DRAFTER,)
+        )
 
     def share(self) -> slice:
         """The shards that this run is to write."""

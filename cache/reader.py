@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from ..verifier.weights import VerifierWeights
 from .buffers import buffer_of
 from .codecs import codec_class
 from .codecs.base import Codec, bytes_of
+from .format.identity import content_fingerprint, version1_names
 from .format.index import decode_index
 from .format.manifest import VERIFIER_RECORD, CacheManifest
 from .format.records import (
@@ -74,14 +75,23 @@ class Cache:
     def __init__(self, location: Location) -> None:
         self._store = Store(location)
         self.manifest = CacheManifest.read(self._store)
-        index_record = read_index_record(self._store, self.manifest)
+        self._index_record = index_record = read_index_record(self._store, self.manifest)
         self._shards = index_record.shards
         self._index = decode_index(index_record.index.read(self._store))
-        self.fingerprint: str = index_record.fingerprint
         self.dtype: torch.dtype = getattr(torch, self.manifest.dtype)
         self.lengths: NDArray[np.int32] = self._index.tokens
         self.supervised: NDArray[np.int32] = self._index.supervised_tokens
         self.conversation_keys: NDArray[np.uint64] = self._index.conversation_key
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of what it holds: a move, a repair or a recode without loss leaves it as it was."""
+        return content_fingerprint(self._store, self.manifest, self._index_record)
+
+    def is_known_as(self, recorded: str) -> bool:
+        """Whether this is the cache of which a run or an export, of any version, recorded that."""
+        earlier = version1_names(self.manifest, self._index_record)
+        return earlier.get(recorded) == len(self) or recorded == self.fingerprint
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -6,19 +6,20 @@ from functools import partial
 from heapq import nlargest
 from itertools import compress
 
-import msgspec
 import torch
+from msgspec.structs import replace
 
 from ..core.console import Progress, warn
 from ..core.devices import pick_device
-from ..core.errors import UsageError
+from ..core.manifest import check_destination
 from ..core.parallel import ordered_map
 from ..core.scratch import SpillBuffer
 from ..core.store import Location, Store
 from .codecs import CODECS
 from .codecs.base import bytes_of, relative_errors
+from .format.identity import version1_names
 from .format.manifest import VERIFIER_RECORD, CacheManifest
-from .format.records import ShardRecord, VerifierRecord, read_index_record
+from .format.records import IndexRecord, ShardRecord, VerifierRecord, read_index_record
 from .format.shard import Member, sample_records, stored_segments
 from .inspect import CacheSummary
 from .options import RecodeOptions
@@ -37,12 +38,12 @@ def recode(
     From `raw` or `lossless`, the copy is what `extract` would have written with that codec.
     """
     source, store = Store(cache), Store(out)
-    if _address(source) == _address(store):
-        raise UsageError("A cache can't be recoded in place.", "Give --out another folder.")
+    check_destination(store, CacheManifest, inputs=[cache])
     old = CacheManifest.read(source)
-    shards = read_index_record(source, old).shards
+    old_index = read_index_record(source, old)
+    shards = old_index.shards
     verifier = VerifierRecord.read(source, VERIFIER_RECORD, old.origin)
-    wanted, device = _recoded(old, options), pick_device(options.device)
+    wanted, device = _recoded(old, old_index, options.codec), pick_device(options.device)
     verifier_bytes = sum(file.size for file in (verifier.weights, *verifier.files))
     sizes = Totals.of(shards).bytes_by_codec(old.state_shape, old.dtype)
     planned = CacheSummary.planned(store, wanted, Totals.of(shards), sizes, verifier_bytes)
@@ -73,16 +74,11 @@ def recode(
     return planned.after(len(writer.written), writer.shards.values(), index)
 
 
-def _address(store: Store) -> str:
-    return str(store.folder.resolve()) if store.folder else str(store).rstrip("/")
-
-
-def _recoded(old: CacheManifest, options: RecodeOptions) -> CacheManifest:
-    earlier = old.earlier_codecs
+def _recoded(old: CacheManifest, index: IndexRecord, codec: str) -> CacheManifest:
     if CODECS[old.codec].lossy:
         warn(f"What {old.codec} lost stays lost, and a second lossy codec adds its own error.")
-        earlier += (old.codec,)
-    return msgspec.structs.replace(old, codec=options.codec, earlier_codecs=earlier).signed()
+    formerly = {} if CODECS[codec].lossy else version1_names(old, index)
+    return replace(old, codec=codec, earlier_codecs=old.lossy_codecs, formerly=formerly).signed()
 
 
 def _is_stale(source: Store, manifest: CacheManifest, writer: CacheWriter, number: int) -> bool:

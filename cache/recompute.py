@@ -13,7 +13,6 @@ from ..core.errors import DraftcacheError
 from ..core.store import Location, Store
 from ..verifier.describe import describe_verifier
 from ..verifier.files import resolve_model
-from ..verifier.info import VerifierInfo
 from .codecs import codec_entry
 from .codecs.base import relative_errors
 from .engines import open_engine
@@ -44,7 +43,10 @@ def recompute(
     shard_of = decode_index(index_record.index.read(store)).shard
     spread = np.linspace(0, len(cache) - 1, min(_SAMPLES, len(cache))).astype(int)
     chosen = np.argsort(shard_of, kind="stable")[spread]
-    verifier = _same_verifier(manifest.verifier, model, trust_remote_code)
+    files = resolve_model(model) if model else manifest.verifier.files
+    verifier, _ = describe_verifier(files, trust_remote_code)
+    remedy = "Give --model the original verifier, or make the cache again with --overwrite."
+    manifest.verifier.require_same(verifier, store, remedy)
     settings = EngineSettings(
         device=device,
         stored_dtype=manifest.dtype,
@@ -69,17 +71,6 @@ def recompute(
             yield Comparison(error, fault)
 
 
-def _same_verifier(made: VerifierInfo, model: str | None, trust_remote_code: bool) -> VerifierInfo:
-    files = resolve_model(model) if model else made.files
-    found, _ = describe_verifier(files, trust_remote_code)
-    if found.weights != made.weights:
-        raise DraftcacheError(
-            f"The weights of {files.name} are not those that the cache was made with.",
-            "Give --model the original verifier, or make the cache again with --overwrite.",
-        )
-    return found
-
-
 def _states(engine: Engine, sample: Sample) -> Tensor:
     ((_, states),) = engine.states([Segment(sample.input_ids.int().numpy(), None)])
     if isinstance(states, Tensor) and not (states.isfinite().all() and states[:, -1].any()):
@@ -95,5 +86,5 @@ def _states(engine: Engine, sample: Sample) -> Tensor:
 def _tolerance(manifest: CacheManifest) -> float:
     in_float32 = manifest.arithmetic in ({}, {"compute_dtype": "float32"})
     exact = in_float32 and (manifest.dtype, manifest.engine) == ("float32", "torch")
-    codecs = sum(codec_entry(name).noise for name in (*manifest.earlier_codecs, manifest.codec))
+    codecs = sum(codec_entry(name).noise for name in manifest.lossy_codecs)
     return codecs + (_FLOAT32_NOISE if exact else _SIXTEEN_BIT_NOISE)

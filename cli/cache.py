@@ -1,6 +1,6 @@
 """`extract` and `recode`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import click
@@ -36,12 +36,11 @@ def extract_command(
     if options.dry_run:
         finish(summary, [_contents(summary), *_estimates(summary)], as_json=as_json)
     else:
-        usual = options.drafter == ExtractOptions().drafter
-        report_cache(summary, as_json, () if usual else ("--drafter", options.drafter))
+        report_cache(summary, as_json)
 
 
-def report_cache(summary: "CacheSummary", as_json: bool, train_flags: Sequence[str] = ()) -> None:
-    then = ("train", summary.out, "--out", "run", *train_flags) if summary.finished else ()
+def report_cache(summary: "CacheSummary", as_json: bool) -> None:
+    then = ("train", summary.out, "--out", "run") if summary.finished else ()
     finish(summary, _results(summary), as_json=as_json, then=then)
 
 

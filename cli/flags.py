@@ -47,9 +47,13 @@ def _flag(field: msgspec.structs.FieldInfo) -> Callable[[Command], Command]:
         settings |= {"default": field.default, "show_default": field.default is not False}
     if (settings["metavar"] or "").startswith("["):  # As in --ray [ADDRESS]. Left out, it is auto.
         settings |= {"is_flag": False, "flag_value": "auto"}
+    choices = (meta.extra or {})["choices"]
     match _value_type(types.type_info(field.type)):
-        case types.StrType() if choices := (meta.extra or {})["choices"]:
+        case types.StrType() if choices:
             settings["type"] = click.Choice(list(choices))
+        case types.VarTupleType() if choices:
+            settings |= {"type": click.Choice(list(choices)), "multiple": True}
+            settings["default"] = [field.default]
         case types.BoolType():
             settings["is_flag"] = True
         case types.IntType():

@@ -1,6 +1,7 @@
 """A folder of files, on disk or at any fsspec location. A file appears whole or not at all."""
 
 import errno
+import hashlib
 import os
 import re
 import secrets
@@ -18,8 +19,7 @@ from .remote import RemoteFolder, without_secrets
 
 Location = str | os.PathLike[str]
 
-_HOST = re.sub(r"\W", "_", socket.gethostname())
-_PARTIAL = re.compile(r"\..+\.(?P<host>\w+)-(?P<pid>\d+)-[0-9a-f]{8}\.partial")
+_PARTIAL = re.compile(r"\..+\.(?P<space>\w+)-(?P<pid>\d+)-[0-9a-f]{8}\.partial")
 _SECONDS_UNTIL_ABANDONED = 24 * 3600
 
 _REMEDIES = {
@@ -47,6 +47,11 @@ class Store:
 
     def describe(self, name: str) -> str:
         return f"{str(self).rstrip('/')}/{name}"
+
+    def is_same(self, other: "Store") -> bool:
+        if self.folder and other.folder:
+            return self.folder.resolve() == other.folder.resolve()
+        return str(self).rstrip("/") == str(other).rstrip("/")
 
     def exists(self, name: str) -> bool:
         if self.folder:
@@ -131,7 +136,9 @@ def atomic_file(path: Path, *, replace: bool = True) -> Iterator[BinaryIO]:
 
     With `replace=False`, a file that is already there raises FileExistsError and stays.
     """
-    partial = path.with_name(f".{path.name}.{_HOST}-{os.getpid()}-{secrets.token_hex(4)}.partial")
+    partial = path.with_name(
+        f".{path.name}.{_process_space()}-{os.getpid()}-{secrets.token_hex(4)}.partial"
+    )
     try:
         with suppress(FileExistsError):  # A file in the folder's place fails better in open().
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -169,12 +176,21 @@ def remove_abandoned(folder: Path, *, recursive: bool = True) -> None:
     for path in folder.glob("**/.*.partial" if recursive else ".*.partial"):
         writer = _PARTIAL.fullmatch(path.name)
         with suppress(OSError):
-            if writer and not _may_be_in_use(path, writer["host"], int(writer["pid"])):
+            if writer and not _may_be_in_use(path, writer["space"], int(writer["pid"])):
                 path.unlink()
 
 
-def _may_be_in_use(path: Path, host: str, pid: int) -> bool:
-    if host != _HOST:
+def _process_space() -> str:
+    """Names the processes whose ids this one can see. Containers may share a host's name."""
+    names = [socket.gethostname()]
+    with suppress(OSError):
+        names.append(Path("/proc/sys/kernel/random/boot_id").read_text())
+        names.append(str(Path("/proc/self/ns/pid").readlink()))
+    return hashlib.sha256(repr(names).encode()).hexdigest()[:12]
+
+
+def _may_be_in_use(path: Path, space: str, pid: int) -> bool:
+    if space != _process_space():
         return time.time() - path.stat().st_mtime < _SECONDS_UNTIL_ABANDONED
     try:
         os.kill(pid, 0)
@@ -184,3 +200,24 @@ def _may_be_in_use(path: Path, host: str, pid: int) -> bool:
     with suppress(OSError):
         return b"\nState:\tZ" not in Path(f"/proc/{pid}/status").read_bytes()
     return True
+
+
+@contextmanager
+def run_lock(folder: Path) -> Iterator[None]:
+    """Keeps other runs out of a folder. The system lets go of it if this one is killed."""
+    import filelock
+
+    lock = filelock.FileLock(folder / ".lock", blocking=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise DraftcacheError(
+            f"Another process is at work in {folder}.", "Wait for it, or choose another --out."
+        ) from None
+    except OSError as error:
+        raise write_error(folder, error) from error
+    try:
+        yield
+    finally:
+        lock.release()

@@ -133,7 +133,7 @@ class Corpus:
         return self.caches[which], int(number - self._starts[which])
 
     def _check_fits(self, name: str, cache: Cache) -> None:
-        if cache.manifest.verifier.weights != self.verifier.weights:
+        if not cache.manifest.verifier.is_same(self.verifier):
             raise DraftcacheError(
                 f"{name} and {self.names[0]} come from different verifiers: "
                 f"{cache.manifest.verifier.model} and {self.verifier.model}.",

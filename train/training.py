@@ -1,11 +1,10 @@
 """All that a run will be, worked out from its caches and options before anything is written."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 
-import filelock
 import msgspec
 import safetensors.torch
 import torch
@@ -14,10 +13,10 @@ from torch import Tensor
 from ..cache.format.manifest import CacheManifest
 from ..core.console import note, warn
 from ..core.devices import compute_dtype, name_of, pick_device
-from ..core.errors import DamageError, DraftcacheError, UsageError
-from ..core.manifest import MANIFEST, claim, holds_a_model
+from ..core.errors import DraftcacheError, UsageError
+from ..core.manifest import check_destination, claim
 from ..core.records import Checksums, damage_in
-from ..core.store import Location, Store, write_error
+from ..core.store import Location, Store, run_lock
 from .data import Corpus, Sampler, count_tokens, frequent_tokens
 from .distributed import Ranks, join_ranks
 from .drafters.base import HEAD
@@ -71,6 +70,7 @@ class Setup:
             init = open_to_tune(options.init, CacheManifest.read(Store(locations[0])).verifier)
         taps = init.config.taps if init else options.layers
         self.corpus = corpus = Corpus(locations, taps, ranks.device)
+        self._caches = _cache_names(store, corpus)
         self.samples, self.held_out = corpus.split(options.held_out)
         self._check_has_drafts()
         recipe = _recipe(options, corpus.verifier.hidden_size, ranks)
@@ -87,7 +87,7 @@ class Setup:
             steps=self.sampler.steps,
             init=init.fingerprint() if init else None,
             own_ends=self.drafter.own_ends(self.verifier),
-            caches=corpus.fingerprints,
+            caches=self._caches,
             cache_locations=tuple(corpus.names),
             verifier=corpus.verifier,
             template=corpus.caches[0].manifest.template,
@@ -120,7 +120,7 @@ class Setup:
 
     def _frequent_tokens(self, store: Store, drafter: str, recipe: Hyperparameters) -> Tensor:
         ranks = self._ranks
-        earlier = earlier_vocabulary(store, drafter, recipe, self.corpus.fingerprints)
+        earlier = earlier_vocabulary(store, drafter, recipe, self._caches)
         (lacking,) = ranks.sum(torch.tensor(int(earlier is None), device=ranks.device))
         if earlier is not None and not lacking:
             return earlier
@@ -165,14 +165,17 @@ def check_home(store: Store, init: str | None) -> Path:
     folder, remedy = store.folder, "Give --out a new folder on disk."
     if folder is None:
         raise UsageError(f"A run can't be written to {store}.", remedy)
-    if init and (source := Store(init).folder) and source.resolve() == folder.resolve():
-        raise UsageError(f"{store} is both --init and --out, so training would destroy it.", remedy)
-    if store.exists(MANIFEST):
-        with suppress(DamageError):  # --overwrite may yet replace it.
-            RunManifest.read(store)
-    elif holds_a_model(store):
-        raise DraftcacheError(f"{store} holds a model.", remedy)
+    check_destination(store, RunManifest, inputs=[init] if init else [])
     return folder
+
+
+def _cache_names(store: Store, corpus: Corpus) -> tuple[str, ...]:
+    """Their fingerprints, or what the run that is being resumed knows them as."""
+    with suppress(DraftcacheError, ValueError):
+        recorded = RunManifest.read(store).caches
+        if all(each.is_known_as(name) for each, name in zip(corpus.caches, recorded, strict=True)):
+            return recorded
+    return corpus.fingerprints
 
 
 def earlier_vocabulary(
@@ -190,24 +193,6 @@ def earlier_vocabulary(
             offsets = safetensors.torch.load(Checksums.at(store, BASE).read(store, FROZEN))["d2t"]
             return offsets + torch.arange(len(offsets))
     return None
-
-
-@contextmanager
-def run_lock(folder: Path) -> Iterator[None]:
-    lock = filelock.FileLock(folder / ".lock", blocking=False)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise DraftcacheError(
-            f"Another process is training in {folder}.", "Wait for it, or choose another --out."
-        ) from None
-    except OSError as error:
-        raise write_error(folder, error) from error
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _train(

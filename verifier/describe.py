@@ -1,15 +1,12 @@
 """The facts about a verifier that need none of its weights."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..core.devices import name_of
-from ..core.errors import DraftcacheError
-from ..core.records import fingerprint
 from .files import ModelFiles
-from .identity import fingerprint_folder, weight_files
+from .identity import version1_ids, weights_fingerprint
 from .info import VerifierInfo
 from .loading import explained, load_skeleton
 from .structure import measure_logit_transform, structure_of
@@ -18,13 +15,14 @@ _CONFIG_FILES = ("config.json", "generation_config.json")
 
 
 def describe_verifier(
-    model: ModelFiles, trust_remote_code: bool = False
+    model: ModelFiles, trust_remote_code: bool = False, *, identify: bool = True
 ) -> tuple[VerifierInfo, dict[str, bytes]]:
-    """The facts about a model, and its config files by name."""
+    """The facts about a model, and its config files by name. To `identify` it takes weights."""
     paths = {name: model.find(name) for name in _CONFIG_FILES}
     skeleton = load_skeleton(model, trust_remote_code)
     with explained(model.name):
-        weights = _fingerprint(model.name, paths["config.json"])
+        weights = weights_fingerprint(model) if identify else ""
+        earlier = version1_ids(model) if identify else ()
     config = skeleton.config
     text = config.get_text_config(decoder=True)
     logit_scale, soft_cap = measure_logit_transform(skeleton)
@@ -32,6 +30,7 @@ def describe_verifier(
         model=model.name,
         revision=model.revision,
         weights=weights,
+        version1_ids=earlier,
         model_type=config.model_type,
         dtype=_activation_dtype(config),
         num_layers=len(structure_of(skeleton).blocks),
@@ -42,18 +41,6 @@ def describe_verifier(
         rope_limit=_rope_limit(text),
     )
     return info, {name: path.read_bytes() for name, path in paths.items() if path}
-
-
-def _fingerprint(model: str, config: Path | None) -> str:
-    folder = Path(model)
-    if not folder.is_dir():
-        # The hub's cache keeps each snapshot in a folder named after its commit.
-        return fingerprint(config and config.parent.name)
-    if not weight_files(folder):
-        raise DraftcacheError(
-            f"{model} holds no weights.", "Give --model a folder with the whole model, or a hub id."
-        )
-    return fingerprint_folder(folder)
 
 
 def _activation_dtype(config: Any) -> str:

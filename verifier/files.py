@@ -1,19 +1,23 @@
 """Finds a model, on the hub or on disk, and reads its files without loading it."""
 
+import errno
 import json
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from ..core.console import warn
 from ..core.errors import DraftcacheError
 from ..core.http import explaining_proxy, http_status
+from ..core.notes import recall, remember
 from ..core.store import expanded
 
 # A verifier has the first of these. A repository with only a tokenizer has one of the others.
 _TELLTALES = ("config.json", "tokenizer_config.json", "tokenizer.json")
 _WHAT_TO_GIVE = "Give --model a hub id such as Qwen/Qwen3-8B, or a folder from save_pretrained."
+
+Answer = TypeVar("Answer")
 
 
 class ModelNotFound(DraftcacheError):
@@ -38,6 +42,22 @@ class ModelFiles(NamedTuple):
         path = Path(self.name, filename)
         return path if path.exists() else None
 
+    def at_hand(self, filename: str) -> bool:
+        """Whether the file is on this machine already."""
+        if self.is_folder:
+            return self.find(filename) is not None
+        from huggingface_hub import try_to_load_from_cache
+
+        return isinstance(try_to_load_from_cache(self.name, filename, revision=self.revision), str)
+
+    def has(self, filename: str) -> bool:
+        return self.at_hand(filename) or self._etag(filename) is not None
+
+    def stated_sha256(self, filename: str) -> str | None:
+        """The hub's own checksum, which it keeps of every large file."""
+        etag = self._etag(filename)
+        return etag if etag and re.fullmatch("[0-9a-f]{64}", etag) else None
+
     def json(self, filename: str) -> dict[str, Any]:
         """Empty if the model has no such file."""
         path = self.find(filename)
@@ -54,6 +74,21 @@ class ModelFiles(NamedTuple):
     @property
     def is_folder(self) -> bool:
         return self.revision is None and (Path(self.name).is_absolute() or Path(self.name).is_dir())
+
+    def _etag(self, filename: str) -> str | None:
+        if self.is_folder:
+            return None
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        def ask() -> str:
+            url = hf_hub_url(self.name, filename, revision=self.revision)
+            return get_hf_file_metadata(url, retry_on_errors=True).etag or ""
+
+        key = ["etag", str(self.revision), filename]
+        etag = recall(self.name, key, str)
+        if etag is None and (etag := _from_hub(self.name, self.revision, filename, ask)):
+            remember(self.name, key, etag)
+        return etag
 
 
 def resolve_model(model: str | os.PathLike[str]) -> ModelFiles:
@@ -94,11 +129,25 @@ def _dtype(config: Mapping[str, Any]) -> Any:
 
 
 def _download(name: str, revision: str | None, filename: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import hf_hub_download
+
+    def download() -> Path:
+        return Path(hf_hub_download(name, filename, revision=revision))
+
+    return _from_hub(name, revision, filename, download)
+
+
+def _from_hub(
+    name: str, revision: str | None, filename: str, request: Callable[[], Answer]
+) -> Answer | None:
+    """None if the model has no such file."""
+    from huggingface_hub import errors
 
     try:
         with explaining_proxy():
-            return Path(hf_hub_download(name, filename, revision=revision))
+            return request()
+    except DraftcacheError:
+        raise
     except errors.GatedRepoError as error:
         raise DraftcacheError(
             f"{name} is a gated model, and you have no access to it yet.",
@@ -115,7 +164,12 @@ def _download(name: str, revision: str | None, filename: str) -> Path | None:
         ) from error
     except errors.RemoteEntryNotFoundError:
         return None
-    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+    except Exception as error:  # The client's HTTP library differs between its versions.
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+            raise DraftcacheError(
+                f"Could not store {filename} of {name}: {error}.",
+                "Set HF_HOME to a folder with room to write.",
+            ) from error
         _check_absent(name, revision, filename, error)
         return None
 
@@ -130,13 +184,16 @@ def _check_absent(name: str, revision: str | None, filename: str, error: Excepti
             f"{name} is neither a folder nor in the local cache, and the hub did not serve it.",
             "Check the name, the network and HF_HUB_OFFLINE, or give --model a folder.",
         ) from error
-    known_absent = try_to_load_from_cache(name, filename, revision=revision) is not None
-    if known_absent or constants.HF_HUB_OFFLINE:
+    status, absent = http_status(error), ["absent", str(revision), filename]
+    if status == 404:  # From a mirror, which leaves out the header that the client looks for.
+        remember(name, absent, True)
         return
-    status = http_status(error)
-    if status == 429 or status >= 500:
-        raise DraftcacheError(
-            f"The hub answered HTTP {status} for {filename} of {name}, which is not cached.",
-            "Run the command again later. If the model has no such file, set HF_HUB_OFFLINE=1.",
-        ) from error
-    warn(f"The hub is out of reach and {filename} is not cached, so {name} is taken to have none.")
+    known_absent = try_to_load_from_cache(name, filename, revision=revision) is not None
+    if known_absent or recall(name, absent, bool) or constants.HF_HUB_OFFLINE:
+        return
+    answer = f"answered HTTP {status} for" if status else "could not be asked for"
+    raise DraftcacheError(
+        f"The hub {answer} {filename} of {name}, which is not cached.",
+        "Check the network, and run the command again. If the cache holds all the model's files, "
+        "set HF_HUB_OFFLINE=1, or give --model its folder.",
+    ) from error

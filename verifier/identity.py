@@ -1,28 +1,56 @@
-"""The identity of a model that lies in a folder."""
+"""Knows a verifier by its content: the same from a hub id as from any copy of its files."""
 
+import hashlib
 import json
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import xxhash
 
+from ..core.console import Progress
+from ..core.errors import DraftcacheError
+from ..core.notes import recall, remember
+from ..core.parallel import ordered_map
 from ..core.records import fingerprint
+from .files import ModelFiles
 
-_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
-_HASHED_WHOLE = 1 << 30
-_WINDOW = 1 << 14
+# In the order that transformers looks for them.
+_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_WORTH_REMEMBERING = 1 << 24
+# A change within the same tick of a file system's clock would leave a file's times as they were.
+_SECONDS_TO_SETTLE = 2
+_VERSION1_HASHED_WHOLE = 1 << 30
+_VERSION1_WINDOW = 1 << 14
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """Safetensors files where there are any, as transformers prefers them."""
-    return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHT_FILES)), [])
+def weights_fingerprint(model: ModelFiles) -> str:
+    """Covers every byte of the config and the weights. It downloads no weights, if it can."""
+    names = ["config.json", *weight_files(model)]
+    with Progress("Hashing the verifier", len(names), "files", visible=len(names) > 2) as progress:
+        digests = list(progress.track(ordered_map(lambda name: _sha256(model, name), names)))
+    return fingerprint(dict(zip(names, digests, strict=True)))
 
 
-def fingerprint_folder(folder: Path) -> str:
-    """Covers the config and the weights, and not where or when they were saved."""
-    files = [folder / "config.json", *weight_files(folder)]
-    return fingerprint({path.name: _digest(path) for path in files})
+def weight_files(model: ModelFiles) -> list[str]:
+    """Those that transformers would load, and no other copy that lies beside them."""
+    named = model.json("config.json").get("transformers_weights")
+    candidates = [str(named)] if named else _WEIGHTS
+    found = next(filter(model.at_hand, candidates), None) or next(filter(model.has, candidates), "")
+    if not found:
+        raise DraftcacheError(
+            f"{model.name} holds no weights.",
+            "Give --model a folder with the whole model, or a hub id.",
+        )
+    if not found.endswith(".json"):
+        return [found]
+    return sorted(set(model.json(found).get("weight_map", {}).values()))
 
 
 def read_header(file: BinaryIO) -> dict[str, Any]:
@@ -32,21 +60,63 @@ def read_header(file: BinaryIO) -> dict[str, Any]:
     return header
 
 
-def _digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    sampled = path.suffix == ".safetensors" and path.stat().st_size > _HASHED_WHOLE
+def _sha256(model: ModelFiles, name: str) -> str:
+    if not model.at_hand(name) and (stated := model.stated_sha256(name)):
+        return stated
+    if (path := model.find(name)) is None:
+        raise DraftcacheError(
+            f"{model.name} lacks {name}, which its index lists.",
+            "Download or save the model again.",
+        )
+    return _once(path, "sha256", lambda file: hashlib.file_digest(file, "sha256").hexdigest())
+
+
+def _once(path: Path, method: str, digest: Callable[[Any], str]) -> str:
+    """Remembered for as long as the file is untouched. No program can set its change time back."""
+    before = path.stat()
+    stamp = (path.resolve(), before.st_ino, before.st_size, before.st_mtime_ns, before.st_ctime_ns)
+    key, is_large = [method, *map(str, stamp)], before.st_size >= _WORTH_REMEMBERING
+    if is_large and (known := recall("weights", key, str)):
+        return known
+    has_settled = time.time() - before.st_ctime > _SECONDS_TO_SETTLE
     with path.open("rb") as file:
-        for data in _samples(file) if sampled else iter(lambda: file.read(1 << 20), b""):
-            digest.update(data)
+        found = digest(file)
+    if is_large and has_settled:
+        remember("weights", key, found)
+    return found
+
+
+def version1_ids(model: ModelFiles) -> tuple[str, ...]:
+    """What outputs in version 1 of their formats may call this verifier."""
+    if not model.is_folder:
+        return (fingerprint(model.revision),)
+    folder = Path(model.name)
+    weights = [*folder.glob("*.safetensors")] or [*folder.glob("pytorch_model*.bin")]
+    files = [folder / "config.json", *weights]
+    digests = {path.name: _once(path, "version1", _version1_digest) for path in files}
+    return fingerprint(digests), *snapshot_ids(model.name)
+
+
+def snapshot_ids(folder: str) -> tuple[str, ...]:
+    """Version 1 knew a hub id by its commit, which also names its folder in the hub's cache."""
+    path = Path(folder)
+    is_snapshot = path.is_absolute() and path.match("models--*/snapshots/*")
+    return (fingerprint(path.name),) if is_snapshot else ()
+
+
+def _version1_digest(file: BinaryIO) -> str:
+    path, digest = Path(file.name), xxhash.xxh3_128()
+    sampled = path.suffix == ".safetensors" and path.stat().st_size > _VERSION1_HASHED_WHOLE
+    for data in _version1_samples(file) if sampled else iter(lambda: file.read(1 << 20), b""):
+        digest.update(data)
     return digest.hexdigest()
 
 
-def _samples(file: BinaryIO) -> Iterator[bytes]:
-    """The start, middle and end of every tensor: reading a terabyte on each rerun is too slow."""
+def _version1_samples(file: BinaryIO) -> Iterator[bytes]:
     header = read_header(file)
     origin = file.tell()
     yield json.dumps(header, sort_keys=True).encode()
     for start, stop in sorted(entry["data_offsets"] for entry in header.values()):
-        for offset in (start, (start + stop) // 2, max(start, stop - _WINDOW)):
+        for offset in (start, (start + stop) // 2, max(start, stop - _VERSION1_WINDOW)):
             file.seek(origin + offset)
-            yield file.read(min(_WINDOW, stop - offset))
+            yield file.read(min(_VERSION1_WINDOW, stop - offset))

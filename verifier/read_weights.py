@@ -128,7 +128,7 @@ class _TensorReader:
 
     def _spread(self, scales: Tensor, shape: torch.Size) -> Tensor:
         """From one scale for a tensor, a row or a block, to one for each weight."""
-        if scales.numel() in (1, shape[0]):
+        if scales.numel() == 1 or scales.shape in ((shape[0],), (shape[0], 1)):
             return scales.reshape(-1, 1)
         block = self._block or [shape[0] // scales.shape[0], shape[1] // scales.shape[1]]
         spread = scales.repeat_interleave(block[0], dim=0).repeat_interleave(block[1], dim=1)

@@ -2,13 +2,15 @@
 
 import copy
 import hashlib
+import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from ..core.errors import DraftcacheError
 from ..core.records import fingerprint
+from ..core.scratch import explaining_temporary_files, temporary_file_error
 from .files import ModelFiles
 
 if TYPE_CHECKING:
@@ -17,10 +19,25 @@ if TYPE_CHECKING:
 
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 
+_VOCABULARIES = (
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
+    *("vocab.json", "vocab.txt", "tekken.json"),
+)
+# transformers goes on without these if the hub fails to serve them.
+_OPTIONAL = (
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+_PROBE = " Hello,  WORLD! It's 12345.67\n\n\tnaïve ﬁne 東京 привет 🙂 x_y(z)"
+
 
 def load_tokenizer(model: ModelFiles, *, trust_remote_code: bool = False) -> Tokenizer:
     from transformers import AutoTokenizer
 
+    for name in _OPTIONAL:
+        model.find(name)
     try:
         tokenizer: Tokenizer = AutoTokenizer.from_pretrained(
             model.name, revision=model.revision, trust_remote_code=trust_remote_code
@@ -44,7 +61,7 @@ def load_tokenizer(model: ModelFiles, *, trust_remote_code: bool = False) -> Tok
 def tokenizer_from_files(
     files: Mapping[str, bytes], *, trust_remote_code: bool = False
 ) -> Tokenizer:
-    with tempfile.TemporaryDirectory(prefix="draftcache-tokenizer-") as folder:
+    with explaining_temporary_files(), tempfile.TemporaryDirectory(prefix="draftcache-") as folder:
         for name, data in files.items():
             Path(folder, Path(name).name).write_bytes(data)
         return load_tokenizer(ModelFiles(folder), trust_remote_code=trust_remote_code)
@@ -54,8 +71,11 @@ def tokenizer_to_files(tokenizer: Tokenizer, chat_template: str | None) -> dict[
     """What `save_pretrained` writes, with this chat template in place of the tokenizer's own."""
     tokenizer = copy.copy(tokenizer)
     tokenizer.chat_template = chat_template
-    with tempfile.TemporaryDirectory(prefix="draftcache-tokenizer-") as folder:
-        tokenizer.save_pretrained(folder)
+    with explaining_temporary_files(), tempfile.TemporaryDirectory(prefix="draftcache-") as folder:
+        try:
+            tokenizer.save_pretrained(folder)
+        except Exception as error:  # The Rust library's errors have no class.
+            raise temporary_file_error(error) from error
         return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
 
 
@@ -66,3 +86,23 @@ def tokenizer_fingerprint(tokenizer: Tokenizer) -> str:
     else:
         rules = fingerprint(tokenizer.get_vocab())
     return fingerprint([rules, tokenizer.special_tokens_map])
+
+
+def has_tokenizer(model: ModelFiles) -> bool:
+    return any(map(model.has, _VOCABULARIES))
+
+
+def tokenizer_difference(one: Tokenizer, other: Tokenizer) -> str | None:
+    """What would give a text other ids, in whichever form each was saved."""
+    traits: dict[str, Callable[[Tokenizer], object]] = {
+        "added tokens": lambda each: each.get_added_vocab(),
+        "vocabulary": lambda each: each.get_vocab(),
+        "merges": _merges,
+        "way of splitting text": lambda each: each.encode(_PROBE, add_special_tokens=False),
+    }
+    return next((name for name, read in traits.items() if read(one) != read(other)), None)
+
+
+def _merges(tokenizer: Tokenizer) -> object:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    return backend and json.loads(backend.to_str())["model"].get("merges")

@@ -10,12 +10,12 @@ import socket
 import threading
 from dataclasses import dataclass
 from importlib.metadata import version
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...core.console import console
 from ...core.errors import DraftcacheError
 from ...core.store import Store
+from ...verifier.files import ModelNotFound
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -98,13 +98,16 @@ def _check_same_verifier(manifest: "CacheManifest", trust_remote_code: bool) -> 
     from ...verifier.describe import describe_verifier
 
     wanted = manifest.verifier
-    missing = Path(wanted.model).is_absolute() and not Path(wanted.model).is_dir()
-    if missing or describe_verifier(wanted.files, trust_remote_code)[0] != wanted:
-        raise DraftcacheError(
-            f"On {socket.gethostname()}, {wanted.model} "
-            f"{'does not exist' if missing else 'is not the model that it is on this machine'}.",
-            "Put the same model at that path on every node, or give --model a shared one.",
-        )
+    try:
+        if wanted.is_same(describe_verifier(wanted.files, trust_remote_code)[0]):
+            return
+        fault = "is not the model that it is on this machine"
+    except ModelNotFound:
+        fault = "does not exist"
+    raise DraftcacheError(
+        f"On {socket.gethostname()}, {wanted.model} {fault}.",
+        "Put the same model at that path on every node, or give --model a shared one.",
+    )
 
 
 class _Messages(io.StringIO):

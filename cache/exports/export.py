@@ -86,6 +86,9 @@ def export_cache(
         layer_ids=layout.layer_ids,
         draft_vocab=layout.draft_vocab,
     )
+    with suppress(DraftcacheError):
+        if opened.is_known_as(recorded := CacheExportManifest.read(store).cache):
+            manifest = msgspec.structs.replace(manifest, cache=recorded)
     if overwrite:
         _clear_other_export(layout, manifest, taken)
     manifest = claim(store, manifest, overwrite=overwrite)

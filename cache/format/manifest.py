@@ -1,14 +1,16 @@
 """What made a cache, and the names of its files. docs/cache-format.md specifies them."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, Self
 
 import msgspec
+from msgspec.structs import replace
 
 from ...core.manifest import Manifest
 from ...core.options import DtypeName
 from ...core.records import fingerprint
 from ...prep.templates.spec import TemplateSpec
 from ...verifier.info import VerifierInfo
+from ..codecs import codec_entry
 
 INDEX = "index.parquet"
 INDEX_RECORD = "index.json"
@@ -54,6 +56,8 @@ def shard_number(name: str) -> int:
 
 class CacheManifest(Manifest, frozen=True, kw_only=True):
     KIND: ClassVar[str] = "cache"
+    VERSION: ClassVar[int] = 2
+    RECORDS: ClassVar[tuple[str, ...]] = (VERIFIER_RECORD, INDEX_RECORD, SHARD_RECORDS)
     FILES: ClassVar[tuple[str, ...]] = (
         INDEX_RECORD,  # The first to go, so that a half-deleted cache never looks finished.
         INDEX,
@@ -64,13 +68,22 @@ class CacheManifest(Manifest, frozen=True, kw_only=True):
         SHARD_FILES,
         DAMAGE_MARKS,
     )
-    INFORMATIVE: ClassVar[tuple[str, ...]] = ("verifier.model", "shards", "plan", "origin")
+    INFORMATIVE: ClassVar[tuple[str, ...]] = (
+        *("verifier.model", "verifier.version1_ids", "prepared_by", "drafters", "formerly"),
+        *("shards", "plan", "origin"),
+    )
 
     verifier: VerifierInfo
     prepared: str
     """The prepared data's fingerprint."""
+
+    prepared_by: Literal["content", "bytes"] = "content"
+    """What that is of: its samples or, in version 1, its files."""
     template: TemplateSpec
     layers: tuple[int, ...]
+
+    drafters: dict[str, tuple[int, ...]] = msgspec.field(default_factory=dict)
+    """Those that it was made for, the first named first, with their taps. Version 1 has none."""
     dtype: DtypeName
     codec: str
     earlier_codecs: tuple[str, ...] = ()
@@ -83,7 +96,9 @@ class CacheManifest(Manifest, frozen=True, kw_only=True):
     plan: str
     """A fingerprint of which sample goes where."""
     origin: str = ""
-    """A fingerprint of all the above. Every commit record repeats it."""
+    """A fingerprint of the settings that it was begun with. Every commit record repeats it."""
+    formerly: dict[str, int] = msgspec.field(default_factory=dict)
+    """What version 1 called it before a repair or an exact recode, and its samples then."""
 
     @property
     def state_shape(self) -> tuple[int, int]:
@@ -94,8 +109,21 @@ class CacheManifest(Manifest, frozen=True, kw_only=True):
     def slot_names(self) -> list[str]:
         return [*(f"tap {tap}" for tap in self.layers), "final"]
 
-    def signed(self) -> "CacheManifest":
+    @property
+    def lossy_codecs(self) -> tuple[str, ...]:
+        """All that the states have been through."""
+        return (*self.earlier_codecs, *[self.codec] * codec_entry(self.codec).lossy)
+
+    def signed(self) -> Self:
         """With its `origin` filled in. Where the verifier was found is no part of that."""
-        anywhere = msgspec.structs.replace(self.verifier, model="")
-        settings = msgspec.structs.replace(self, verifier=anywhere, origin="")
-        return msgspec.structs.replace(self, origin=fingerprint(settings))
+        settings = replace(self, drafters={}, formerly={}, origin="")
+        fields = msgspec.to_builtins(settings) | {"verifier": self.verifier.identity}
+        return replace(self, origin=fingerprint(fields))
+
+    def aligned_with(self, found: Self) -> Self:
+        return replace(self, verifier=self.verifier.aligned_with(found.verifier))
+
+    @classmethod
+    def upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        verifier = VerifierInfo.upgraded(fields["verifier"])
+        return fields | {"verifier": verifier, "prepared_by": "bytes"}

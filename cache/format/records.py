@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ...core.errors import DamageError, DraftcacheError
 from ...core.records import REBUILD, CheckedFile, Record, damaged, must_exist
 from ...core.store import Store
+from ...prep.prepared.format import sample_digest
 from .manifest import (
     INDEX_RECORD,
     SHARD_RECORDS,
@@ -42,6 +43,10 @@ class SampleRecord(msgspec.Struct, frozen=True):
             mask[start:stop] = True
         return mask
 
+    def digest(self, row: int) -> int:
+        input_ids = np.fromiter(self.input_ids, "<i4", len(self.input_ids))
+        return sample_digest(row, self.id, self.conversation, input_ids, self.loss_mask())
+
 
 class IndexRow(msgspec.Struct, frozen=True, array_like=True):
     row: int
@@ -72,6 +77,9 @@ class Shard(msgspec.Struct, frozen=True, kw_only=True):
     errors: tuple[float, ...]
     """For each tap and then `final`, the codec's relative error, summed over the tokens."""
     set_aside: tuple[SetAside, ...]
+
+    content: str | None = None
+    """A digest of its samples' places, ids, tokens and masks. Version 1 has none."""
 
 
 class Commit(Record, frozen=True, kw_only=True):
@@ -121,6 +129,8 @@ class IndexRecord(Commit, frozen=True, kw_only=True):
     KIND: ClassVar[str] = "cache.index"
 
     fingerprint: str
+
+    """Of `origin` and the shards' bytes. Version 1 runs and exports know a cache by it."""
     index: CheckedFile
     shards: list[Shard]
 

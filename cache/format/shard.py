@@ -10,6 +10,7 @@ import xxhash
 from ...core.records import CheckedFile, checksum
 from ...core.scratch import SpillBuffer
 from ...core.store import Store
+from ...prep.prepared.format import combined
 from .manifest import CacheManifest, shard_file
 from .records import IndexRow, SampleRecord, SegmentSpan, SetAside, Shard, ShardRecord
 from .spans import Span, read_spans
@@ -78,6 +79,7 @@ def write_shard_file(
         stored_tokens=tokens,
         errors=errors,
         set_aside=set_aside,
+        content=combined(member.record.digest(member.row) for member in members),
     )
     return ShardRecord(origin=manifest.origin, shard=shard, rows=rows)
 
@@ -86,6 +88,14 @@ def sample_records(store: Store, record: ShardRecord) -> list[SampleRecord]:
     """One for each of the record's rows."""
     lines = read_spans(store, record.shard.file.name, [row.record for row in record.rows])
     return msgspec.json.Decoder(SampleRecord).decode_lines(lines.data)
+
+
+def content_of(store: Store, record: ShardRecord) -> str:
+    """The digest of a shard's samples: as recorded, or for version 1 as read."""
+    if record.shard.content:
+        return record.shard.content
+    samples = zip(record.rows, sample_records(store, record), strict=True)
+    return combined(sample.digest(row.row) for row, sample in samples)
 
 
 def stored_segments(samples: list[SampleRecord]) -> list[SegmentSpan]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from ...core.console import format_bytes, warn
 from ...core.errors import DamageError, DraftcacheError
-from ...core.manifest import MANIFEST, claim, differences, holds_a_model
+from ...core.manifest import MANIFEST, claim, differences, replace_output
 from ...core.store import Store, write_error
 from ..format.manifest import VERIFIER_RECORD, CacheManifest
 from ..format.records import VerifierRecord
@@ -25,7 +25,6 @@ def check_new_home(
 ) -> None:
     """Raise if a cache that is not yet begun can't be written. Leaves what is there alone."""
     present = store.glob(*wanted.FILES)
-    _refuse_what_is_no_cache(store, present)
     if not overwrite and (present or store.exists(MANIFEST)):
         claim_cache(store, wanted, overwrite=False)  # Refuses, naming the difference.
         return
@@ -62,8 +61,7 @@ def claim_cache(store: Store, wanted: CacheManifest, *, overwrite: bool) -> Cach
             f"{store} was begun by a draftcache that lays out shards in another way.",
             "Go on with that version, choose another --out, or add --overwrite to replace it.",
         )
-    store.delete(MANIFEST)
-    return claim(store, wanted, overwrite=True)
+    return replace_output(store, found.own_files(store), wanted)
 
 
 def require_unreplaced(store: Store, origin: str) -> None:
@@ -71,20 +69,6 @@ def require_unreplaced(store: Store, origin: str) -> None:
         raise DraftcacheError(
             f"Another run has overwritten {store} with other inputs since this one began.",
             "Give each run an --out of its own.",
-        )
-
-
-def _refuse_what_is_no_cache(store: Store, present: list[str]) -> None:
-    """Not even --overwrite replaces another stage's output, or changes a model's folder."""
-    if store.exists(MANIFEST):
-        with suppress(DamageError):
-            CacheManifest.read(store)
-    elif holds_a_model(store):
-        raise DraftcacheError(f"{store} holds a model.", "Give --out a folder of its own.")
-    elif present and not any(name.startswith("shards/") for name in present):
-        raise DraftcacheError(
-            f"{store} is not a cache, but holds {present[0]}, which a cache would replace.",
-            "Give --out a folder of its own.",
         )
 
 

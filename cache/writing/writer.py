@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from msgspec.structs import replace
 
 from ...core.console import Progress, warn
 from ...core.errors import DamageError, DraftcacheError
@@ -13,6 +14,7 @@ from ...core.parallel import ordered_map
 from ...core.records import CheckedFile, fingerprint
 from ...core.scratch import SpillBuffer
 from ...core.store import Store
+from ..format.identity import version1_names
 from ..format.index import encode_index
 from ..format.manifest import (
     DAMAGE_MARKS,
@@ -67,12 +69,21 @@ def write_shard(
 class CacheWriter:
     """Any number of processes may hold one for the same cache."""
 
-    def __init__(self, store: Store, wanted: CacheManifest, *, overwrite: bool) -> None:
+    def __init__(
+        self, store: Store, wanted: CacheManifest, *, overwrite: bool, prepared: str | None = None
+    ) -> None:
+        """`prepared` is the data's fingerprint by content, which a version 1 cache then takes."""
         self.store = store
         self.manifest = claim_cache(store, wanted, overwrite=overwrite)
         self.shards: dict[int, Shard] = {}
         """Those that this run has found sound, or written."""
         self.written: list[int] = []
+        self._upgraded = self._upgrade(prepared)
+        if self.manifest.drafters and [*wanted.drafters.items()] != [
+            *self.manifest.drafters.items()
+        ]:
+            self.manifest = replace(self.manifest, drafters=wanted.drafters)
+            self.manifest.write(store)
 
     def pending(self, expected_bytes: int, share: slice = slice(None)) -> list[int]:
         """The shards still to write. Damaged ones are withdrawn, and so among them."""
@@ -89,7 +100,7 @@ class CacheWriter:
                 progress.advance()
         pending = [number for number in numbers if number not in self.shards]
         if pending:
-            self.store.delete(INDEX_RECORD)
+            self._unfinish()
         return pending
 
     def write_shards(self, computed: Iterable[PendingShard], device: torch.device) -> None:
@@ -104,7 +115,7 @@ class CacheWriter:
         self.written.append(number)
 
     def withdraw(self, number: int) -> None:
-        self.store.delete(INDEX_RECORD)
+        self._unfinish()
         self.store.delete(shard_record(number))
         self.shards.pop(number, None)
 
@@ -125,6 +136,22 @@ class CacheWriter:
             if name not in listed and self._record(shard_number(name)).shard.file.name != name:
                 self.store.delete(name)
         return index_record
+
+    def _upgrade(self, prepared: str | None) -> CacheManifest | None:
+        """What a version 1 manifest becomes if the cache changes, so that its runs know it."""
+        manifest = self.manifest
+        if manifest.prepared_by == "content":
+            return None
+        with suppress(DamageError):
+            index = IndexRecord.read(self.store, INDEX_RECORD, manifest.origin)
+            manifest = replace(manifest, formerly=version1_names(manifest, index))
+        return replace(manifest, prepared=prepared, prepared_by="content") if prepared else manifest
+
+    def _unfinish(self) -> None:
+        if self._upgraded and self._upgraded != self.manifest:
+            self._upgraded.write(self.store)
+            self.manifest = self._upgraded
+        self.store.delete(INDEX_RECORD)
 
     def _write(self, pending: PendingShard, device: torch.device) -> None:
         self.add(pending.number, write_shard(self.store, self.manifest, pending, device))

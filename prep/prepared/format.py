@@ -1,16 +1,21 @@
 """The format of prepared data, and its reader. docs/masks.md describes the files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 
 from ...core.errors import DamageError, DraftcacheError
 from ...core.manifest import Manifest
 from ...core.records import CheckedFile, fingerprint
 from ...core.store import Location, Store
+from ...verifier.files import ModelFiles
 from .. import rows
 from ..templates.spec import TemplateSpec
 
@@ -35,11 +40,37 @@ def part_name(number: int) -> str:
     return f"train-{number:05}.parquet"
 
 
+def sample_digest(row: int, id: str, conversation: str, input_ids: Any, loss_mask: Any) -> int:
+    """Of a sample and its place. The buffers hold little-endian int32, and a byte a token."""
+    fields = row, id, conversation, memoryview(input_ids), memoryview(loss_mask)
+    return xxhash.xxh3_128_intdigest(msgspec.msgpack.encode(fields))
+
+
+def combined(digests: Iterable[int | str]) -> str:
+    """A sum, so that it doesn't depend on how the samples are grouped into parts or shards."""
+    total = sum(int(each, 16) if isinstance(each, str) else each for each in digests)
+    return f"{total % 2**128:032x}"
+
+
+def table_digest(table: pa.Table, first_row: int) -> str:
+    ids, mask = (table[name].combine_chunks() for name in ("input_ids", "loss_mask"))
+    edges = pairwise(accumulate(ids.value_lengths().to_pylist(), initial=0))
+    ids, mask = np.asarray(ids.flatten(), "<i4"), np.asarray(mask.flatten())
+    samples = zip(table["id"].to_pylist(), table["conversation"].to_pylist(), edges, strict=True)
+    return combined(
+        sample_digest(row, name, conversation, ids[start:stop], mask[start:stop])
+        for row, (name, conversation, (start, stop)) in enumerate(samples, first_row)
+    )
+
+
 class Part(msgspec.Struct, frozen=True):
     """One parquet file."""
 
     file: CheckedFile
     samples: int
+
+    content: str | None = None
+    """A digest of its samples, whatever wrote the file. Version 1 has none."""
 
 
 class PreparedCounts(rows.Counts, frozen=True, kw_only=True):
@@ -86,6 +117,8 @@ class ModelShape(msgspec.Struct, frozen=True):
 
 class PreparedManifest(Manifest, frozen=True, kw_only=True):
     KIND: ClassVar[str] = "prepared"
+    VERSION: ClassVar[int] = 2
+    RECORDS: ClassVar[tuple[str, ...]] = (COMMITS,)
     FILES: ClassVar[tuple[str, ...]] = (
         PARTS,
         COMMITS,
@@ -94,7 +127,7 @@ class PreparedManifest(Manifest, frozen=True, kw_only=True):
         f"{TOKENIZER_FOLDER}tokenizer_config.json",
         f"{TOKENIZER_FOLDER}chat_template.jinja",
     )
-    INFORMATIVE: ClassVar[tuple[str, ...]] = ("contents", "shape")
+    INFORMATIVE: ClassVar[tuple[str, ...]] = ("contents", "shape", "stock_template")
 
     model: str
     """A hub id, or an absolute folder."""
@@ -104,11 +137,18 @@ class PreparedManifest(Manifest, frozen=True, kw_only=True):
     tokenizer: str
     """Its fingerprint."""
     template: TemplateSpec
+
+    stock_template: bool | None = None
+    """False if it came from --chat-template. Version 1 doesn't say."""
     max_length: int
     selection: Any
     """The sources' fingerprints, and the options that chose their rows."""
     contents: Contents | None = None
     """Written last: without it, the run has not finished."""
+
+    @property
+    def files(self) -> ModelFiles:
+        return ModelFiles(self.model, self.revision)
 
 
 class Prepared:
@@ -118,9 +158,22 @@ class Prepared:
         self.store, self.manifest, self.contents = store, manifest, contents
         self.samples = contents.counts.samples
         self.tokens = contents.counts.tokens
-        self.fingerprint = fingerprint(
-            [manifest.tokenizer, manifest.template, [part.file.xxh3 for part in contents.parts]]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the samples themselves, and so the same under any parquet writer."""
+        parts = self.contents.parts
+        starts = accumulate((part.samples for part in parts), initial=0)
+        return combined(
+            part.content or table_digest(self._open(part).read(use_threads=False), start)
+            for part, start in zip(parts, starts, strict=False)
         )
+
+    @property
+    def version1_fingerprint(self) -> str:
+        """Of the files' bytes: what version 1 caches have recorded."""
+        checksums = [part.file.xxh3 for part in self.contents.parts]
+        return fingerprint([self.manifest.tokenizer, self.manifest.template, checksums])
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         for part in self.contents.parts:

@@ -123,6 +123,7 @@ def _manifest(
         shape=_shape(config),
         tokenizer=tokenizer_fingerprint(tokenizer),
         template=template,
+        stock_template=options.chat_template is None,
         max_length=_max_length(options.max_length, config),
         # --strict decides whether there is an output, and never what it holds.
         selection={name: value for name, value in rows.identity.items() if name != "strict"},

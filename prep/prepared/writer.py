@@ -16,7 +16,7 @@ from ...core.records import CheckedFile, Record
 from ...core.store import Store
 from ..row_stream import Distinct
 from ..rows import Rejection, Tally
-from .format import COMMITS, SCHEMA, Part, PreparedCounts, part_name
+from .format import COMMITS, SCHEMA, Part, PreparedCounts, part_name, table_digest
 from .masking import Masked, MaskedRow, Outcome
 
 # A part ends at whichever comes first, so parts depend on the data alone.
@@ -65,8 +65,9 @@ class PreparedWriter:
             return
         part = None
         if pending.ids:
-            name = part_name(len(self.parts))
-            part = Part(CheckedFile.write(self._store, name, pending.parquet()), len(pending.ids))
+            table, before = pending.table(), sum(each.samples for each in self.parts)
+            file = CheckedFile.write(self._store, part_name(len(self.parts)), _parquet(table))
+            part = Part(file, len(table), table_digest(table, before))
         commit = _Commit(part=part, outcomes=msgspec.msgpack.encode(pending.outcomes))
         self._store.write(_commit_name(self._commits), commit.to_bytes())
         self._adopt(commit)
@@ -145,13 +146,14 @@ class _Pending:
     def is_full(self) -> bool:
         return len(self.outcomes) >= ROWS_PER_PART or len(self._loss_mask) >= TOKENS_PER_PART
 
-    def parquet(self) -> bytes:
+    def table(self) -> pa.Table:
         offsets = np.cumsum([0, *self._lengths], dtype=np.int32)
         input_ids = pa.ListArray.from_arrays(offsets, np.frombuffer(self._input_ids, np.int32))
         loss_mask = pa.ListArray.from_arrays(offsets, np.frombuffer(self._loss_mask, np.int8))
-        table = pa.table([self.ids, self._conversations, input_ids, loss_mask], schema=SCHEMA)
-        sink = pa.BufferOutputStream()
-        pq.write_table(
-            table, sink, _SAMPLES_PER_ROW_GROUP, compression="zstd", write_statistics=False
-        )
-        return bytes(sink.getvalue().to_pybytes())
+        return pa.table([self.ids, self._conversations, input_ids, loss_mask], schema=SCHEMA)
+
+
+def _parquet(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, _SAMPLES_PER_ROW_GROUP, compression="zstd", write_statistics=False)
+    return bytes(sink.getvalue().to_pybytes())

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from ...core.console import warn
 from ...core.devices import compute_dtype, is_out_of_memory, name_of, pick_device
 from ...core.parallel import batched_by
 from ...verifier.files import context_length, resolve_model
-from ...verifier.identity import fingerprint_folder
+from ...verifier.identity import version1_ids
 from ...verifier.loading import Model, load_model
 from ...verifier.tokenizer import load_tokenizer, tokenizer_fingerprint
 from ..conversation import Message
@@ -63,9 +62,7 @@ class LocalModel:
     def identity(self) -> dict[str, Any]:
         return {
             "backend": "transformers",
-            "model": self._files.name
-            if self._files.revision
-            else fingerprint_folder(Path(self._files.name)),
+            "model": self._files.name if self._files.revision else version1_ids(self._files)[0],
             "revision": self._files.revision,
             "tokenizer": tokenizer_fingerprint(self._tokenizer),
             "template": self._spec,

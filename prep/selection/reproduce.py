@@ -12,12 +12,12 @@ import msgspec
 
 from ...core.errors import DraftcacheError, UsageError
 from ...core.http import explaining_proxy
+from ...core.notes import notes_folder
 from ...core.remote import without_secrets
 from ...core.store import Location, atomic_file, expanded
 from ..options import SelectOptions
 from ..row_stream import RowStream, Sources, as_names
 from ..sources import Source, open_dataset
-from ..sources.hub_client import notes_folder
 from ..sources.local import open_local
 from ..sources.numbering import NumberedRows
 from .file import SelectionContents, SelectionFile, SelectionManifest, SelectSummary, sha256_of

@@ -5,10 +5,8 @@ import hashlib
 import re
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import quote
 
 import huggingface_hub as hub
 import msgspec
@@ -19,8 +17,7 @@ from filelock import FileLock
 from ...core.console import note, warn
 from ...core.errors import DamageError, DraftcacheError
 from ...core.http import http_status, is_proxy_fault, proxy_error, response_of
-from ...core.records import fingerprint
-from ...core.store import atomic_file
+from ...core.notes import recall, remember
 from .read_file import row_count
 
 Answer = TypeVar("Answer")
@@ -43,13 +40,8 @@ class Listing(msgspec.Struct, frozen=True):
     """From the data set's card."""
 
 
-def notes_folder(name: str) -> Path:
-    """Beside the hub's own cache, so that HF_HOME moves both."""
-    return Path(hub.constants.HF_ASSETS_CACHE, "draftcache", quote(name, safe=""))
-
-
 def list_dataset(dataset: str, revision: str) -> Listing:
-    known = _recall(dataset, ["listing", revision], Listing)
+    known = recall(dataset, ["listing", revision], Listing)
     if known and known.commit == revision:
         return known
     try:
@@ -60,7 +52,7 @@ def list_dataset(dataset: str, revision: str) -> Listing:
         warn(f"The hub is out of reach, so {dataset} is read as it was at {known.commit}.")
         return known
     for name in (revision, listing.commit):
-        _remember(dataset, ["listing", name], listing)
+        remember(dataset, ["listing", name], listing)
     return listing
 
 
@@ -76,11 +68,11 @@ def download(listing: Listing, file: str) -> Path:
 
 def rows_in_footer(listing: Listing, file: str) -> int:
     key = ["rows", listing.commit, file]
-    rows = _recall(listing.dataset, key, int)
+    rows = recall(listing.dataset, key, int)
     if rows is None:
         path = _cached(listing, file)
         rows = row_count(path, str(path)) if path else _rows_in_remote_footer(listing, file)
-        _remember(listing.dataset, key, rows)
+        remember(listing.dataset, key, rows)
     return rows
 
 
@@ -191,22 +183,6 @@ def _explained(dataset: str, error: Exception) -> DraftcacheError:
         "Check the name, the network, HF_ENDPOINT and HF_HUB_OFFLINE, and run the command again: "
         "downloads resume. Or give the path of a local copy.",
     )
-
-
-def _recall(dataset: str, key: list[str], kind: type[Answer]) -> Answer | None:
-    with suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode(_note_path(dataset, key).read_bytes(), type=kind)
-    return None
-
-
-def _remember(dataset: str, key: list[str], answer: object) -> None:
-    # A cache that can't be written to costs only the next run's requests.
-    with suppress(DraftcacheError), atomic_file(_note_path(dataset, key)) as file:
-        file.write(msgspec.json.encode(answer))
-
-
-def _note_path(dataset: str, key: list[str]) -> Path:
-    return notes_folder(dataset) / f"{key[0]}-{fingerprint(key)[:32]}.json"
 
 
 def fetch_blob(dataset: str, commit: str, file: str) -> None:

@@ -25,6 +25,10 @@ class TemplateSpec(msgspec.Struct, frozen=True, kw_only=True):
     stop_token_ids: tuple[int, ...] = ()
     """The tokens at which a server ends an answer."""
 
+    def has_text_of(self, other: "TemplateSpec") -> bool:
+        """Whether it is the same Jinja, whatever its arguments."""
+        return (self.text, self.tool_text) == (other.text, other.tool_text)
+
 
 def template_spec(
     tokenizer: Tokenizer,

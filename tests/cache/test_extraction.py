@@ -117,10 +117,10 @@ def test_a_rerun_loads_nothing_and_writes_nothing(tiny_prepared, fake_caches, fa
         (("--layers", "1,2"), "layers was [2, 4, 5], and is now [1, 2]"),
         (("--drafter", "dflash"), "layers was [2, 4, 5]"),
         (("--dtype", "float16"), "dtype was"),
-        (("--compute-dtype", "bfloat16"), "arithmetic.compute_dtype was null"),
+        (("--compute-dtype", "bfloat16"), "arithmetic.compute_dtype was not set"),
         (
             ("--engine", "vllm", "--engine-arg", "quantization=fp8"),
-            "arithmetic.quantization was null",
+            "arithmetic.quantization was not set",
         ),
     ],
 )
@@ -201,7 +201,7 @@ def test_overwrite_spares_a_model_in_a_folder_named_verifier(
     shutil.copytree(tiny_verifier, tmp_path / "verifier")
     before = identities(tmp_path)
     refusal = run("extract", tiny_prepared, "--out", tmp_path, "--overwrite", status=1)
-    assert "is not a cache, but holds verifier/config.json" in refusal.output
+    assert "holds verifier/chat_template.jinja, which draftcache did not write" in refusal.output
     assert identities(tmp_path) == before
 
 
@@ -213,15 +213,6 @@ def test_overwrite_spares_the_input(tiny_prepared, fake_caches, fake_engine):
     run("recode", cache, "--codec", "q8", "--out", f"{cache}/.", "--overwrite", status=2)
     run("export", cache, "--format", "modelopt", "--out", cache, "--overwrite", status=1)
     assert (identities(tiny_prepared), identities(cache), fake_engine.loads) == (*before, 0)
-
-
-@pytest.mark.parametrize(("drafter", "ending"), [("eagle3", "run"), ("dflash", "--drafter dflash")])
-def test_the_next_command_trains_the_drafter_that_was_asked_for(
-    tiny_prepared, fake_engine, tmp_path, drafter, ending
-):
-    said = run("extract", tiny_prepared, "--out", tmp_path, "--drafter", drafter).stderr
-    assert said.splitlines()[-1].startswith("Next: draftcache train")
-    assert said.rstrip().endswith(ending)
 
 
 @pytest.mark.parametrize("step", ["calibrate", "encode", "decode"])

@@ -143,9 +143,9 @@ def test_verify_sees_nan_behind_a_right_checksum(tiny_prepared, fake_engine, tmp
 def test_a_newer_format_is_refused_by_name(cache, monkeypatch):
     manifest = open_cache(cache).manifest
     with monkeypatch.context() as later:
-        later.setattr(CacheManifest, "VERSION", 2)
+        later.setattr(CacheManifest, "VERSION", 99)
         (cache / "manifest.json").write_bytes(manifest.to_bytes())
-    with pytest.raises(DraftcacheError, match=r"version 2 of the cache format.*Upgrade"):
+    with pytest.raises(DraftcacheError, match=r"version 99 of the cache format.*Upgrade"):
         open_cache(cache)
 
 
@@ -186,5 +186,5 @@ def test_deep_computes_as_extract_was_told_to(tiny_prepared, tmp_path):
 
 
 def test_deep_refuses_other_weights(tiny_cache, tmp_path):
-    with pytest.raises(DraftcacheError, match="not those that the cache was made with"):
+    with pytest.raises(DraftcacheError, match="is another verifier: its weights"):
         verify_cache(tiny_cache, deep=True, model=str(tiny.save_verifier(tmp_path, seed=1)))

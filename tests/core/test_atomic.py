@@ -1,5 +1,8 @@
 import multiprocessing
 import os
+import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -49,3 +52,14 @@ def test_a_dead_writer_counts_as_dead_before_it_is_reaped(tmp_path):
     remove_abandoned(tmp_path)
     os.waitpid(child, 0)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_writer_in_a_container_with_its_own_process_ids_is_left_alone(tmp_path):
+    sweep = "from draftcache.core.store import *; remove_abandoned(Path(input()))"
+    container = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    if not shutil.which("unshare") or subprocess.run([*container, "true"], check=False).returncode:
+        pytest.skip("this system lets no process have process ids of its own")
+    with atomic_file(tmp_path / "alive") as file:
+        file.write(b"work")
+        subprocess.run([*container, sys.executable, "-c", sweep], input=bytes(tmp_path), check=True)
+    assert (tmp_path / "alive").read_bytes() == b"work"

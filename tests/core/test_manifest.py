@@ -11,6 +11,7 @@ from draftcache.core.store import Store
 class Notes(Manifest, frozen=True, kw_only=True):
     KIND: ClassVar[str] = "notes"
     FILES: ClassVar[tuple[str, ...]] = ("note-*.txt",)
+    RECORDS: ClassVar[tuple[str, ...]] = ("note-record.txt",)
     INFORMATIVE: ClassVar[tuple[str, ...]] = ("source.path",)
 
     source: dict[str, str]
@@ -91,3 +92,35 @@ def test_the_zeros_that_a_crash_leaves_are_damage(kept):
 )
 def test_a_number_equals_any_spelling_of_it_but_no_boolean(old, new, differ):
     assert bool(differences(Notes(source={"x": old}), Notes(source={"x": new}))) == differ
+
+
+def test_null_differs_from_a_value_that_was_not_given():
+    assert differences(Notes(source={}), Notes(source={"x": None})) == [
+        "source.x was not set, and is now null"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("names", "said"),
+    [
+        (["note-1.txt"], "note-1.txt, which draftcache did not write"),
+        (["config.json", "model.safetensors"], "holds a model"),
+        (["adapter_config.json", "adapter_model.safetensors"], "holds a model"),
+        (["tokenizer_config.json"], "holds a model"),
+    ],
+)
+def test_not_even_overwrite_writes_among_files_of_someone_elses(tmp_path, names, said):
+    for name in names:
+        (tmp_path / name).write_text("{}")
+    with pytest.raises(DraftcacheError, match=said):
+        claim(Store(tmp_path), NOTES, overwrite=True)
+    assert sorted(path.name for path in tmp_path.iterdir()) == names
+
+
+def test_a_record_proves_a_folder_ours_when_its_manifest_is_lost(tmp_path):
+    (tmp_path / "note-1.txt").write_text("work")
+    (tmp_path / "note-record.txt").write_bytes(NOTES.to_bytes())
+    with pytest.raises(DraftcacheError, match="has lost its manifest"):
+        claim(Store(tmp_path), NOTES)
+    claim(Store(tmp_path), NOTES, overwrite=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["manifest.json"]

@@ -5,15 +5,18 @@ import json
 import random
 import re
 import threading
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from huggingface_hub import constants, hf_hub_url
+
 PAGE = 3
 ROUTES = {
-    "info": r"/api/datasets/([^/]+/[^/]+)/revision/([^/]+)()",
-    "tree": r"/api/datasets/([^/]+/[^/]+)/tree/([^/]+)()",
-    "file": r"/datasets/([^/]+/[^/]+)/resolve/([^/]+)/(.+)",
+    "info": r"/api/(?:datasets|models)/([^/]+/[^/]+)/revision/([^/]+)()",
+    "tree": r"/api/(?:datasets|models)/([^/]+/[^/]+)/tree/([^/]+)()",
+    "file": r"(?:/datasets)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)",
 }
 
 
@@ -79,6 +82,10 @@ class Handler(BaseHTTPRequestHandler):
         token = self.headers["Authorization"]
         if hub.gated_token and token != f"Bearer {hub.gated_token}":
             return self.send(403 if token else 401, headers={"X-Error-Code": "GatedRepo"})
+        if name not in files:
+            return self.send(
+                404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
+            )
         return self.send_file(commit, name, files[name])
 
     def take_failure(self, route, wanted):
@@ -121,3 +128,25 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(body[:stop])
+
+
+@contextmanager
+def local_hub(monkeypatch, folder):
+    """A server that the real client takes for the hub, with empty caches in `folder`."""
+    server = Hub()
+    settings = {
+        "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(folder / "hub"),
+        "HF_ASSETS_CACHE": str(folder / "assets"),
+        "HF_TOKEN_PATH": str(folder / "token"),
+        "HF_HUB_OFFLINE": False,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    assert hf_hub_url("a/b", "file").startswith(server.url)
+    try:
+        yield server
+    finally:
+        server.stop()

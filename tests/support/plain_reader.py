@@ -17,12 +17,12 @@ L64 = np.array([math.sqrt(3) * NormalDist().inv_cdf((i + 0.5) / 64) for i in ran
 
 def samples(folder):
     """Each sample's record, with its `loss_mask`, and its `states` before the last rounding."""
-    manifest, seal = record(folder / "manifest.json"), record(folder / "index.json")
-    assert seal["origin"] == manifest["origin"]
-    index = seal["index"]
+    manifest, index_record = record(folder / "manifest.json"), record(folder / "index.json")
+    assert index_record["origin"] == manifest["origin"]
+    index = index_record["index"]
     span(folder / index["name"], 0, index["size"], index["xxh3"])
     for row in pq.read_table(folder / index["name"]).sort_by("row").to_pylist():
-        shard = seal["shards"][row["shard"]]
+        shard = index_record["shards"][row["shard"]]
         path = folder / shard["file"]["name"]
         sample = json.loads(span(path, row["offset"], row["size"], f"{row['xxh3']:016x}"))
         assert row["conversation_key"] == xxhash.xxh3_64_intdigest(sample["conversation"].encode())
@@ -40,7 +40,8 @@ def record(path):
     fields = json.loads(path.read_bytes())
     checksum = fields.pop("checksum")
     text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
-    assert (hashlib.sha256(text.encode()).hexdigest(), fields["version"]) == (checksum, 1)
+    assert hashlib.sha256(text.encode()).hexdigest() == checksum
+    assert fields["version"] in (1, 2)
     return fields
 
 

@@ -292,8 +292,8 @@ def test_init_for_another_verifier_takes_that_ones_embedding_and_head(tiny_cache
 def test_no_input_can_be_trained_over(tiny_cache, tiny_verifier, tmp_path):
     train(tiny_cache, tmp_path, options(max_steps=1))
     for out, init, message in (
-        (tmp_path, str(tmp_path), "would destroy it"),
-        (tmp_path, tmp_path.as_uri(), "would destroy it"),
+        (tmp_path, str(tmp_path), "both an input and --out"),
+        (tmp_path, tmp_path.as_uri(), "both an input and --out"),
         (tiny_cache, None, "describes a cache"),
         (tiny_verifier, None, "holds a model"),
     ):

@@ -4,15 +4,15 @@ import json
 import shutil
 
 import pytest
+import safetensors.torch
 import torch
 from safetensors.torch import load_file, save_file
 
 from draftcache.core import DraftcacheError, UsageError, devices
-from draftcache.verifier import identity
 from draftcache.verifier.describe import describe_verifier
-from draftcache.verifier.files import resolve_model
+from draftcache.verifier.files import ModelFiles, resolve_model
 from draftcache.verifier.loading import _placement
-from draftcache.verifier.read_weights import _measure_linear, weights_of_checkpoint
+from draftcache.verifier.read_weights import _measure_linear, _TensorReader, weights_of_checkpoint
 from support import verifiers
 from support.verifiers import assert_matches_plain_passes, engine_for, forest_of
 
@@ -100,12 +100,24 @@ def test_a_head_that_stays_quantised_is_read_through_its_forward():
     assert bias is Int8.bias
 
 
+@pytest.mark.parametrize("width", [16, 12, 32])
+def test_block_scales_are_not_taken_for_one_a_row(width, tmp_path):
+    """At a width of the block size squared, there are just as many scales as rows."""
+    codes = torch.randn(24, width).to(torch.float8_e4m3fn)
+    scales = torch.rand(24 // 4, width // 4) + 0.5
+    tensors = {"lm_head.weight": codes, "lm_head.weight_scale_inv": scales}
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    found = _TensorReader(ModelFiles(str(tmp_path)), [4, 4]).read("lm_head.weight", codes.shape)
+    assert torch.equal(found, codes.float() * torch.kron(scales, torch.ones(4, 4)))
+
+
 def test_only_the_files_with_the_ends_of_the_model_are_read(original, tmp_path):
     verifiers.plain_model(original).save_pretrained(tmp_path, max_shard_size="100kB")
     files = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    info = describe_verifier(resolve_model(tmp_path))[0]
     for name in set(files.values()) - {file for key, file in files.items() if "layers" not in key}:
         (tmp_path / name).unlink()
-    weights = weights_of_checkpoint(describe_verifier(resolve_model(tmp_path))[0], False)
+    weights = weights_of_checkpoint(info, False)
     assert weights.to_bytes() == engine_for(original).weights().to_bytes()
 
 
@@ -133,15 +145,6 @@ def test_the_description(name, facts, tmp_path):
     assert files == {
         name: (tmp_path / name).read_bytes() for name in ("config.json", "generation_config.json")
     }
-
-
-@pytest.mark.parametrize("hashed_whole", [1 << 30, 0])
-def test_the_fingerprint_follows_the_weights_alone(original, folder, hashed_whole, monkeypatch):
-    monkeypatch.setattr(identity, "_HASHED_WHOLE", hashed_whole)
-    before = describe_verifier(resolve_model(original))[0].weights
-    assert describe_verifier(resolve_model(folder))[0].weights == before
-    edit_weights(folder, lambda tensors: tensors["model.layers.2.mlp.up_proj.weight"].mul_(1.01))
-    assert describe_verifier(resolve_model(folder))[0].weights != before
 
 
 def _needs_its_own_code(folder):

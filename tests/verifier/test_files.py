@@ -53,9 +53,7 @@ def test_the_hubs_refusals_are_explained(monkeypatch, error, message):
 
 
 @pytest.mark.parametrize("case", ["failing", "out of reach", "offline", "known to be absent"])
-def test_a_file_that_the_hub_did_not_serve_is_never_missed_in_silence(
-    case, monkeypatch, tmp_path, capsys
-):
+def test_a_file_that_the_hub_did_not_serve_is_never_missed_in_silence(case, monkeypatch, tmp_path):
     def fail(*_, **__):
         busy = httpx.Response(503, request=httpx.Request("HEAD", "/"))
         cause = OSError() if case == "out of reach" else errors.HfHubHTTPError("", response=busy)
@@ -68,12 +66,12 @@ def test_a_file_that_the_hub_did_not_serve_is_never_missed_in_silence(
     write(tmp_path / "models--a--b" / "snapshots" / commit / "config.json", "{}")
     if case == "known to be absent":
         write(tmp_path / "models--a--b" / ".no_exist" / commit / name, "")
-    if case == "failing":
-        with pytest.raises(DraftcacheError, match=f"HTTP 503 for {name}"):
+    if case in ("failing", "out of reach"):
+        said = "answered HTTP 503" if case == "failing" else "could not be asked"
+        with pytest.raises(DraftcacheError, match=f"{said} for {name}"):
             ModelFiles("a/b", commit).json(name)
     else:
         assert ModelFiles("a/b", commit).json(name) == {}
-        assert (name in capsys.readouterr().err) == (case == "out of reach")
 
 
 @pytest.mark.parametrize(

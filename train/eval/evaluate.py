@@ -244,7 +244,7 @@ def _verifier_of(run: Run, options: EvalOptions) -> VerifierInfo:
             error.remedy if options.model else "If the verifier has moved, give it with --model."
         )
         raise ModelNotFound(error.cause, remedy) from error
-    if found.weights == recorded.weights:
+    if found.is_same(recorded):
         return found
     if not options.model:
         raise DraftcacheError(

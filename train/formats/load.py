@@ -44,7 +44,7 @@ def open_drafter(location: Location, verifier: VerifierInfo) -> SavedDrafter:
 def open_to_tune(location: Location, verifier: VerifierInfo) -> SavedDrafter:
     """What a run only borrowed from its verifier is borrowed anew, since this may be another."""
     saved, run = open_drafter(location, verifier), open_run(location)
-    if run is None or run.manifest.verifier.weights == verifier.weights:
+    if run is None or run.manifest.verifier.is_same(verifier):
         return saved
     warn(f"{run.store} was trained for another verifier, {run.manifest.verifier.model}.")
     borrowed = {EMBEDDING, HEAD} - {*run.manifest.own_ends}

@@ -1,9 +1,10 @@
 """A run's folder: its manifest, and the checksummed files that outlive the cache."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import safetensors.torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from ...cache.format.manifest import SAVED_BY_TRANSFORMERS
@@ -28,6 +29,8 @@ CHECKPOINT_FILES = tuple(
 
 class RunManifest(Manifest, frozen=True, kw_only=True):
     KIND: ClassVar[str] = "run"
+    VERSION: ClassVar[int] = 2
+    RECORDS: ClassVar[tuple[str, ...]] = (BASE, CHECKPOINT_FILES[0])
     FILES: ClassVar[tuple[str, ...]] = (
         BASE,
         FROZEN,
@@ -38,7 +41,12 @@ class RunManifest(Manifest, frozen=True, kw_only=True):
         "metrics.png",
         "tensorboard/events.out.tfevents.*",
     )
-    INFORMATIVE: ClassVar[tuple[str, ...]] = ("cache_locations", "verifier.model", "steps")
+    INFORMATIVE: ClassVar[tuple[str, ...]] = (
+        "cache_locations",
+        "verifier.model",
+        "verifier.version1_ids",
+        "steps",
+    )
 
     drafter: str
     config: dict[str, Any]
@@ -54,6 +62,13 @@ class RunManifest(Manifest, frozen=True, kw_only=True):
     verifier: VerifierInfo
     template: TemplateSpec
 
+    def aligned_with(self, found: Self) -> Self:
+        return replace(self, verifier=self.verifier.aligned_with(found.verifier))
+
+    @classmethod
+    def upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return fields | {"verifier": VerifierInfo.upgraded(fields["verifier"])}
+
 
 def tensor_bytes(tensors: Mapping[str, Tensor]) -> bytes:
     # Cloned, because safetensors refuses tensors that share memory, as a tied head does.
@@ -66,6 +81,9 @@ def tensor_bytes(tensors: Mapping[str, Tensor]) -> bytes:
 class RunExportManifest(Manifest, frozen=True, kw_only=True):
     KIND: ClassVar[str] = "run-export"
     FILES: ClassVar[tuple[str, ...]] = (CHECKSUMS, CONFIG, WEIGHTS, CARD)
+
+    RECORDS: ClassVar[tuple[str, ...]] = (CHECKSUMS,)
+    FOREIGN: ClassVar[tuple[str, ...]] = ("*.safetensors", "*.index.json", "*.bin", "*.pt")
     INFORMATIVE: ClassVar[tuple[str, ...]] = ("source",)
 
     layout: str

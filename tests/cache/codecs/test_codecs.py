@@ -173,4 +173,6 @@ def test_a_lossy_past_is_recorded(fake_caches, tmp_path):
 def test_recoding_in_place_is_refused(fake_caches):
     out = fake_caches["raw"] / "shards" / ".."
     arguments = ("--codec", "q4", "--out", out, "--overwrite")
-    assert "in place" in run("recode", fake_caches["raw"], *arguments, status=2).output
+    assert (
+        "both an input and --out" in run("recode", fake_caches["raw"], *arguments, status=2).output
+    )

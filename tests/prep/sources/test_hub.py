@@ -5,13 +5,12 @@ import json
 import threading
 import time
 
-import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
 from draftcache.prep.sources import SHORT_NAMES
 from support.commands import run, summary
-from support.hub import Failure, Hub
+from support.hub import Failure, local_hub
 from support.rows import chats, jsonl, numbers, parquet, read_jsonl, write
 
 NAME = "someone/chats"
@@ -32,24 +31,11 @@ def pauses(monkeypatch):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path, pauses):
-    server = Hub()
-    settings = {
-        "ENDPOINT": server.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "hub"),
-        "HF_ASSETS_CACHE": str(tmp_path / "assets"),
-        "HF_TOKEN_PATH": str(tmp_path / "token"),
-        "HF_HUB_OFFLINE": False,
-        "DOWNLOAD_CHUNK_SIZE": 64,
-    }
-    for name, value in settings.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 64)
     monkeypatch.chdir(tmp_path)
-    assert huggingface_hub.hf_hub_url(NAME, "file").startswith(server.url)
-    server.commit = server.publish(NAME, FILES, tag="v1")
-    yield server
-    server.stop()
+    with local_hub(monkeypatch, tmp_path) as server:
+        server.commit = server.publish(NAME, FILES, tag="v1")
+        yield server
 
 
 def refusal(*arguments):

@@ -1,0 +1,66 @@
+"""Goes on with a cache that version 1 began, which knew its inputs by their bytes."""
+
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+from msgspec.structs import replace
+
+from ...core.errors import DamageError, DraftcacheError
+from ...core.manifest import differences
+from ...core.parallel import ordered_map
+from ...core.records import fingerprint
+from ...core.store import Store
+from ...prep.prepared.format import Prepared, combined, sample_digest
+from ..format.manifest import SHARD_RECORDS, VERIFIER_RECORD, CacheManifest, shard_number
+from ..format.records import ShardRecord, VerifierRecord
+from ..format.shard import content_of
+from .plan import Plan
+
+_LATER_FIELDS = ("prepared_by", "drafters", "formerly")
+
+
+def continued(store: Store, wanted: CacheManifest, data: Prepared, plan: Plan) -> CacheManifest:
+    """`wanted`, in the terms of the version 1 cache at `store` if that has the same inputs."""
+    try:
+        found = CacheManifest.read(store)
+    except DraftcacheError:
+        return _lost_manifest(store, wanted, data) or wanted
+    same_data = replace(wanted, prepared=found.prepared, prepared_by="bytes")
+    if found.prepared_by == "content" or differences(found, same_data):
+        return wanted
+    if found.prepared == data.version1_fingerprint:
+        return same_data
+    numbers = map(shard_number, store.glob(SHARD_RECORDS))
+    if found.plan != wanted.plan or not all(
+        ordered_map(partial(_fits, store, found, plan), numbers)
+    ):
+        return wanted
+    return same_data
+
+
+def _fits(store: Store, found: CacheManifest, plan: Plan, number: int) -> bool:
+    """Whether a shard holds the planned samples. A damaged one will be rebuilt from them."""
+    with suppress(DamageError):
+        record = ShardRecord.numbered(store, found, number)
+        absent = {sample.row for sample in record.shard.set_aside}
+        planned = (
+            sample_digest(*each[:5]) for each in plan.samples(number) if each.row not in absent
+        )
+        return content_of(store, record) == combined(planned)
+    return True
+
+
+def _lost_manifest(store: Store, wanted: CacheManifest, data: Prepared) -> CacheManifest | None:
+    """The one whose `origin`, as version 1 worked it out, the records repeat."""
+    try:
+        origin = VerifierRecord.read(store, VERIFIER_RECORD, None).origin
+    except (DamageError, NotADirectoryError):
+        return None
+    then = replace(wanted, prepared=data.version1_fingerprint, prepared_by="bytes", origin="")
+    fields = {k: v for k, v in msgspec.to_builtins(then).items() if k not in _LATER_FIELDS}
+    ids = fields["verifier"].pop("version1_ids")
+    fields["verifier"] |= {"model": "", "weights": ids[0]}
+    if fingerprint(fields) != origin:
+        return None
+    return replace(then, verifier=replace(then.verifier, weights=""), drafters={}, origin=origin)

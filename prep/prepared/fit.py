@@ -1,0 +1,56 @@
+"""Whether prepared data suits a model: its ids must mean the same, after the same prompts."""
+
+from contextlib import suppress
+
+from ...core.console import warn
+from ...core.errors import DraftcacheError
+from ...verifier.files import ModelFiles
+from ...verifier.tokenizer import (
+    Tokenizer,
+    load_tokenizer,
+    tokenizer_difference,
+    tokenizer_fingerprint,
+    tokenizer_from_files,
+)
+from ..templates.spec import template_spec
+from .format import Prepared
+
+
+def require_fit(data: Prepared, model: ModelFiles, *, trust_remote_code: bool) -> None:
+    tokenizer = load_tokenizer(model, trust_remote_code=trust_remote_code)
+    _require_same_tokenizer(data, model, tokenizer, trust_remote_code)
+    made_with = data.manifest.template
+    if made_with.text is None or made_with.has_text_of(template_spec(tokenizer, model)):
+        return
+    is_stock = data.manifest.stock_template
+    if is_stock or (is_stock is None and _was_stock(data, trust_remote_code)):
+        raise DraftcacheError(
+            f"{model.name} has another chat template than the one that {data.store} was made "
+            "with, so a server would build other prompts than these.",
+            "Prepare the conversations for this model. If it will be served with the old template, "
+            "give that to `prepare` with --chat-template.",
+        )
+
+
+def _require_same_tokenizer(
+    data: Prepared, model: ModelFiles, tokenizer: Tokenizer, trust_remote_code: bool
+) -> None:
+    if tokenizer_fingerprint(tokenizer) == data.manifest.tokenizer:
+        return
+    ours = tokenizer_from_files(data.tokenizer_files(), trust_remote_code=trust_remote_code)
+    if difference := tokenizer_difference(ours, tokenizer):
+        raise DraftcacheError(
+            f"{model.name} has another tokenizer than the one that {data.store} was made with: "
+            f"they differ in their {difference}.",
+            "Prepare the conversations for this model, or give the original one with --model.",
+        )
+
+
+def _was_stock(data: Prepared, trust_remote_code: bool) -> bool:
+    """Version 1 didn't record where its template came from, so its model has to tell."""
+    original = data.manifest.files
+    with suppress(DraftcacheError):
+        tokenizer = load_tokenizer(original, trust_remote_code=trust_remote_code)
+        return data.manifest.template.has_text_of(template_spec(tokenizer, original))
+    warn(f"{original.name} is gone, so the template of {data.store} is taken to be your own.")
+    return False

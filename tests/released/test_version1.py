@@ -1,0 +1,93 @@
+"""Version 1 knew its inputs by their bytes. What it wrote is now known by content all the same."""
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from draftcache.cache import open_cache
+from support import tiny
+from support.caches import files_of, flip_bit
+from support.commands import run, summary
+
+VERSION_1 = Path(__file__).with_name("version1")
+COMMANDS = json.loads((VERSION_1 / "commands.json").read_text())
+SETTINGS = ("--shard-tokens", 128, "--compute-dtype", "float32", "--model", "verifier")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(VERSION_1, tmp_path / "version1"))
+
+
+def resume(cache, status=0):
+    words = shlex.split(COMMANDS["runs/eagle3"].replace("caches/raw", cache))
+    return run(*words, "--json", status=status)
+
+
+def prepare_again(source="selection/chats.jsonl"):
+    """Other bytes for the same samples, as another pyarrow would write."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("draftcache.prep.prepared.writer._SAMPLES_PER_ROW_GROUP", 5)
+        run("prepare", source, "--model", "verifier", "--out", "again", "--workers", 1)
+    name = "train-00000.parquet"
+    assert Path("again", name).read_bytes() != Path("prepared", name).read_bytes()
+
+
+def test_a_run_resumes_after_its_cache_was_recoded_without_loss():
+    run("recode", "caches/raw", "--codec", "q8", "--out", "lossy")
+    assert "caches has changed" in resume("lossy", status=1).stderr
+    run("recode", "caches/raw", "--codec", "lossless", "--out", "exact")
+    assert json.loads(resume("exact").stdout)["resumed_from"] == 4
+
+
+def test_a_run_resumes_after_its_cache_was_repaired_to_other_bytes():
+    fingerprint = open_cache("caches/raw").fingerprint
+    flip_bit(min(Path().glob("caches/raw/shards/*.safetensors")), 600)
+    with pytest.MonkeyPatch.context() as patch:  # As another device rounds.
+        patch.setattr("torch.rsqrt", lambda x: 1.002 / x.sqrt())
+        assert (
+            summary("extract", "prepared", "--out", "caches/raw", *SETTINGS)["shards_written"] == 1
+        )
+    assert files_of("caches/raw/shards").keys() != files_of(VERSION_1 / "caches/raw/shards").keys()
+    assert open_cache("caches/raw").fingerprint == fingerprint
+    assert json.loads(resume("caches/raw").stdout)["resumed_from"] == 4
+    run(*shlex.split(COMMANDS["exports/speculators"]))
+
+
+@pytest.mark.parametrize(("cache", "missing"), [("caches/raw", 0), ("half-caches/raw", 2)])
+def test_data_that_was_prepared_again_still_belongs_to_its_cache(cache, missing):
+    prepare_again()
+    assert summary("extract", "again", "--out", cache, *SETTINGS)["shards_written"] == missing
+    assert summary("extract", "prepared", "--out", cache, *SETTINGS)["shards_written"] == 0
+    assert open_cache(cache).fingerprint == open_cache("caches/lossless").fingerprint
+
+
+def test_other_data_with_the_same_plan_is_told_apart():
+    rows = Path("selection/chats.jsonl").read_text()
+    Path("renamed.jsonl").write_text(rows.replace('"id":"chat-3"', '"id":"other"'))
+    prepare_again("renamed.jsonl")
+    refusal = run("extract", "again", "--out", "caches/raw", *SETTINGS, status=1)
+    assert "prepared has changed" in refusal.stderr
+
+
+def test_other_weights_are_told_apart():
+    flip_bit(Path("verifier/model.safetensors"), 20_000)
+    refusal = run("extract", "prepared", "--out", "half-caches/raw", *SETTINGS, status=1)
+    assert "verifier.weights" in refusal.stderr
+
+
+def test_a_lost_manifest_is_rebuilt():
+    Path("caches/raw/manifest.json").unlink()
+    assert summary("extract", "prepared", "--out", "caches/raw", *SETTINGS)["shards_written"] == 0
+    assert json.loads(resume("caches/raw").stdout)["resumed_from"] == 4
+
+
+def test_an_old_cache_and_a_new_one_of_its_verifier_are_trained_on_together():
+    tiny.write_jsonl(Path("more.jsonl"), tiny.conversations(3, seed=5))
+    run("prepare", "more.jsonl", "--model", "verifier", "--out", "more", "--workers", 1)
+    run("extract", "more", "--out", "new")
+    flags = ("--out", "both", "--max-steps", 1, "--held-out", 0)
+    assert summary("train", "caches/q4", "new", *flags)["train_samples"] == 15

@@ -21,7 +21,7 @@ remember = $(if $(filter --dry-run --help,$(call args,$(1))),,\
 
 .NOTPARALLEL:
 .PHONY: help install install-interop demo prepare extract train eval reproduce test check \
-	test-interop test-gpu bench bench-gpu bench-quality
+	test-interop test-gpu bench bench-release bench-gpu bench-quality
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s %s\n", $$1, $$2}' Makefile
@@ -73,6 +73,9 @@ test-gpu: $(INSTALLED) ## The tests that need a GPU
 BENCH ?= select prepare cache extract train
 bench: $(INSTALLED) $(PEERS) ## Speed and size beside the peers; BENCH picks stages
 	@for stage in $(BENCH); do $(BIN)/python -m benchmarks.$$stage || exit; done
+
+bench-release: $(INSTALLED) ## Each command's time beside the last release's
+	$(BIN)/python -m benchmarks.release $(ARGS)
 
 bench-gpu: ## Check and time the CUDA paths, with the Python at hand if there is no .venv
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)

@@ -6,8 +6,11 @@ version1/ holds one tiny cache in each codec, from a random Llama of width 42. N
 import json
 from pathlib import Path
 
+import msgpack
+import numpy as np
 import pytest
 import torch
+import xxhash
 from safetensors import safe_open
 
 from draftcache.cache import ExtractOptions, extract, open_cache, verify_cache
@@ -59,6 +62,20 @@ def test_safetensors_opens_every_shard(fake_caches, codec):
         with safe_open(path, "pt") as shard:
             lines += shard.get_tensor("samples").numpy().tobytes().splitlines()
     assert {json.loads(line)["id"] for line in lines} == {f"chat-{n}" for n in range(40)}
+
+
+def test_the_digests_are_what_the_docs_say(fake_caches):
+    total = 0
+    for row, sample in enumerate(plain_reader.samples(fake_caches["q4"])):
+        ids, mask = np.array(sample["input_ids"], "<i4").tobytes(), bytes(sample["loss_mask"])
+        packed = msgpack.packb([row, sample["id"], sample["conversation"], ids, mask])
+        total += xxhash.xxh3_128_intdigest(packed)
+    manifest, index = (
+        json.loads((fake_caches["q4"] / name).read_text())
+        for name in ("manifest.json", "index.json")
+    )
+    assert f"{total % 2**128:032x}" == manifest["prepared"]
+    assert (total - sum(int(each["content"], 16) for each in index["shards"])) % 2**128 == 0
 
 
 def test_raw_states_are_a_plain_tensor(fake_caches):

@@ -13,7 +13,6 @@ from .output import finish
 if TYPE_CHECKING:
     from ..cache.inspect import CacheSummary
 
-
 _NAMES_SHOWN = 10
 
 
@@ -36,10 +35,25 @@ def extract_command(
     if options.dry_run:
         finish(summary, [_contents(summary), *_estimates(summary)], as_json=as_json)
     else:
-        report_cache(summary, as_json)
+        _report(summary, as_json)
 
 
-def report_cache(summary: "CacheSummary", as_json: bool) -> None:
+@click.command("recode")
+@click.argument("cache")
+@click.option("--out", required=True, metavar="DIR", help="A folder, or an s3:// address.")
+@flags_of(RecodeOptions)
+@overwrite_flag
+@json_flag
+def recode_command(
+    cache: str, out: str, options: RecodeOptions, overwrite: bool, as_json: bool
+) -> None:
+    """Copy a cache under another codec, without the verifier."""
+    from ..cache.recoding import recode
+
+    _report(recode(cache, out, options, overwrite=overwrite), as_json)
+
+
+def _report(summary: "CacheSummary", as_json: bool) -> None:
     then = ("train", summary.out, "--out", "run") if summary.finished else ()
     finish(summary, _results(summary), as_json=as_json, then=then)
 
@@ -76,18 +90,3 @@ def _results(summary: "CacheSummary") -> Iterator[str]:
         names = ", ".join(repr(sample.id) for sample in summary.set_aside[:_NAMES_SHOWN])
         more = " and more: `inspect` lists them" if len(summary.set_aside) > _NAMES_SHOWN else ""
         yield f"Samples set aside: {len(summary.set_aside):,}. They are {names}{more}."
-
-
-@click.command("recode")
-@click.argument("cache")
-@click.option("--out", required=True, metavar="DIR", help="A folder, or an s3:// address.")
-@flags_of(RecodeOptions)
-@overwrite_flag
-@json_flag
-def recode_command(
-    cache: str, out: str, options: RecodeOptions, overwrite: bool, as_json: bool
-) -> None:
-    """Copy a cache under another codec, without the verifier."""
-    from ..cache.recoding import recode
-
-    report_cache(recode(cache, out, options, overwrite=overwrite), as_json)

@@ -1,4 +1,4 @@
-"""`draftcache export`"""
+"""`export`."""
 
 from typing import cast
 
@@ -10,7 +10,7 @@ from ..core.console import warn
 from ..core.errors import DraftcacheError, UsageError
 from ..core.manifest import kind_of
 from ..core.store import Store
-from .flags import flags_of, json_flag, overwrite_flag
+from .flags import TableChoice, flags_of, json_flag, overwrite_flag
 from .output import finish
 
 
@@ -19,7 +19,7 @@ from .output import finish
 @click.option(
     "--format",
     required=True,
-    type=click.Choice(["hf", *CACHE_FORMATS]),
+    type=TableChoice(["hf"], CACHE_FORMATS),
     help="For a run: hf or speculators. For a cache: speculators, specforge or modelopt.",
 )
 @click.option("--out", required=True, metavar="DIR", help="The folder to write.")

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,17 @@ json_flag = click.option("--json", "as_json", is_flag=True, help="Print a JSON s
 overwrite_flag = click.option(
     "--overwrite", is_flag=True, help="Replace an output that was made with other inputs."
 )
+
+
+class TableChoice(click.Choice[str]):
+    """The names in some tables as they are when asked for, so that a row added later counts."""
+
+    def __init__(self, *tables: Collection[str]) -> None:
+        self._tables, self.case_sensitive = tables, True
+
+    @property
+    def choices(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(dict.fromkeys(name for table in self._tables for name in table))
 
 
 def flags_of(options: type[Options], argument: str = "options") -> Callable[[Command], Command]:
@@ -50,9 +61,9 @@ def _flag(field: msgspec.structs.FieldInfo) -> Callable[[Command], Command]:
     choices = (meta.extra or {})["choices"]
     match _value_type(types.type_info(field.type)):
         case types.StrType() if choices:
-            settings["type"] = click.Choice(list(choices))
+            settings["type"] = TableChoice(choices)
         case types.VarTupleType() if choices:
-            settings |= {"type": click.Choice(list(choices)), "multiple": True}
+            settings |= {"type": TableChoice(choices), "multiple": True}
             settings["default"] = [field.default]
         case types.BoolType():
             settings["is_flag"] = True

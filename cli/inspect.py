@@ -1,12 +1,14 @@
-"""`draftcache inspect`"""
+"""`inspect`."""
 
-import importlib
+import os
 from pathlib import Path
 
 import click
 
+from ..core.console import printable
+from ..core.store import expanded
 from .flags import json_flag
-from .verify import kind_at
+from .output import print_json
 
 
 @click.command("inspect")
@@ -20,6 +22,19 @@ from .verify import kind_at
 @json_flag
 def inspect_command(path: str, sample: int | None, html: Path | None, as_json: bool) -> None:
     """Show what a selection, prepared data, a cache or a run holds."""
-    kind = kind_at(path, ("selection", "prepared", "cache", "run"))
-    view = importlib.import_module(f".inspect_{kind}", __package__)
-    view.show(path, sample=sample, html=html, as_json=as_json)
+    from .kinds import kind_at
+    from .kinds.base import Supervised
+
+    view = kind_at(path).view(path, sample, html is not None)
+    if html and view.page:
+        from .kinds.page import write_page
+
+        write_page(expanded(html), view.page)
+    if as_json:
+        print_json(view.fields)
+        return
+    for line in view.lines:
+        shown = printable(line)
+        if isinstance(line, Supervised) and not os.environ.get("NO_COLOR"):
+            shown = click.style(shown, fg="green", bold=True)
+        click.echo(shown)

@@ -7,7 +7,6 @@ import sys
 import pyarrow.parquet as pq
 import pytest
 
-from draftcache.cli.inspect_selection import show
 from draftcache.core import DraftcacheError
 from draftcache.prep import SelectOptions, select
 from draftcache.prep.selection.inspect import verify_selection
@@ -179,11 +178,10 @@ def test_verify_finds_each_kind_of_damage(suffix, source, out):
         verify_selection(source)
 
 
-def test_inspect_counts_and_shows_data_as_text(tmp_path, out, capsys):
+def test_inspect_counts_and_shows_data_as_text(tmp_path, out):
     select(write(tmp_path / "a", jsonl(RICH)), out)
-    show(out, sample=1, html=tmp_path / "page.html", as_json=True)
-    shown = capsys.readouterr()
-    overview = json.loads(shown.out)
+    shown = run("inspect", out, "--sample", 1, "--html", tmp_path / "page.html", "--json")
+    overview = json.loads(shown.stdout)
     assert overview["messages"] == {"user": 3, "assistant": 2, "tool": 1}
     assert overview["conversations_with"]["no answer"] == 1
     assert overview["examples"] == RICH[1:]

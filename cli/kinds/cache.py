@@ -1,37 +1,57 @@
-"""`draftcache inspect` on a cache: its origin, size and codec error, or one sample."""
+"""A cache: its origin, size and codec error, or one sample."""
 
 from collections.abc import Iterator
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
-import torch
 
-from ..cache.inspect import CacheReport, inspect_cache
-from ..cache.reader import open_cache
-from ..core.console import format_bytes, printable
-from ..core.errors import UsageError
-from ..core.store import Location, Store
-from ..prep.prepared.inspect import sample_text, text_decoder
-from .output import print_view, sample_lines
+from ...core.console import format_bytes, note
+from ...core.errors import UsageError
+from ...core.store import Store
+from .base import Verdict, View, fields_of, sample_lines
+
+if TYPE_CHECKING:
+    from ...cache.inspect import CacheReport
+    from ...cache.verify import CacheVerdict
 
 
-def show(
-    path: Location, *, sample: int | None = None, html: Path | None = None, as_json: bool = False
-) -> None:
-    if html:
+def view(path: str, sample: int | None, paged: bool) -> View:
+    from ...cache.inspect import inspect_cache
+
+    if paged:
         raise UsageError(
             "--html is for conversations and prepared data.",
             "Give it the prepared data that the cache was made from, or use --sample here.",
         )
     if sample is not None:
-        _show_sample(path, sample, as_json)
-        return
+        return _sample_view(path, sample)
     report = inspect_cache(path)
-    fields = {"kind": "cache", **msgspec.to_builtins(report)}
-    print_view(fields if as_json else map(printable, _report_lines(Store(path), report)))
+    return View(fields_of("cache", report), _report_lines(Store(path), report))
 
 
-def _report_lines(store: Store, report: CacheReport) -> Iterator[str]:
+def verify(path: str) -> Verdict:
+    from ...cache.verify import verify_cache
+
+    return _noted(verify_cache(path))
+
+
+def verify_deep(path: str, model: str | None, device: str | None, trust: bool) -> Verdict:
+    from ...cache.verify import verify_cache
+
+    return _noted(
+        verify_cache(path, deep=True, model=model, device=device, trust_remote_code=trust)
+    )
+
+
+def _noted(verdict: "CacheVerdict") -> Verdict:
+    note(f"Sound: {verdict.shards:,} shards, with {verdict.samples:,} samples.")
+    if verdict.worst_error is not None:
+        count, worst = verdict.recomputed, verdict.worst_error
+        note(f"Recomputed {count} samples: their states are off by {worst:.2%} at most.")
+    return Verdict(verdict, verdict.damage, verdict.remedy)
+
+
+def _report_lines(store: Store, report: "CacheReport") -> Iterator[str]:
     commit = f" at {report.revision[:12]}" if report.revision else ""
     yield f"{store}: a cache of {report.model}{commit}, by the {report.engine} engine"
     if not report.finished:
@@ -64,7 +84,12 @@ def _report_lines(store: Store, report: CacheReport) -> Iterator[str]:
         yield f"Set aside: {sample.id!r}, prepared sample {sample.row}: {sample.reason}."
 
 
-def _show_sample(path: Location, number: int, as_json: bool) -> None:
+def _sample_view(path: str, number: int) -> View:
+    import torch
+
+    from ...cache.reader import open_cache
+    from ...prep.prepared.inspect import sample_text, text_decoder
+
     cache = open_cache(path)
     if not 0 <= number < len(cache):
         raise UsageError(
@@ -79,5 +104,5 @@ def _show_sample(path: Location, number: int, as_json: bool) -> None:
     medians = states.norm(dim=-1).median(0).values.tolist()
     norms = dict(zip(cache.manifest.slot_names, medians, strict=True))
     described = ", ".join(f"{name} {norm:,.1f}" for name, norm in norms.items())
-    lines = iter([*sample_lines(text), f"Median norm of a state: {described}."])
-    print_view({**msgspec.to_builtins(text), "median_norms": norms} if as_json else lines)
+    lines = [*sample_lines(text), f"Median norm of a state: {described}."]
+    return View({**msgspec.to_builtins(text), "median_norms": norms}, lines)

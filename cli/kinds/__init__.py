@@ -1,0 +1,42 @@
+"""The table of the kinds of output that `inspect` and `verify` read.
+
+Each kind's file imports its stage inside its functions, so that none pays for another's torch.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...core.errors import DraftcacheError
+from ...core.manifest import kind_of
+from ...core.store import Store
+from . import cache, prepared, run, selection
+from .base import Verdict, View
+
+
+class OutputKind(NamedTuple):
+    view: Callable[[str, int | None, bool], View]
+    """Of a path, given the number of a sample to show and whether a page is wanted."""
+    verify: Callable[[str], Verdict]
+    verify_deep: Callable[[str, str | None, str | None, bool], Verdict] | None = None
+    """Given --model, --device and --trust-remote-code."""
+
+
+# By the name that an output's manifest gives it.
+OUTPUT_KINDS = {
+    "selection": OutputKind(selection.view, selection.verify),
+    "prepared": OutputKind(prepared.view, prepared.verify),
+    "cache": OutputKind(cache.view, cache.verify, cache.verify_deep),
+    "run": OutputKind(run.view, run.verify),
+    "run-export": OutputKind(run.view, run.verify),
+}
+
+
+def kind_at(path: str) -> OutputKind:
+    store = Store(path)
+    name = "selection" if store.folder and store.folder.is_file() else kind_of(store)
+    if name not in OUTPUT_KINDS:
+        raise DraftcacheError(
+            f"{store} holds an output of the kind {name!r}, which this draftcache doesn't know.",
+            "Upgrade draftcache.",
+        )
+    return OUTPUT_KINDS[name]

@@ -1,0 +1,73 @@
+"""What a kind of output hands to `inspect` and `verify`, and the lines that kinds share."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import msgspec
+
+from ...core.console import printable
+from ...core.errors import UsageError
+
+if TYPE_CHECKING:
+    from ...prep.prepared.inspect import SampleText
+
+_RERUN = "Run the command that made it again: that rebuilds what is damaged or missing."
+
+
+class Page(NamedTuple):
+    template: str
+    """A file in this folder."""
+    values: dict[str, Any]
+    inputs: tuple[Path, ...] = ()
+    """Files that the page must not replace."""
+
+
+class View(NamedTuple):
+    fields: dict[str, Any]
+    """For --json."""
+    lines: Iterable[str]
+    page: Page | None = None
+
+
+class Verdict(NamedTuple):
+    summary: object
+    """For --json."""
+    damage: list[str]
+    remedy: str
+
+    @classmethod
+    def of(cls, damage: list[str], remedy: str = _RERUN) -> Self:
+        return cls({"damage": damage}, damage, remedy)
+
+
+class Supervised(str):
+    """A line of text that is trained on, which a terminal shows in colour."""
+
+
+def fields_of(kind: str, report: object) -> dict[str, Any]:
+    return {"kind": kind, **msgspec.to_builtins(report)}
+
+
+def refuse_samples(what: str, sample: int | None, paged: bool, remedy: str) -> None:
+    if sample is not None or paged:
+        raise UsageError(f"{what} has no samples to show.", remedy)
+
+
+def sample_lines(sample: "SampleText") -> Iterator[str]:
+    yield (
+        f"Sample {sample.index}, id {sample.id!r}: {sample.tokens:,} tokens, "
+        f"{sample.supervised_tokens:,} supervised. These are the lines marked +."
+    )
+    for span in sample.stretches:
+        yield from text_lines(span.text, supervised=span.supervised)
+
+
+def text_lines(text: str, *, supervised: bool) -> Iterator[str]:
+    """Every line gets a margin, so that the text can't pass for a mark of ours."""
+    for line in visible(text).removesuffix("\n").split("\n"):
+        yield Supervised(f"+ | {line}") if supervised else f"  | {line}"
+
+
+def visible(text: str) -> str:
+    return printable(text).replace("\n", "↵\n")

@@ -1,0 +1,41 @@
+"""A training run."""
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from .base import Verdict, View, fields_of, refuse_samples
+
+if TYPE_CHECKING:
+    from ...train.run.folder import RunReport
+
+
+def view(path: str, sample: int | None, paged: bool) -> View:
+    from ...train import inspect_run
+
+    refuse_samples("A run", sample, paged, f"Its curves are in {path}/metrics.png.")
+    report = inspect_run(path)
+    return View(fields_of("run", report), _lines(path, report))
+
+
+def verify(path: str) -> Verdict:
+    from ...train import verify_run
+
+    return Verdict.of(verify_run(path))
+
+
+def _lines(path: str, report: "RunReport") -> Iterator[str]:
+    yield f"{path}: {report.drafter} for {report.verifier}, from {', '.join(report.caches)}"
+    yield f"Saved at step {report.step:,} of {report.steps:,}."
+    for label, metrics in (("Training", report.train), ("Held out", report.held_out)):
+        if metrics:
+            yield f"{label}, at step {metrics.step:,}: {metrics}"
+    for label, fields in (
+        ("Config", report.config),
+        ("Recipe", msgspec.to_builtins(report.recipe)),
+    ):
+        yield ""
+        yield f"{label}:"
+        yield from (f"  {name:<26}{json.dumps(value)}" for name, value in fields.items())

@@ -1,0 +1,79 @@
+"""A file of conversations."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from ...core.errors import UsageError
+from ...core.store import expanded
+from ...prep.conversation import Conversation, Message, is_supervised
+from .base import Page, Verdict, View, text_lines
+
+if TYPE_CHECKING:
+    from ...prep.selection.inspect import SelectionOverview
+
+_CONVERSATIONS_PER_PAGE = 20
+
+
+def view(path: str, sample: int | None, paged: bool) -> View:
+    """Without a sample, the page shows the first conversations."""
+    from ...prep.selection.file import manifest_path
+    from ...prep.selection.inspect import inspect_selection
+
+    file = expanded(path)
+    first_few = range(_CONVERSATIONS_PER_PAGE if paged else 0)
+    overview = inspect_selection(file, first_few if sample is None else range(sample, sample + 1))
+    if sample is not None and not overview.examples:
+        raise UsageError(
+            f"{file} has no conversation {sample}.",
+            f"Give --sample a number from 0 to {overview.kept - 1}.",
+        )
+    lines = list(_overview_lines(file, overview))
+    if sample is not None:
+        lines += _conversation_lines(overview.examples[0])
+    conversations = [(each.id, _messages(each)) for each in overview.examples]
+    values = {"location": str(file), "conversations": conversations}
+    page = Page("selection.html.jinja", values, inputs=(file, manifest_path(file)))
+    return View({"kind": "selection", **msgspec.structs.asdict(overview)}, lines, page)
+
+
+def verify(path: str) -> Verdict:
+    from ...prep.selection.inspect import verify_selection
+
+    return Verdict.of(verify_selection(path))
+
+
+def _overview_lines(file: Path, overview: "SelectionOverview") -> Iterator[str]:
+    yield f"{file}: {overview.kept:,} conversations."
+    if (manifest := overview.manifest) and (made := manifest.contents):
+        yield (
+            f"Made by {manifest.command} from {', '.join(manifest.sources)}, "
+            f"which kept {made.kept:,} of {made.read:,} rows."
+        )
+    if overview.rejected or overview.repairs:
+        yield from overview.lines()
+    for role, count in overview.messages.items():
+        yield f"  {role}: {count:,} messages, {overview.characters[role]:,} characters"
+    for trait, count in overview.conversations_with.items():
+        yield f"  With {trait}: {count:,}"
+
+
+def _conversation_lines(conversation: Conversation) -> Iterator[str]:
+    yield ""
+    yield f"Conversation {conversation.id!r}. Answers to train on are marked +."
+    for role, text, supervised in _messages(conversation):
+        yield f"[{role}]"
+        yield from text_lines(text, supervised=supervised)
+
+
+def _messages(conversation: Conversation) -> list[tuple[str, str, bool]]:
+    return [(each.role, _text(each), is_supervised(each)) for each in conversation.messages]
+
+
+def _text(message: Message) -> str:
+    reasoning = message.reasoning_content and f"(reasoning) {message.reasoning_content}"
+    functions = (call["function"] for call in message.tool_calls or ())
+    calls = (f"(call) {function['name']} {function['arguments']}" for function in functions)
+    return "\n".join(filter(None, [reasoning, message.content, *calls]))

@@ -37,7 +37,7 @@ class Task:
 
 @dataclass(eq=False)
 class _Actor:
-    actor: Any
+    handle: Any
     start_up: StartUp | None
     """None once it is ready."""
     failed_starts: int
@@ -90,7 +90,7 @@ class Pool:
 
     def close(self) -> None:
         idle = [worker for worker in self._ready() if not worker.calls]
-        if closing := [worker.actor.call.remote("close") for worker in idle]:
+        if closing := [worker.handle.call.remote("close") for worker in idle]:
             self._ray.wait(closing, num_returns=len(closing), timeout=_SECONDS_TO_CLOSE)
         for worker in list(self._workers):
             self._kill(worker)
@@ -114,12 +114,12 @@ class Pool:
 
     def _kill(self, worker: _Actor) -> None:
         self._workers.remove(worker)
-        self._ray.kill(worker.actor)
+        self._ray.kill(worker.handle)
         if worker.start_up:
             worker.start_up.close()
 
     def _send(self, worker: _Actor, call: Call, task: Task | None = None) -> None:
-        worker.calls[worker.actor.call.remote(*call)] = task
+        worker.calls[worker.handle.call.remote(*call)] = task
 
     def _step(self) -> tuple[Task, Any] | None:
         """Wait a moment for one reply, and act on it."""

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from ...core.console import note
 from ...core.errors import DraftcacheError, UsageError
 from ...core.remote import without_secrets
+from .ray_internals import environment, on_loopback, recorded_address
 
 _SECONDS_TO_CONNECT = 10
 _ADDRESS_HELP = (
@@ -45,34 +45,21 @@ def session(ray: ModuleType, address: str) -> Iterator[None]:
             ray.shutdown()
 
 
-@contextmanager
-def on_loopback(ray: ModuleType) -> Iterator[None]:
-    """Nodes that start within this listen on loopback alone, and contact nothing."""
-    # Despite its name, this is Ray's switch for loopback on every system.
-    settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    with (
-        patch.dict(os.environ, settings),
-        patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
-        # With the dashboard and statistics off, this server still asks cloud metadata addresses.
-        patch.object(ray._private.services, "start_api_server", return_value=("", None)),
-    ):
-        yield
-
-
 def _running_cluster(ray: ModuleType) -> str:
     named = os.environ.get("RAY_ADDRESS")
     if named and named != "auto":
         return named
-    # `ray start` leaves its address in a file, which outlives a cluster that crashes.
-    recorded: str | None = ray._private.utils.read_ray_address()
+    recorded = recorded_address(ray)  # It outlives a cluster that crashes.
     return recorded if recorded and _refusal(recorded) is None else "local"
 
 
 def _start(ray: ModuleType) -> None:
     note("Starting Ray on this machine.")
     try:
-        with on_loopback(ray):
+        with on_loopback(ray, starts_head=True):
             _init(ray, "local", include_dashboard=False)
+    except DraftcacheError:
+        raise
     except Exception as error:  # Ray's start-up errors have no common class.
         raise DraftcacheError(
             f"Could not start Ray: {last_line(error)}.",
@@ -87,7 +74,7 @@ def _join(ray: ModuleType, address: str) -> None:
     note(f"Joining the Ray cluster at {shown}.")
     settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_gcs_server_port_wait_time_s": "1"}
     try:
-        with patch.dict(os.environ, settings):
+        with environment(settings):
             _init(ray, address)
     except Exception as error:
         raise DraftcacheError(

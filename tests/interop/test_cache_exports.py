@@ -1,4 +1,4 @@
-"""Each exported layout, read by the trainer that it is for."""
+"""Each exported format, read by the trainer that it is for."""
 
 import json
 from pathlib import Path

@@ -98,7 +98,7 @@ def test_a_worker_refuses_another_model_at_the_same_path(change, words, tiny_cac
         )
 
 
-def test_shards_that_ran_side_by_side_share_one_allowance():
+def test_shards_that_ran_side_by_side_share_one_failure_budget():
     budget = FailureBudget(20)
     failed = [SetAside(row, f"sample-{row}", "NaN") for row in range(3)]
     assert budget.tolerance >= len(failed)  # Each of the two was started with this.

@@ -18,8 +18,9 @@ from safetensors.torch import load_file, save_file
 from draftcache.cache import extraction
 from draftcache.cache.cluster import driver
 from draftcache.cache.cluster.pool import Pool, Task
+from draftcache.cache.cluster.ray_internals import on_loopback
 from draftcache.cache.cluster.resources import Resources
-from draftcache.cache.cluster.session import on_loopback, session
+from draftcache.cache.cluster.session import session
 from draftcache.cache.writing.writer import CacheWriter
 from draftcache.core.errors import DraftcacheError
 from draftcache.prep.prepared.format import open_prepared
@@ -52,9 +53,9 @@ def no_model_on_the_driver(expected, monkeypatch):
 def after_each_shard(monkeypatch, action):
     add = CacheWriter.add
 
-    def add_then_act(output, number, shard):
-        add(output, number, shard)
-        action(len(output.written))
+    def add_then_act(writer, number, shard):
+        add(writer, number, shard)
+        action(len(writer.written))
 
     monkeypatch.setattr(CacheWriter, "add", add_then_act)
 
@@ -101,8 +102,8 @@ def pool_without_a_verifier(address, start_up=INTRODUCE, workers=1):
     def one_step():
         yield start_up
 
-    layout = Resources(workers, gpus=0, cpus=1, room=3)
-    with session(ray, address), closing(Pool(ray, layout, one_step)) as pool:
+    resources = Resources(workers, gpus=0, cpus=1, room=3)
+    with session(ray, address), closing(Pool(ray, resources, one_step)) as pool:
         yield pool
 
 
@@ -173,7 +174,7 @@ class TestOnTwoNodes:
             wait_for_all(pool)
             for worker in pool._workers:
                 with pytest.raises(ray.exceptions.RayActorError):
-                    ray.get(worker.actor.call.remote("introduce", Fatal()))
+                    ray.get(worker.handle.call.remote("introduce", Fatal()))
             assert len(list(pool.run(iter([Task("shard 7", INTRODUCE)])))) == 1
 
     def test_a_worker_that_cannot_start_is_given_up(self, nodes):

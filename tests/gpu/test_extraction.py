@@ -27,7 +27,7 @@ def errors(found, exact):
 
 @each_architecture
 def test_float32_states_are_the_models_own(name, tmp_path):
-    folder, segments = verifiers.save(tmp_path, name), verifiers.forest_of(SHAPE)
+    folder, segments = verifiers.save(tmp_path, name), verifiers.segments_of(SHAPE)
     engine, found = states_on_cuda(folder, segments)
     assert len(found) == len(segments)
     model = verifiers.plain_model(folder)
@@ -36,7 +36,7 @@ def test_float32_states_are_the_models_own(name, tmp_path):
 
 @each_architecture
 def test_bfloat16_states_are_as_near_as_a_plain_pass_gets(name, tmp_path):
-    folder, segments = verifiers.save(tmp_path, name), verifiers.forest_of(SHAPE)
+    folder, segments = verifiers.save(tmp_path, name), verifiers.segments_of(SHAPE)
     engine, found = states_on_cuda(folder, segments, compute_dtype="bfloat16")
     if name in ("llama", "qwen3", "qwen3_moe", "qwen3_vl"):
         assert engine.method.name == "packed, with FlashAttention"
@@ -51,7 +51,7 @@ def test_bfloat16_states_are_as_near_as_a_plain_pass_gets(name, tmp_path):
 
 def test_a_full_gpu_shrinks_the_batch(tmp_path, capsys):
     folder = tiny.save_verifier(tmp_path, num_hidden_layers=4, intermediate_size=16_384)
-    segments = verifiers.forest_of([(500, None)] * 32)
+    segments = verifiers.segments_of([(500, None)] * 32)
     engine = verifiers.engine_for(folder, device="cuda")
     torch.cuda.empty_cache()
     room = torch.cuda.memory_reserved() + (600 << 20)  # A whole batch needs 3 GiB.

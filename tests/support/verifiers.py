@@ -114,7 +114,7 @@ def engine_for(folder, layers=LAYERS, name="torch", **settings):
     return open_engine(name, info, layers, EngineSettings(**{"device": "cpu"} | settings))
 
 
-def forest_of(shape, seed=0):
+def segments_of(shape, seed=0):
     """Segments of random tokens, from (length, parent) pairs."""
     rng = np.random.default_rng(seed)
     return [

@@ -14,7 +14,7 @@ from draftcache.verifier.files import ModelFiles, resolve_model
 from draftcache.verifier.loading import _placement
 from draftcache.verifier.read_weights import _measure_linear, _TensorReader, weights_of_checkpoint
 from support import verifiers
-from support.verifiers import assert_matches_plain_passes, engine_for, forest_of
+from support.verifiers import assert_matches_plain_passes, engine_for, segments_of
 
 BLOCK = 32
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
@@ -66,7 +66,7 @@ def test_an_fp8_verifier_gives_real_values(folder, head_too):
     suffixes = ("proj.weight", "lm_head.weight") if head_too else ("proj.weight",)
     config = FP8 | {"modules_to_not_convert": [] if head_too else ["lm_head"]}
     twin = verifiers.plain_model(quantise(folder, suffixes, config))
-    engine, segments = engine_for(folder), forest_of([(12, None), (9, 0), (20, 0)])
+    engine, segments = engine_for(folder), segments_of([(12, None), (9, 0), (20, 0)])
     engine.check(segments[0].tokens)
     assert_matches_plain_passes(dict(engine.states(segments)), engine.weights(), twin, segments)
     from_files = weights_of_checkpoint(describe_verifier(resolve_model(folder))[0], False)
@@ -174,7 +174,7 @@ def test_a_broken_model_is_named_as_such(folder, spoil, message):
 def test_a_model_that_gives_nan_fails_its_check(folder):
     edit_weights(folder, lambda all: all["model.layers.1.mlp.up_proj.weight"].fill_(torch.nan))
     with pytest.raises(DraftcacheError, match="NaN"):
-        engine_for(folder).check(forest_of([(8, None)])[0].tokens)
+        engine_for(folder).check(segments_of([(8, None)])[0].tokens)
 
 
 @pytest.mark.parametrize(

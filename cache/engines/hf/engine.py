@@ -26,7 +26,8 @@ from ....verifier.weights import VerifierWeights
 from ...prefix_tree import PrefixTree, Segment
 from ..base import EngineFailure, EngineSettings, Result, refuse_arguments
 from ..checks import check_head, check_same_states
-from .batching import Batcher, Forward, choose_method, input_device, one_at_a_time
+from .batching import Batcher, Forward, input_device
+from .methods import choose_method, one_at_a_time
 
 # A CPU is fastest while a batch's activations fit in its cache; a GPU, with large products.
 _CPU_BATCH_TOKENS = 1024

@@ -92,7 +92,7 @@ class TreeBatch:
     def _groups(self) -> list[tuple[slice, Ids, Any]]:
         ends = np.cumsum([len(branch.keys) for branch in self.branches])
         groups = []
-        for start, stop in _stretches(ends // _KEYS_PER_GROUP, step=0):
+        for start, stop in _runs(ends // _KEYS_PER_GROUP, step=0):
             group = self.branches[start:stop]
             sizes = [(each.queries.stop - each.queries.start, len(each.keys)) for each in group]
             bounds = np.cumsum([(0, 0), *sizes], axis=0, dtype=np.int32).T.copy()
@@ -114,12 +114,12 @@ class TreeBatch:
 def _branches(positions: Ids) -> Iterator[Branch]:
     inherited = int(positions[0])
     path = np.arange(inherited)
-    for start, stop in _stretches(positions, step=1):
+    for start, stop in _runs(positions, step=1):
         path = np.concatenate([path[: positions[start]], inherited + np.arange(start, stop)])
         yield Branch(slice(start, stop), path)
 
 
-def _stretches(values: Ids, step: int) -> Iterator[tuple[int, int]]:
+def _runs(values: Ids, step: int) -> Iterator[tuple[int, int]]:
     """The spans within which each value is `step` more than the one before."""
     breaks = np.flatnonzero(np.diff(values) != step) + 1
     return pairwise([0, *breaks.tolist(), len(values)])
@@ -131,6 +131,9 @@ _batch: ContextVar[TreeBatch] = ContextVar("batch")
 @contextmanager
 def tree_attention(decoder: Model, batch: TreeBatch) -> Iterator[None]:
     """Route the decoder's attention through `batch`. What it can't do raises an error."""
+    # `set_attn_implementation` has no getter, visits every module, and only warns if it fails.
+    if not hasattr(decoder.config, "_attn_implementation"):
+        raise NotImplementedError("this transformers picks its attention in an unknown way")
     before = decoder.config._attn_implementation
     decoder.config._attn_implementation = _NAME
     token = _batch.set(batch)

@@ -16,15 +16,18 @@ class CpuHiddenStatesConnector(ExampleHiddenStatesConnector):  # type: ignore[mi
         super().register_kv_caches(kv_caches)
         self._blocks = kv_caches[self.cache_layers[0]]  # [blocks, streams, tokens, H]
 
+    def bind_connector_metadata(self, connector_metadata: Any) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._step_saves = connector_metadata.pending_saves
+
     def wait_for_save(self) -> None:
         """Files are whole by the end of the step that writes them, so they need no locks."""
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str] | None, Any]:
         if not self.has_connector_metadata() or get_tensor_model_parallel_rank() != 0:
             return None, None
-        saves = self._get_connector_metadata().pending_saves
-        for save in saves:
+        for save in self._step_saves:
             rows = self._blocks[torch.tensor(save.block_ids)].transpose(1, 2).flatten(0, 1)
             states = rows[: len(save.token_ids)].contiguous()
             save_file({"hidden_states": states, "token_ids": save.token_ids}, save.filename)
-        return {save.req_id for save in saves} or None, None
+        return {save.req_id for save in self._step_saves} or None, None

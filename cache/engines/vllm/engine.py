@@ -1,12 +1,9 @@
 """Runs the verifier in vLLM, through its `extract_hidden_states` method."""
 
-import os
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from importlib.util import find_spec
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -15,16 +12,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ....core.console import note, warn
-from ....core.devices import compute_dtype, name_of, pick_device
-from ....core.errors import DraftcacheError, UsageError
+from ....core.errors import DraftcacheError
 from ....core.parallel import batched_by
 from ....verifier.info import VerifierInfo
 from ....verifier.read_weights import weights_of_checkpoint
 from ....verifier.weights import VerifierWeights
 from ...prefix_tree import Ids, PrefixTree, Segment
-from ..base import EngineFailure, EngineSettings, Result, refuse_arguments
+from ..base import EngineFailure, EngineSettings, Result
 from ..checks import check_head, check_same_states
 from ..child_process import ChildProcess, EngineLost
+from .launch import VllmLaunch
 
 # Samples go to vLLM in rounds. At most two rounds' files exist at a time.
 _BYTES_PER_ROUND = 1 << 30
@@ -33,18 +30,10 @@ _MOST_LOSSES_IN_A_ROW = 4
 _CHECKED_TOKENS = 512  # Several blocks of vLLM's prefix cache.
 _READ_ITS_LOG = "Read vLLM's messages above. --engine-arg K=V passes it arguments."
 
-_WORKER = Path(__file__).with_name("worker.py")
-
-_TIMEOUTS = {"timeout": 600.0, "start_timeout": 3600.0}
-_RESERVED = (
-    *("model", "revision", "hf_overrides", "hf_config_path", "trust_remote_code"),
-    *("speculative_config", "kv_transfer_config"),
-)
-
 
 class VllmEngine:
     def __init__(self, info: VerifierInfo, layers: Sequence[int], settings: EngineSettings) -> None:
-        self._info, self._setup = info, VllmSetup.of(info, layers, settings)
+        self._info, self._launch = info, VllmLaunch.of(info, layers, settings)
         self._row = (len(layers) + 1, info.hidden_size)
         self._weights = weights_of_checkpoint(info, settings.trust_remote_code)
         self._busy = False
@@ -83,7 +72,7 @@ class VllmEngine:
     def _start(self) -> ChildProcess:
         note(f"Starting vLLM with {self._info.model}.")
         try:
-            return self._setup.start()
+            return self._launch.start()
         except EngineLost as error:
             raise DraftcacheError(f"vLLM did not start: {error}.", _READ_ITS_LOG) from error
 
@@ -133,11 +122,11 @@ class VllmEngine:
         if not self._vllm.is_alive:
             self._vllm = self._start()
         request = {"prompts": [p.tolist() for p in prompts], "forget": forget, "logprobs": logprobs}
-        self._vllm.send(request, self._setup.timeout)
+        self._vllm.send(request, self._launch.timeout)
         self._busy = True
 
     def _outputs(self) -> list[dict[str, Any]]:
-        outputs: list[dict[str, Any]] = self._vllm.receive(self._setup.timeout)["outputs"]
+        outputs: list[dict[str, Any]] = self._vllm.receive(self._launch.timeout)["outputs"]
         self._busy = False
         return outputs
 
@@ -174,77 +163,3 @@ class VllmEngine:
                 raise DraftcacheError(f"On the first sample, {sample.reason}.", _READ_ITS_LOG)
             samples.append(sample)
         return samples, torch.tensor([output["logprobs"] for output in outputs])
-
-
-@dataclass(frozen=True, kw_only=True)
-class VllmSetup:
-    message: dict[str, Any]
-    environment: dict[str, str]
-    timeout: float
-    """Seconds for one round of samples."""
-    start_timeout: float
-
-    @classmethod
-    def of(cls, info: VerifierInfo, layers: Sequence[int], settings: EngineSettings) -> Self:
-        given = dict(settings.engine_args)
-        timeouts = {name: given.pop(name, default) for name, default in _TIMEOUTS.items()}
-        _check(given, timeouts)
-        device = pick_device(settings.device)
-        message = {
-            "device": device.type,
-            # vLLM's last stream is the last block's output, before the final norm.
-            "streams": [*layers, info.num_layers],
-            "patience": timeouts["timeout"] / 4,
-            "arguments": _arguments(info, settings, device) | given,
-        }
-        return cls(message=message, environment=_environment(device, given), **timeouts)
-
-    def start(self) -> ChildProcess:
-        return ChildProcess(_WORKER, self.message, self.environment, self.start_timeout)
-
-
-def _check(arguments: Mapping[str, Any], timeouts: Mapping[str, Any]) -> None:
-    refuse_arguments(arguments, _RESERVED)
-    for name, seconds in timeouts.items():
-        if not (isinstance(seconds, int | float) and 0 < seconds < 1e9):
-            raise UsageError(f"--engine-arg {name} can't be {seconds!r}.", "Give it in seconds.")
-    if not find_spec("vllm"):
-        raise DraftcacheError(
-            "--engine vllm needs the package vllm, which is not installed.",
-            "Install draftcache's vllm extra: pip install '.[vllm]' in its checkout.",
-        )
-
-
-def _arguments(
-    info: VerifierInfo, settings: EngineSettings, device: torch.device
-) -> dict[str, Any]:
-    dtype = compute_dtype(
-        device, info.dtype, stored=settings.stored_dtype, asked=settings.compute_dtype
-    )
-    arguments = {
-        "model": info.model,
-        "revision": info.revision,
-        "tokenizer_revision": info.revision,
-        "trust_remote_code": settings.trust_remote_code,
-        "dtype": name_of(dtype),
-        "max_model_len": -1,  # The model's own, or as much of it as fits.
-        "max_logprobs": -1,  # The head check compares whole distributions.
-        "language_model_only": True,
-        "generation_config": "vllm",
-    }
-    if settings.batch_tokens:
-        arguments["max_num_batched_tokens"] = settings.batch_tokens
-    return arguments
-
-
-def _environment(device: torch.device, arguments: Mapping[str, Any]) -> dict[str, str]:
-    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING"}
-    if arguments.get("distributed_executor_backend") != "ray" and "nnodes" not in arguments:
-        defaults["VLLM_HOST_IP"] = "127.0.0.1"
-    # With the scheduler in the worker's own process, batches don't depend on timing.
-    environment = defaults | dict(os.environ) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    if device.index is not None:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        chosen = visible.split(",")[device.index] if visible else str(device.index)
-        environment["CUDA_VISIBLE_DEVICES"] = chosen
-    return environment

@@ -18,7 +18,7 @@ UNPACKED = {"qwen3_next", "lfm2", "bloom"}
 @pytest.mark.parametrize("name", [*verifiers.ARCHITECTURES, "qwen3_vl"])
 def test_taps_and_logits_are_the_models_own(name, tmp_path):
     folder = verifiers.save(tmp_path, name)
-    segments = verifiers.forest_of(SHAPE)
+    segments = verifiers.segments_of(SHAPE)
     engine = verifiers.engine_for(folder, batch_tokens=100 if name in UNPACKED else 64)
     engine.check(segments[6].tokens)
     results = list(engine.states(segments))

@@ -15,9 +15,9 @@ from torch.nn.attention.bias import causal_lower_right
 from draftcache.cache.engines import open_engine
 from draftcache.cache.engines.base import EngineFailure, EngineSettings
 from draftcache.cache.engines.checks import check_head
-from draftcache.cache.engines.hf import kernels
+from draftcache.cache.engines.hf import kernels, speedups
 from draftcache.cache.engines.hf.batching import Forward, PackedBatcher
-from draftcache.cache.engines.hf.kernels import fuse_norm
+from draftcache.cache.engines.hf.speedups import fuse_norm
 from draftcache.cache.prefix_tree import PrefixTree, Segment
 from draftcache.core import DraftcacheError, UsageError
 from draftcache.verifier.capture import capture
@@ -25,7 +25,7 @@ from draftcache.verifier.describe import describe_verifier
 from draftcache.verifier.files import resolve_model
 from support import verifiers
 from support.corpora import SMOLLM
-from support.verifiers import LAYERS, assert_matches_plain_passes, engine_for, forest_of
+from support.verifiers import LAYERS, assert_matches_plain_passes, engine_for, segments_of
 
 TREE = [(40, None), (30, 0), (25, 1), (3, 1), (50, 0), (20, None)]
 
@@ -88,8 +88,8 @@ class OwnHead:
 
 @settings(max_examples=15)
 @given(shape=shapes(), budget=st.integers(5, 60))
-def test_any_forest_cut_anywhere_gives_each_samples_own_states(gemma, shape, budget):
-    segments = forest_of(shape)
+def test_any_prefix_tree_cut_anywhere_gives_each_samples_own_states(gemma, shape, budget):
+    segments = segments_of(shape)
     results = packed(gemma, segments, budget)
     assert len(results) == len(segments)
     assert_matches_plain_passes(results, OwnHead(gemma), gemma, segments)
@@ -108,13 +108,13 @@ def test_long_samples_take_no_square_mask(name, tmp_path, monkeypatch):
         return mask(self, queries, keys)
 
     monkeypatch.setattr(kernels.MaskSpec, "mask", watched)
-    segments = forest_of([(1030, None), (5, 0), (9, 0)])
+    segments = segments_of([(1030, None), (5, 0), (9, 0)])
     assert_matches_plain_passes(packed(model, segments, 2048), OwnHead(model), model, segments)
     assert max(queries for queries, _, _ in masks) == 512
     assert all(keys < queries + window for queries, keys, window in masks if window)
 
 
-def test_the_gpu_layout_is_right_for_a_kernel_with_flash_attentions_contract(llama, monkeypatch):
+def test_the_gpu_batches_are_right_for_a_kernel_with_flash_attentions_contract(llama, monkeypatch):
     calls = []
 
     def varlen(query, key, value, query_edges, key_edges, most_queries, most_keys, *, scale, **_):
@@ -135,7 +135,7 @@ def test_the_gpu_layout_is_right_for_a_kernel_with_flash_attentions_contract(lla
 
     monkeypatch.setattr(kernels, "varlen_attn", varlen)
     monkeypatch.setattr("draftcache.cache.engines.hf.tree_attention._KEYS_PER_GROUP", 180)
-    model, segments = verifiers.plain_model(llama), forest_of(TREE)
+    model, segments = verifiers.plain_model(llama), segments_of(TREE)
     results = packed(model, segments, 120, flash=True)
     assert_matches_plain_passes(results, OwnHead(model), model, segments)
     assert calls == [168, 62] * 4 + [110] * 4
@@ -147,22 +147,22 @@ def test_batches_are_full_and_each_token_is_computed_once(llama, batches):
     kept = []
     engine._model.model.register_forward_hook(lambda _, __, output: kept.append(len(output)))
     batches.clear()
-    list(engine.states(forest_of(TREE)))
+    list(engine.states(segments_of(TREE)))
     assert batches == [(1, 32)] * 5 + [(1, 8)]
     assert set(kept) == {1}, "the decoder kept a KV cache or all its states"
 
 
 def test_earlier_work_leaves_no_trace_in_the_bytes(llama):
     fresh, used = (engine_for(llama, compute_dtype="bfloat16", batch_tokens=64) for _ in range(2))
-    next(used.states(forest_of(TREE, seed=1)))
-    pairs = zip(fresh.states(forest_of(TREE)), used.states(forest_of(TREE)), strict=True)
+    next(used.states(segments_of(TREE, seed=1)))
+    pairs = zip(fresh.states(segments_of(TREE)), used.states(segments_of(TREE)), strict=True)
     assert all(torch.equal(ours[1], theirs[1]) for ours, theirs in pairs)
 
 
 @pytest.mark.parametrize("name", ["llama", "lfm2"])
 def test_out_of_memory_shrinks_the_batch_and_goes_on(name, tmp_path, batches):
     folder = verifiers.save(tmp_path, name)
-    engine, segments = engine_for(folder), forest_of(TREE)
+    engine, segments = engine_for(folder), segments_of(TREE)
     batches.clear()
     batches.room = 100
     results = dict(engine.states(segments))
@@ -174,7 +174,7 @@ def test_out_of_memory_shrinks_the_batch_and_goes_on(name, tmp_path, batches):
 @pytest.mark.parametrize("name", ["llama", "lfm2"])
 def test_a_sample_that_fits_in_no_batch_fails_alone(name, tmp_path, batches):
     folder = verifiers.save(tmp_path, name)
-    engine, segments = engine_for(folder), forest_of([(10, None), (200, 0), (5, 1), (30, 0)])
+    engine, segments = engine_for(folder), segments_of([(10, None), (200, 0), (5, 1), (30, 0)])
     batches.room = batches.longest = 100
     results = dict(engine.states(segments))
     assert [results.pop(index) for index in (1, 2)] == [EngineFailure("out of memory")] * 2
@@ -183,7 +183,7 @@ def test_a_sample_that_fits_in_no_batch_fails_alone(name, tmp_path, batches):
 
 
 def test_unpacked_samples_keep_no_repeated_prefix_in_memory(tmp_path):
-    segments = forest_of([(60, None), *[(4, 0)] * 8])
+    segments = segments_of([(60, None), *[(4, 0)] * 8])
     results = dict(engine_for(verifiers.save(tmp_path, "lfm2"), batch_tokens=200).states(segments))
     held = {(memory := each.untyped_storage()).data_ptr(): memory for each in results.values()}
     assert sum(map(len, held.values())) == sum(each.nbytes for each in results.values())
@@ -193,7 +193,7 @@ def test_a_sample_past_the_models_last_position_is_explained(tmp_path):
     config = transformers.GPT2Config(n_positions=32, n_embd=16, n_layer=2, n_head=2, vocab_size=512)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
     with pytest.raises(DraftcacheError, match="failed on a batch, with IndexError"):
-        list(engine_for(tmp_path, layers=[1]).states(forest_of([(40, None)])))
+        list(engine_for(tmp_path, layers=[1]).states(segments_of([(40, None)])))
 
 
 @pytest.mark.parametrize(
@@ -215,9 +215,9 @@ def test_loading_leaves_no_bar_in_a_log_and_no_cudnn_attention(llama, capfd):
 def test_a_sample_that_fits_in_no_batch_does_not_slow_the_rest(llama, batches):
     engine = engine_for(llama, batch_tokens=128)
     batches.longest = 100
-    list(engine.states(forest_of([(200, None)])))
+    list(engine.states(segments_of([(200, None)])))
     batches.clear()
-    list(engine.states(forest_of([(64, None), (64, None)])))
+    list(engine.states(segments_of([(64, None), (64, None)])))
     assert batches == [(1, 128)]
 
 
@@ -236,7 +236,7 @@ def test_a_model_that_mixes_rows_runs_one_sample_at_a_time(llama, monkeypatch):
     mlp = transformers.models.llama.modeling_llama.LlamaMLP
     forward = mlp.forward
     monkeypatch.setattr(mlp, "forward", lambda self, x: forward(self, x + x.mean((0, 1))))
-    engine, segments = engine_for(llama), forest_of([(20, None), (19, None), (18, None)])
+    engine, segments = engine_for(llama), segments_of([(20, None), (19, None), (18, None)])
     assert engine.method.name == "one sample at a time"
     results = dict(engine.states(segments))
     assert_matches_plain_passes(results, engine.weights(), verifiers.plain_model(llama), segments)
@@ -247,7 +247,7 @@ def test_a_model_split_over_devices_by_accelerate(llama, tmp_path):
     places |= {"model.norm": "disk", "lm_head": "disk"}
     places |= {f"model.layers.{block}": "cpu" if block < 2 else "disk" for block in range(4)}
     arguments = {"device_map": places, "offload_folder": str(tmp_path)}
-    engine, segments = engine_for(llama, engine_args=arguments, batch_tokens=64), forest_of(TREE)
+    engine, segments = engine_for(llama, engine_args=arguments, batch_tokens=64), segments_of(TREE)
     assert engine.method.name == "packed"
     results = dict(engine.states(segments))
     engine.check(segments[0].tokens)
@@ -321,6 +321,15 @@ def test_a_norm_that_takes_a_gate_is_not_fused():
 
     norm = GatedRMSNorm(8)
     assert fuse_norm(norm, norm.weight) is None
+
+
+def test_without_torchs_private_operators_the_models_own_products_serve(llama, monkeypatch):
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    monkeypatch.setattr(speedups, "_onednn_takes", speedups._onednn_takes.__wrapped__)
+    engine, segments = engine_for(llama), segments_of(TREE)
+    results = dict(engine.states(segments))
+    assert engine.method.name == "packed"
+    assert_matches_plain_passes(results, engine.weights(), verifiers.plain_model(llama), segments)
 
 
 def test_smollm2():

@@ -15,7 +15,7 @@ from draftcache.cache.engines.vllm import engine as vllm_engine
 from draftcache.cache.prefix_tree import Segment
 from draftcache.core import DraftcacheError, UsageError
 from support import faulty_vllm, verifiers
-from support.verifiers import LAYERS, engine_for, forest_of, path_to
+from support.verifiers import LAYERS, engine_for, path_to, segments_of
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def assert_right(results, segments, llama):
 
 def test_rounds_keep_few_files_and_the_final_norm_is_applied_once(vllm, llama, monkeypatch, capfd):
     monkeypatch.setattr(vllm_engine, "_TOKENS_PER_ROUND", 40)
-    segments = forest_of([(10, None), *[(10, 0)] * 12])
+    segments = segments_of([(10, None), *[(10, 0)] * 12])
     with vllm.open(tensor_parallel_size=2) as engine:
         results = list(engine.states(segments))
         assert not list(Path(vllm.events("folder")[0]).iterdir())
@@ -81,7 +81,7 @@ def test_rounds_keep_few_files_and_the_final_norm_is_applied_once(vllm, llama, m
     ],
 )
 def test_only_the_sample_at_fault_fails(vllm, llama, fault, reason, starts):
-    segments = forest_of([(10, None), (1, 0), (53, 0), (8, None)])
+    segments = segments_of([(10, None), (1, 0), (53, 0), (8, None)])
     segments[1] = Segment(np.array(fault), 0)
     with vllm.open(timeout=3 if "time" in reason else 600) as engine:
         results = dict(engine.states(segments))
@@ -101,9 +101,9 @@ def test_a_vllm_that_keeps_dying_stops_the_run(vllm):
 
 def test_an_abandoned_round_is_not_taken_for_the_next(vllm, llama, monkeypatch):
     monkeypatch.setattr(vllm_engine, "_TOKENS_PER_ROUND", 10)
-    segments = forest_of([(10, None)], seed=1)
+    segments = segments_of([(10, None)], seed=1)
     with vllm.open() as engine:
-        next(engine.states(forest_of([(10, None)] * 3)))
+        next(engine.states(segments_of([(10, None)] * 3)))
         assert_right(dict(engine.states(segments)), segments, llama)
 
 
@@ -122,6 +122,6 @@ def test_a_start_that_fails_says_why(vllm, arguments, kind, message):
 
 
 def test_without_vllm_the_error_names_the_extra(llama, monkeypatch):
-    monkeypatch.setattr("draftcache.cache.engines.vllm.engine.find_spec", lambda _: None)
+    monkeypatch.setattr("draftcache.cache.engines.vllm.launch.find_spec", lambda _: None)
     with pytest.raises(DraftcacheError, match="vllm extra"):
         engine_for(llama, name="vllm")

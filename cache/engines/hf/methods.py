@@ -1,0 +1,96 @@
+"""The ways to run a verifier, and the probe that picks the fastest one that is right for it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ....verifier.structure import structure_of
+from ...prefix_tree import PrefixTree, Segment
+from ..checks import are_same_states
+from .batching import Batcher, Forward, PackedBatcher, PaddedBatcher, input_device
+from .speedups import find_speedups
+
+# A lone sample, then a stem with two branches. The budget ends a batch inside the second branch.
+_SHAPE = ((6, None), (5, None), (7, 1), (6, 1))
+_BUDGET = 20
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    batcher: Callable[[PrefixTree, list[int]], Batcher]
+
+
+def one_at_a_time(forward: Forward) -> Method:
+    return Method("one sample at a time", partial(PaddedBatcher, forward, alone=True))
+
+
+def choose_method(stock: Forward, vocab_size: int) -> tuple[Method, str | None]:
+    """The method, and why samples are not packed if they aren't."""
+    random = np.random.default_rng(0)
+    tree = PrefixTree(
+        [Segment(random.integers(vocab_size, size=n), parent) for n, parent in _SHAPE]
+    )
+    reference = one_at_a_time(stock)
+    expected = _run(reference, tree, _BUDGET)
+    tuned = replace(stock, speedups=find_speedups(structure_of(stock.model).blocks))
+    forwards = [tuned, stock] if tuned.speedups else [stock]
+    objection = None
+    for method in _packed_methods(forwards):
+        objection = _objection(method, tree, _BUDGET, expected) or _leak(method, tree, stock)
+        if not objection:
+            return method, None
+    for forward in forwards:
+        method = Method("in padded batches", partial(PaddedBatcher, forward))
+        if not _objection(method, tree, 2 * _BUDGET, expected):
+            return method, objection
+    return reference, objection
+
+
+def _packed_methods(forwards: list[Forward]) -> Iterator[Method]:
+    if input_device(forwards[0].model).type == "cuda":
+        for forward in forwards:
+            yield Method("packed, with FlashAttention", partial(PackedBatcher, forward, flash=True))
+    for forward in forwards:
+        yield Method("packed", partial(PackedBatcher, forward))
+
+
+def _objection(
+    method: Method, tree: PrefixTree, budget: int, expected: dict[int, Tensor]
+) -> str | None:
+    try:
+        found = _run(method, tree, budget)
+    except NotImplementedError as error:
+        return str(error).partition("\n")[0] or "its code can't take a packed batch"
+    except Exception as error:  # The model's own code, meeting inputs that it was not made for.
+        return f"its code fails on a packed batch, with {type(error).__name__}"
+    same = all(are_same_states(found[index], states) for index, states in expected.items())
+    return None if same else "its states would change, as recurrent ones do"
+
+
+def _leak(method: Method, tree: PrefixTree, forward: Forward) -> str | None:
+    """Fill the first sample with NaN. Unlike a small error, that shows through 16-bit rounding."""
+
+    def poison(_: object, __: Any, embedded: Tensor) -> None:
+        embedded[0, : tree.length(0)] = torch.nan
+
+    with forward.model.get_input_embeddings().register_forward_hook(poison):
+        found = _run(method, tree, sum(length for length, _ in _SHAPE))
+    if all(states.isfinite().all() for index, states in found.items() if index != 0):
+        return None
+    return "state passes from one sample to the next"
+
+
+def _run(method: Method, tree: PrefixTree, budget: int) -> dict[int, Tensor]:
+    batcher = method.batcher(tree, tree.leaves)
+    parts: dict[int, list[Tensor]] = {}
+    while not batcher.finished:
+        states, pieces = batcher.step(budget)
+        for index, rows in pieces:
+            parts.setdefault(index, []).append(states[rows])
+    return {index: torch.cat(each) for index, each in parts.items()}

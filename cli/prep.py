@@ -42,11 +42,11 @@ def select_command(
     lines = list(summary.lines())
     if save_recipe:
         lines.append(f"Wrote the recipe {save_recipe}. Share it with the mapping beside it.")
-    finish(summary, lines, as_json=as_json, then=prepare_next(out))
+    finish(summary, lines, as_json=as_json, then=_prepare_next(out))
 
 
-def prepare_next(out: str) -> list[str]:
-    return ["prepare", out, "--model", "MODEL", "--out", str(Path(out).with_name("prepared"))]
+def _prepare_next(out: str, model: str = "MODEL") -> list[str]:
+    return ["prepare", out, "--model", model, "--out", str(Path(out).with_name("prepared"))]
 
 
 @click.command("reproduce")
@@ -76,7 +76,7 @@ def reproduce_command(
     from ..prep.selection.reproduce import reproduce
 
     summary = reproduce(recipe, out, source=source, mapping=mapping, overwrite=overwrite)
-    finish(summary, summary.lines(), as_json=as_json, then=prepare_next(out))
+    finish(summary, summary.lines(), as_json=as_json, then=_prepare_next(out))
 
 
 @click.command("regenerate")
@@ -98,14 +98,14 @@ def regenerate_command(
 
     Each SOURCE is a file, a folder, a hub data set or draftcache:sample, as for `select`.
     """
-    from ..prep import regenerate
+    from ..prep.regeneration.regenerate import regenerate
 
     summary = regenerate(sources, out, options, selection, overwrite=overwrite)
-    then = ["prepare", out, "--model", options.model, "--out", Path(out).with_name("prepared")]
-    finish(summary, summary.lines(), as_json=as_json, then=[*then, *_template(options)])
+    then = [*_prepare_next(out, options.model), *_template_flags(options)]
+    finish(summary, summary.lines(), as_json=as_json, then=then)
 
 
-def _template(options: RegenerateOptions) -> list[object]:
+def _template_flags(options: RegenerateOptions) -> list[object]:
     """`prepare` must render the prompts as they were rendered for these answers."""
     flags: list[object] = (
         ["--chat-template", options.chat_template] if options.chat_template else []

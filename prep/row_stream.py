@@ -19,7 +19,7 @@ from .options import SelectOptions
 from .parsing import Parsed, Parser
 from .rows import Place, RawRow, Rejection, Tally
 from .sources import Source, open_source
-from .sources.local import LocalShard, LocalSource
+from .sources.local import LocalFile, LocalSource
 from .sources.mapping import Numbers, read_mapping
 from .sources.numbering import NumberedRows, shuffled
 
@@ -31,7 +31,7 @@ class RowStream:
         self.sources, self.options = sources, options
         self.parser = Parser(options.messages_field, options.roles)
         self.mapping = read_mapping(options.mapping) if options.mapping else None
-        self._shards = NumberedRows([shard for source in sources for shard in source.shards])
+        self._numbered = NumberedRows([file for source in sources for file in source.files])
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -47,7 +47,7 @@ class RowStream:
     def total(self) -> int | None:
         """The number of rows to be read, if it is known before reading them."""
         if self._order is None:
-            return self._shards.stated_count(self.options.limit)
+            return self._numbered.stated_count(self.options.limit)
         return len(self._order)
 
     @property
@@ -57,9 +57,9 @@ class RowStream:
     @property
     def local_files(self) -> list[Path]:
         """The user's own files among the inputs, which no output may replace."""
-        shards = (shard for source in self.sources for shard in source.shards)
-        files = [shard.file for shard in shards if isinstance(shard, LocalShard)]
-        return [*files, self.mapping.path] if self.mapping else files
+        files = (file for source in self.sources for file in source.files)
+        paths = [file.location for file in files if isinstance(file, LocalFile)]
+        return [*paths, self.mapping.path] if self.mapping else paths
 
     def refuse_as_source(self, output: Path) -> None:
         """A later run would read this file too, and so find its sources changed."""
@@ -72,25 +72,25 @@ class RowStream:
 
     def rows(self) -> Iterator[RawRow]:
         if self._order is None:
-            return self._shards.in_turn(self.options.limit, self.parser.columns)
-        return self._shards.in_order(self._order, self.parser.columns)
+            return self._numbered.in_turn(self.options.limit, self.parser.columns)
+        return self._numbered.in_order(self._order, self.parser.columns)
 
-    def screened(self) -> Iterator[Parsed | Rejection]:
+    def parsed(self) -> Iterator[Parsed | Rejection]:
         """Each row as a conversation with a distinct id, or as the reason why it is none."""
-        distinct = Distinct(dedupe=self.options.dedupe)
-        for parsed in map(self.parser, self.rows()):
-            if isinstance(parsed, Rejection):
-                yield parsed
-            elif parsed.conversation is None:
+        deduplicator = Deduplicator(dedupe=self.options.dedupe)
+        for row in map(self.parser, self.rows()):
+            if isinstance(row, Rejection):
+                yield row
+            elif row.conversation is None:
                 detail = "The row holds token ids and no messages. Only `prepare` takes such rows."
-                yield Rejection(parsed.place, "already tokenised", detail)
+                yield Rejection("already tokenised", detail, row.place)
             else:
-                repeat = self.options.dedupe and distinct.repeat(parsed.place, parsed.digest)
-                yield repeat or parsed.with_id(distinct.id_for(parsed.id))
+                repeat = self.options.dedupe and deduplicator.repeat(row.place, row.digest)
+                yield repeat or row.with_id(deduplicator.id_for(row.id))
 
     def conversations(self, tally: Tally) -> Iterator[Parsed]:
         """The rows that pass, while `tally` counts them all."""
-        for row in self.screened():
+        for row in self.parsed():
             if isinstance(row, Rejection):
                 tally.reject(row)
             else:
@@ -102,9 +102,9 @@ class RowStream:
         """The rows' numbers; None if they come in the sources' own order."""
         seed, limit = self.options.seed, self.options.limit
         if self.mapping is None:
-            return None if seed is None else shuffled(self._shards.count(), seed)[:limit].copy()
+            return None if seed is None else shuffled(self._numbered.count(), seed)[:limit].copy()
         numbers = self.mapping.numbers
-        self.mapping.check_range(self._shards.count(enough=int(numbers.max()) + 1))
+        self.mapping.check_range(self._numbered.count(enough=int(numbers.max()) + 1))
         return (numbers if seed is None else numbers[shuffled(len(numbers), seed)])[:limit]
 
 
@@ -125,17 +125,17 @@ def open_rows(sources: Sources, options: SelectOptions | None = None) -> RowStre
     return RowStream(opened, options)
 
 
-class Distinct:
-    """Call it in row order, from one process."""
+class Deduplicator:
+    """Finds repeated conversations and ids. Call it in row order, from one process."""
 
     def __init__(self, *, dedupe: bool = False) -> None:
-        self._ids = _Sightings()
-        self._digests = _Sightings() if dedupe else None
+        self._ids = _DiskCounter()
+        self._digests = _DiskCounter() if dedupe else None
 
     def repeat(self, place: Place, digest: str) -> Rejection | None:
         """A rejection, if repeats are dropped and this conversation came before."""
         if self._digests and self._digests.add(digest) > 1:
-            return Rejection(place, "duplicate", "An earlier row holds the same conversation.")
+            return Rejection("duplicate", "An earlier row holds the same conversation.", place)
         return None
 
     def id_for(self, wanted: str) -> str:
@@ -145,7 +145,7 @@ class Distinct:
         return wanted
 
 
-class _Sightings:
+class _DiskCounter:
     """How often each text has come. It overflows to a temporary file, so memory stays flat."""
 
     def __init__(self) -> None:

@@ -29,18 +29,37 @@ class Place(msgspec.Struct, frozen=True, omit_defaults=True):
         return f"{self.file}, row {self.row}" + (f" (line {self.line})" if self.line else "")
 
 
-class Fault(msgspec.Struct, frozen=True, array_like=True):
-    """Why a row can't be used: a reason to count it under, and the particulars."""
+class Rejection(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    """Why a row can't be used."""
 
     reason: str
+    """A few fixed words, to count by."""
     detail: str
+    """A sentence about this row, with the remedy if there is one."""
+    place: Place | None = None
+    """Added by whoever knows which row it is."""
+
+    def at(self, place: Place) -> "Rejection":
+        return Rejection(self.reason, self.detail, place)
+
+    def __str__(self) -> str:
+        return f"{self.place}, {self.reason}: {self.detail}"
 
 
-TOO_LARGE = Fault("too large", f"The row is larger than {MAX_ROW_BYTES // 2**20} MiB.")
-TOO_DEEP = Fault("nested too deeply", f"The row nests more than {MAX_NESTING} levels deep.")
+class Rejected(DraftcacheError):
+    """Ends the work on one row. Where no row is to blame, it ends the run as any error does."""
+
+    def __init__(self, reason: str, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.args = (reason, cause, remedy)  # What pickle passes back to __init__.
+        self.rejection = Rejection(reason, f"{cause} {remedy}" if remedy else cause)
 
 
-Data = bytes | dict[str, Any] | Fault
+BROKEN_JSON = "broken JSON"
+TOO_LARGE = Rejection("too large", f"The row is larger than {MAX_ROW_BYTES // 2**20} MiB.")
+TOO_DEEP = Rejection("nested too deeply", f"The row nests more than {MAX_NESTING} levels deep.")
+
+Data = bytes | dict[str, Any] | Rejection
 """The text of a JSON row, or the cells of a table's row as JSON values."""
 
 
@@ -53,17 +72,6 @@ class RawRow(msgspec.Struct, frozen=True, array_like=True):
     def size(self) -> int:
         """In bytes, roughly."""
         return len(msgspec.msgpack.encode(self.data))
-
-
-class Rejection(msgspec.Struct, frozen=True):
-    place: Place
-    reason: str
-    """A few fixed words, to count by."""
-    detail: str
-    """A sentence about this row, with the remedy if there is one."""
-
-    def __str__(self) -> str:
-        return f"{self.place}, {self.reason}: {self.detail}"
 
 
 class Counts(msgspec.Struct, frozen=True, kw_only=True):

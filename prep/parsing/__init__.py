@@ -3,38 +3,31 @@
 import hashlib
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import msgspec
 
 from ..conversation import Conversation
-from ..rows import Place, RawRow, Rejection
-from .layouts import (
-    LAYOUT_FIELDS,
-    MESSAGE_LISTS,
+from ..rows import Place, RawRow, Rejected, Rejection
+from .layouts import columns_to_read, read_layout
+from .layouts.base import Tokens
+from .layouts.named_field import read_named_field
+from .messages import (
+    MEDIA_FIELDS,
     SYSTEM_PROMPTS,
-    find_messages,
-    find_system_message,
+    TOOL_FIELDS,
+    read_system_prompt,
+    read_tools,
+    refuse_media,
+    role_table,
 )
-from .messages import MEDIA_FIELDS, TOOL_FIELDS, read_tools, refuse_media, role_table
-from .repair import arrange
-from .values import Fields, Unusable, brief, fields_of, first, fold, label, unwrapped, value_of
+from .repair import repair_turns
+from .values import Fields, brief, fields_of, label, unwrapped, value_of
 
 _IDS = ("id", "conversation_id", "uuid", "question_id", "prompt_id")
+_BESIDE_ANY_LAYOUT = frozenset((*SYSTEM_PROMPTS, *TOOL_FIELDS, *MEDIA_FIELDS, *_IDS, "category"))
 _HASH = re.compile("[0-9a-f]{32}")
 _canonical_json = msgspec.json.Encoder(order="deterministic").encode
-
-
-class Tokens(msgspec.Struct, frozen=True):
-    """A row that was tokenised elsewhere."""
-
-    input_ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
-    loss_mask: list[Literal[0, 1]]
-
-
-_FIELDS_READ = frozenset(
-    (*LAYOUT_FIELDS, *SYSTEM_PROMPTS, *TOOL_FIELDS, *MEDIA_FIELDS, *_IDS, "category")
-).union(Tokens.__struct_fields__)
 
 
 class Parsed(msgspec.Struct, frozen=True, kw_only=True):
@@ -73,33 +66,32 @@ class Parser:
     def __call__(self, raw: RawRow) -> Parsed | Rejection:
         try:
             return self._parse(raw, unwrapped(value_of(raw.data)))
-        except Unusable as error:
-            return Rejection(raw.place, error.fault.reason, error.fault.detail)
+        except Rejected as error:
+            return error.rejection.at(raw.place)
 
     def columns(self, names: list[str]) -> list[str]:
         """Those of a table's columns that parsing needs. A rejection may have to list them all."""
-        if self._field or not any(fold(name) in MESSAGE_LISTS for name in names):
-            return names
-        return [name for name in names if fold(name) in _FIELDS_READ]
+        return names if self._field else columns_to_read(names, _BESIDE_ANY_LAYOUT)
 
     def _parse(self, raw: RawRow, value: Any) -> Parsed:
         if not isinstance(value, dict | list):
-            raise Unusable("no messages", f"The row is not an object or a list: {brief(value)}.")
+            raise Rejected("no messages", f"The row is not an object or a list: {brief(value)}.")
         row = fields_of(value) if isinstance(value, dict) else {"messages": value}
         field = self._field if isinstance(value, dict) else None
         row_id = _own_id(row) or f"row-{raw.number}"
-        if "input_ids" in row and not field and not _has_messages(row):
+        repairs: set[str] = set()
+        found = read_named_field(row, field) if field else read_layout(row, repairs)
+        if isinstance(found, Tokens):
             return Parsed(
                 id=row_id,
                 number=raw.number,
                 place=raw.place,
-                tokens=_tokens(row),
+                tokens=found,
                 part_of=_own_hash(row),
             )
         refuse_media(row)
-        repairs: set[str] = set()
-        messages, rearranged = arrange(find_messages(row, field, repairs), self._roles)
-        if messages[0].role != "system" and (system := find_system_message(row)):
+        messages, rearranged = repair_turns(found, self._roles)
+        if messages[0].role != "system" and (system := read_system_prompt(row)):
             messages.insert(0, system)
         conversation = Conversation(row_id, messages, read_tools(row), label(row.get("category")))
         return Parsed(
@@ -121,23 +113,3 @@ def _own_id(row: Fields) -> str | None:
 def _own_hash(row: Fields) -> str | None:
     value = row.get("conversation")
     return value if isinstance(value, str) and _HASH.fullmatch(value) else None
-
-
-def _has_messages(row: Fields) -> bool:
-    # Prepared data has a hash under `conversation`.
-    messages = unwrapped(first(row, MESSAGE_LISTS))
-    return isinstance(messages, list) and bool(messages)
-
-
-def _tokens(row: Fields) -> Tokens:
-    fields = {name: unwrapped(row[name]) for name in Tokens.__struct_fields__ if name in row}
-    if isinstance(mask := fields.get("loss_mask"), list):
-        fields["loss_mask"] = [int(flag) if flag in (0, 1) else flag for flag in mask]
-    try:
-        tokens = msgspec.convert(fields, Tokens)
-    except msgspec.ValidationError as error:
-        raise Unusable("bad tokens", f"{error}.") from None
-    ids, flags = len(tokens.input_ids), len(tokens.loss_mask)
-    if not ids or ids != flags:
-        raise Unusable("bad tokens", f"The row has {ids} input_ids and a loss_mask of {flags}.")
-    return tokens

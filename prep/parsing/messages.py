@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from ...core.errors import UsageError
 from ..conversation import Message, Role
+from ..rows import Rejected
 from .values import (
     Fields,
-    Unusable,
     as_json,
     brief,
     check_nesting,
@@ -31,15 +31,16 @@ _ROLE_NAMES: dict[Speaker, tuple[str, ...]] = {
     "function_call": ("function_call", "tool_call"),
     "tool": ("tool", "observation", "function", "function_response", "tool_response", "ipython"),
 }
-SPEAKERS = ("role", "from", "speaker")
+MESSAGE_LISTS = ("messages", "conversations", "conversation")
+SYSTEM_PROMPTS = ("system", "system_prompt")
+TOOL_FIELDS = ("tools", "functions", "metadata")
+_SPEAKERS = ("role", "from", "speaker")
 TEXTS = ("content", "value", "text")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _WEIGHTS = ("weight", "loss_weight", "loss")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA = ("image", "audio", "video")
 MEDIA_FIELDS = frozenset(kind + ending for kind in _MEDIA for ending in ("", "s", "_url"))
-
-TOOL_FIELDS = ("tools", "functions", "metadata")
 
 
 def role_table(extra: Mapping[str, str]) -> Roles:
@@ -52,6 +53,21 @@ def role_table(extra: Mapping[str, str]) -> Roles:
                 "ROLE is system, user, assistant or tool, as in --role my_model=assistant.",
             )
     return known | {fold(name): known[fold(role)] for name, role in extra.items()}
+
+
+def looks_like_message(value: Any) -> bool:
+    """A row may have a `role` or a `from` too, as in role-play data."""
+    names = set(map(fold, value)) if isinstance(value, dict) else set()
+    speaks = names & set(_SPEAKERS) and names & {*TEXTS, "tool_calls"}
+    return bool(speaks) and names.isdisjoint(MESSAGE_LISTS)
+
+
+def read_system_prompt(row: Fields) -> Message | None:
+    """One that stands beside the messages, as text or as parts."""
+    if not (prompt := first(row, SYSTEM_PROMPTS)):
+        return None
+    message = read_message({"role": "system", "content": prompt}, {"system": "system"})
+    return message if message and not is_blank(message.content) else None
 
 
 def refuse_media(fields: Fields) -> None:
@@ -101,12 +117,12 @@ def _plain_message(value: Any, roles: Roles) -> Message | None:
 
 
 def _role(fields: Fields, roles: Roles) -> Speaker:
-    name = label(first(fields, SPEAKERS))
+    name = label(first(fields, _SPEAKERS))
     if name is None:
-        raise Unusable("unknown role", f"A message has no role, but {brief(list(fields))}.")
+        raise Rejected("unknown role", f"A message has no role, but {brief(list(fields))}.")
     if role := roles.get(fold(name)):
         return role
-    raise Unusable(
+    raise Rejected(
         "unknown role",
         f"The role {brief(name)} is not known. Say what it is with --role NAME=ROLE, "
         "where ROLE is system, user, assistant or tool.",
@@ -116,7 +132,7 @@ def _role(fields: Fields, roles: Roles) -> Speaker:
 def _answer(fields: Fields, text: str, reasoning: str) -> Message | None:
     if isinstance(given := first(fields, _REASONING), str) and not is_blank(given):
         reasoning = given
-    calls = read_calls(first(fields, ("tool_calls", "function_call")))
+    calls = _calls(first(fields, ("tool_calls", "function_call")))
     was_cut = fields.get("finish_reason") == "length"
     if is_blank(text) and not calls and not (was_cut and not is_blank(reasoning)):
         return None
@@ -132,11 +148,11 @@ def _answer(fields: Fields, text: str, reasoning: str) -> Message | None:
 
 
 def _is_off(weight: Any) -> bool:
-    with suppress(Unusable):
+    with suppress(Rejected):
         number = decode(fold(weight)) if isinstance(weight, str) else weight
         if isinstance(number, int | float) and number >= 0:
             return number == 0
-    raise Unusable("bad weight", f"An answer's weight is {brief(weight)}, not a number from 0 up.")
+    raise Rejected("bad weight", f"An answer's weight is {brief(weight)}, not a number from 0 up.")
 
 
 def _text_and_reasoning(content: Any) -> tuple[str, str] | None:
@@ -153,7 +169,7 @@ def _text_and_reasoning(content: Any) -> tuple[str, str] | None:
         if any(word in kind for word in _MEDIA):
             raise _media(kind)
         if kind not in (*_TEXT_PARTS, *_REASONING):
-            raise Unusable("unknown part", f"A message has a part of the type {brief(kind)}.")
+            raise Rejected("unknown part", f"A message has a part of the type {brief(kind)}.")
         text = first(fields, (*TEXTS, kind))
         if not isinstance(text, str):
             return None
@@ -174,8 +190,8 @@ def _is_part(value: Any) -> bool:
     return isinstance(value, dict) and str(value.get("type")) in {*_TEXT_PARTS, *MEDIA_FIELDS}
 
 
-def _media(kind: str) -> Unusable:
-    return Unusable(
+def _media(kind: str) -> Rejected:
+    return Rejected(
         "images, audio or video", f"The row holds {brief(kind)}, and only text can be used."
     )
 
@@ -190,7 +206,7 @@ def read_tools(row: Fields) -> list[Fields] | None:
     return tools or None
 
 
-def read_calls(calls: Any) -> list[Fields] | None:
+def _calls(calls: Any) -> list[Fields] | None:
     return [_call(each) for each in _listed(calls)] or None
 
 
@@ -211,7 +227,7 @@ def _tool(tool: Any) -> Fields:
             return {"type": "function", "function": function}
         if "type" in tool:
             return tool  # One that a server has built in.
-    raise Unusable("bad tools", f"This is not a tool's schema: {brief(tool)}.")
+    raise Rejected("bad tools", f"This is not a tool's schema: {brief(tool)}.")
 
 
 def _call(call: Any) -> Fields:
@@ -220,7 +236,7 @@ def _call(call: Any) -> Fields:
     function = fields_of(inner) if isinstance(inner, dict) else fields
     name = function.get("name")
     if not name or not isinstance(name, str):
-        raise Unusable("bad tool call", f"This call names no function: {brief(call)}.")
+        raise Rejected("bad tool call", f"This call names no function: {brief(call)}.")
     arguments = first(function, ("arguments", "parameters", "args")) or {}
     text = arguments if isinstance(arguments, str) else as_json(arguments)
     normal = {"type": "function", "function": {"name": name, "arguments": text}}

@@ -5,11 +5,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..conversation import Message
+from ..rows import Rejected
 from .messages import Roles, read_message
-from .values import Unusable, brief, is_blank
+from .values import brief, is_blank
 
 
-def arrange(values: list[Any], roles: Roles) -> tuple[list[Message], set[str]]:
+def repair_turns(values: list[Any], roles: Roles) -> tuple[list[Message], set[str]]:
     runs: list[list[Message]] = []  # Each becomes one message.
     repairs = set()
     has_question = False
@@ -32,7 +33,7 @@ def arrange(values: list[Any], roles: Roles) -> tuple[list[Message], set[str]]:
         else:
             runs.append([message])
     if not has_question:
-        raise Unusable("no question", "The row holds no message from the user.")
+        raise Rejected("no question", "The row holds no message from the user.")
     return [run[0] if len(run) == 1 else _joined(run) for run in runs], repairs
 
 
@@ -40,7 +41,7 @@ def _keep_complete_exchanges(runs: list[list[Message]], position: int, value: An
     while runs and runs[-1][-1].role != "assistant":
         runs.pop()
     if not runs:
-        raise Unusable(
+        raise Rejected(
             "empty message",
             f"Message {position} is empty or not text, and no complete exchange comes before it: "
             f"{brief(value)}.",

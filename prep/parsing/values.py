@@ -5,21 +5,14 @@ from typing import Any
 
 import msgspec
 
-from ..rows import MAX_NESTING, TOO_DEEP, Data, Fault
+from ..rows import BROKEN_JSON, MAX_NESTING, TOO_DEEP, Data, Rejected, Rejection
 
 Fields = dict[str, Any]
 
 
-class Unusable(Exception):
-    """Ends the parsing of one row."""
-
-    def __init__(self, reason: str, detail: str) -> None:
-        self.fault = Fault(reason, detail)
-
-
 def value_of(data: Data) -> Any:
-    if isinstance(data, Fault):
-        raise Unusable(data.reason, data.detail)
+    if isinstance(data, Rejection):
+        raise Rejected(data.reason, data.detail)
     return decode(data) if isinstance(data, bytes) else data
 
 
@@ -30,7 +23,7 @@ def decode(data: bytes | str) -> Any:
         except ValueError:
             value = _decode_as_python_does(data)
     except RecursionError:
-        raise Unusable(TOO_DEEP.reason, TOO_DEEP.detail) from None
+        raise Rejected(TOO_DEEP.reason, TOO_DEEP.detail) from None
     check_nesting(value)
     return value
 
@@ -42,13 +35,13 @@ def _decode_as_python_does(data: bytes | str) -> Any:
         value = json.loads(text, parse_constant=lambda _: None)
         return msgspec.json.decode(msgspec.json.encode(value))
     except UnicodeDecodeError as error:
-        raise Unusable("bad text", f"Byte {error.start + 1} is not valid UTF-8.") from None
+        raise Rejected("bad text", f"Byte {error.start + 1} is not valid UTF-8.") from None
     except UnicodeEncodeError:
-        raise Unusable("bad text", "The row holds a lone surrogate: half a character.") from None
+        raise Rejected("bad text", "The row holds a lone surrogate: half a character.") from None
     except json.JSONDecodeError as error:
-        raise Unusable("broken JSON", f"{error.msg}: character {error.pos + 1}.") from None
+        raise Rejected(BROKEN_JSON, f"{error.msg}: character {error.pos + 1}.") from None
     except ValueError:
-        raise Unusable("broken JSON", "A number is too long.") from None
+        raise Rejected(BROKEN_JSON, "A number is too long.") from None
 
 
 def check_nesting(value: Any) -> None:
@@ -62,7 +55,7 @@ def check_nesting(value: Any) -> None:
         ]
         if not level:
             return
-    raise Unusable(TOO_DEEP.reason, TOO_DEEP.detail)
+    raise Rejected(TOO_DEEP.reason, TOO_DEEP.detail)
 
 
 def unwrapped(value: Any) -> Any:
@@ -70,8 +63,8 @@ def unwrapped(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         try:
             return decode(value)
-        except Unusable as error:
-            if error.fault.reason != "broken JSON":
+        except Rejected as error:
+            if error.rejection.reason != BROKEN_JSON:
                 raise
     return value
 

@@ -16,7 +16,7 @@ from ...core.manifest import Manifest
 from ...core.records import CheckedFile, fingerprint
 from ...core.store import Location, Store
 from ...verifier.files import ModelFiles
-from .. import rows
+from ..rows import Counts
 from ..templates.spec import TemplateSpec
 
 SCHEMA = pa.schema(
@@ -68,12 +68,11 @@ class Part(msgspec.Struct, frozen=True):
 
     file: CheckedFile
     samples: int
-
     content: str | None = None
     """A digest of its samples, whatever wrote the file. Version 1 has none."""
 
 
-class PreparedCounts(rows.Counts, frozen=True, kw_only=True):
+class PreparedCounts(Counts, frozen=True, kw_only=True):
     """Numbers of source rows, and of what was stored."""
 
     samples: int
@@ -137,14 +136,13 @@ class PreparedManifest(Manifest, frozen=True, kw_only=True):
     tokenizer: str
     """Its fingerprint."""
     template: TemplateSpec
-
     stock_template: bool | None = None
     """False if it came from --chat-template. Version 1 doesn't say."""
     max_length: int
     selection: Any
     """The sources' fingerprints, and the options that chose their rows."""
     contents: Contents | None = None
-    """Written last: without it, the run has not finished."""
+    """TemplateMessage last: without it, the run has not finished."""
 
     @property
     def files(self) -> ModelFiles:

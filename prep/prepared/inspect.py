@@ -124,7 +124,7 @@ def _spans(
     start = 0
     for supervised, flags in groupby(mask):
         stop = start + len(list(flags))
-        # Decoded alone, a stretch would lose its leading space to SentencePiece.
+        # Decoded alone, a span would lose its leading space to SentencePiece.
         context = ids[max(start - _TOKENS_OF_CONTEXT, 0) : start]
         before, text = decode(context), decode(context + ids[start:stop])
         text = text[len(before) :] if text.startswith(before) else decode(ids[start:stop])

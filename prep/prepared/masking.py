@@ -8,13 +8,12 @@ import msgspec
 from ...verifier.tokenizer import Tokenizer
 from ..conversation import Conversation
 from ..parsing import Parsed, Parser
-from ..rows import Place, RawRow, Rejection
+from ..rows import Place, RawRow, Rejected, Rejection
 from ..templates.chat import ChatTemplate, MaskedSample, no_template_error
-from ..templates.render import Refusal
 from ..templates.spec import TemplateSpec
 
 
-class Masked(msgspec.Struct, frozen=True, array_like=True):
+class Masked(msgspec.Struct, frozen=True, array_like=True, tag=True):
     """What a row came to, without its tokens."""
 
     place: Place
@@ -66,14 +65,14 @@ class RowMasker:
             if parsed.conversation:
                 return self._cut(parsed, *self._from_messages(parsed.conversation))
             return self._cut(parsed, [self._from_tokens(parsed)], set())
-        except Refusal as refusal:
-            return MaskedRow(Rejection(raw.place, refusal.reason, str(refusal)))
+        except Rejected as error:
+            return MaskedRow(error.rejection.at(raw.place))
 
     def _from_messages(self, conversation: Conversation) -> tuple[list[MaskedSample], set[str]]:
         if self.template is None:
             raise no_template_error()
         if not any(message.role == "assistant" for message in conversation.messages):
-            raise Refusal(
+            raise Rejected(
                 "no answer",
                 "The row holds a prompt and no answer.",
                 "`draftcache regenerate` has the verifier write one.",
@@ -83,7 +82,7 @@ class RowMasker:
     def _from_tokens(self, parsed: Parsed) -> MaskedSample:
         assert parsed.tokens
         if (largest := max(parsed.tokens.input_ids)) >= self._vocabulary:
-            raise Refusal(
+            raise Rejected(
                 "ids from another tokenizer",
                 f"The row holds the id {largest:,}, and the model has {self._vocabulary:,} tokens.",
                 "Give --model the model that these rows were tokenized for.",
@@ -113,15 +112,15 @@ class RowMasker:
         )
         return MaskedRow(masked, ids.tobytes(), bytes(mask), parsed.part_of)
 
-    def _nothing_left(self, samples: list[MaskedSample]) -> Refusal:
+    def _nothing_left(self, samples: list[MaskedSample]) -> Rejected:
         if starts := [sample.loss_mask.index(1) for sample in samples if 1 in sample.loss_mask]:
-            return Refusal(
+            return Rejected(
                 "prompt longer than --max-length",
                 f"The first answer follows {min(starts):,} tokens, "
                 f"and samples are cut to {self._max_length:,}.",
                 "Raise --max-length to keep it.",
             )
-        return Refusal(
+        return Rejected(
             "nothing to supervise",
             "No token of the row is supervised.",
             "Check the weights of its answers, or its loss_mask.",

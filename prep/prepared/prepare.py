@@ -43,7 +43,6 @@ from .writer import PreparedWriter, delete_commits
 
 _BYTES_PER_TASK = 100_000
 _ROWS_PER_TASK = 256
-
 _TASKS_AHEAD = 8  # For each worker: enough to keep it busy while the parent writes a file.
 
 

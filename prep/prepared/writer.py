@@ -14,10 +14,10 @@ import pyarrow.parquet as pq
 from ...core.errors import DraftcacheError
 from ...core.records import CheckedFile, Record
 from ...core.store import Store
-from ..row_stream import Distinct
+from ..row_stream import Deduplicator
 from ..rows import Rejection, Tally
 from .format import COMMITS, SCHEMA, Part, PreparedCounts, part_name, table_digest
-from .masking import Masked, MaskedRow, Outcome
+from .masking import MaskedRow, Outcome
 
 # A part ends at whichever comes first, so parts depend on the data alone.
 ROWS_PER_PART = 4096
@@ -27,7 +27,7 @@ _TOTALS = ("samples", "tokens", "supervised_tokens", "cut_samples", "cut_tokens"
 
 
 class _Commit(Record, frozen=True, kw_only=True):
-    """Written after a part, and deleted when the manifest takes over."""
+    """TemplateMessage after a part, and deleted when the manifest takes over."""
 
     KIND: ClassVar[str] = "prepared-commit"
 
@@ -39,18 +39,16 @@ class _Commit(Record, frozen=True, kw_only=True):
 class PreparedWriter:
     def __init__(self, store: Store, tally: Tally, *, dedupe: bool) -> None:
         self.parts: list[Part] = []
-        self._store, self._tally, self._distinct = store, tally, Distinct(dedupe=dedupe)
+        self._store, self._tally, self._deduplicator = store, tally, Deduplicator(dedupe=dedupe)
         self._commits = 0
         self._totals: Counter[str] = Counter()
         self._pending = _Pending()
 
     def resume(self) -> int:
         """Take over the sound parts of an earlier run, and return the number of rows they cover."""
-        for commit in self._sound_commits():
-            for outcome in msgspec.msgpack.decode(commit.outcomes):
-                # `Masked` is stored as an array, and a rejection as an object.
-                kind: type[Outcome] = Masked if isinstance(outcome, list) else Rejection
-                self._count(msgspec.convert(outcome, kind))
+        for commit, outcomes in self._sound_commits():
+            for outcome in outcomes:
+                self._count(outcome)
             self._adopt(commit)
         return self._tally.read
 
@@ -86,7 +84,7 @@ class PreparedWriter:
         if isinstance(outcome, Rejection):
             self._tally.reject(outcome)
             return []
-        if repeat := self._distinct.repeat(outcome.place, outcome.digest):
+        if repeat := self._deduplicator.repeat(outcome.place, outcome.digest):
             self._tally.reject(repeat)
             return []
         self._tally.keep(outcome.repairs)
@@ -96,20 +94,21 @@ class PreparedWriter:
         self._totals["supervised_tokens"] += outcome.supervised_tokens
         self._totals["cut_samples"] += outcome.cut_samples
         self._totals["cut_tokens"] += outcome.cut_tokens
-        row_id = self._distinct.id_for(outcome.id)
+        row_id = self._deduplicator.id_for(outcome.id)
         if samples == 1:
             return [row_id]
-        return [self._distinct.id_for(f"{row_id}#{number + 1}") for number in range(samples)]
+        return [self._deduplicator.id_for(f"{row_id}#{number + 1}") for number in range(samples)]
 
-    def _sound_commits(self) -> Iterator[_Commit]:
+    def _sound_commits(self) -> Iterator[tuple[_Commit, list[Outcome]]]:
         for name in map(_commit_name, itertools.count()):
             try:
                 commit = _Commit.from_bytes(self._store.read(name), name)
-            except (FileNotFoundError, DraftcacheError):
+                outcomes = msgspec.msgpack.decode(commit.outcomes, type=list[Outcome])
+            except (FileNotFoundError, DraftcacheError, msgspec.ValidationError):
                 return
             if commit.part and commit.part.file.damage(self._store):
                 return
-            yield commit
+            yield commit, outcomes
 
 
 def delete_commits(store: Store) -> None:

@@ -17,17 +17,15 @@ from ...verifier.loading import Model, load_model
 from ...verifier.tokenizer import load_tokenizer, tokenizer_fingerprint
 from ..conversation import Message
 from ..options import RegenerateOptions
-from ..parsing.values import Unusable
+from ..rows import Rejected, Rejection
 from ..templates.chat import ChatTemplate
-from ..templates.render import Refusal
 from ..templates.spec import template_spec
-from .failures import OUT_OF_MEMORY, Failure
 from .rewrite import Meter, Rewrite, answer_from_fields, fields_from_text
+from .transient import OUT_OF_MEMORY
 
 # Prompts are sorted by length among this many batches' worth of conversations, to spare padding.
-_BATCHES_IN_A_WINDOW = 8
-_PROMPT_TOKENS_IN_A_BATCH = 32_768
-
+_BATCHES_PER_WINDOW = 8
+_PROMPT_TOKENS_PER_BATCH = 32_768
 # Roughly how many prompt tokens a model reads in the time that it writes one.
 _READING_ADVANTAGE = 4
 
@@ -70,7 +68,7 @@ class LocalModel:
         }
 
     def complete(self, rewrites: Iterable[Rewrite], meter: Meter) -> Generator[Rewrite, None, None]:
-        rewrites, size = iter(rewrites), self._options.concurrency * _BATCHES_IN_A_WINDOW
+        rewrites, size = iter(rewrites), self._options.concurrency * _BATCHES_PER_WINDOW
         while window := list(itertools.islice(rewrites, size)):
             counted = 0
             while waiting := [rewrite for rewrite in window if rewrite.waiting]:
@@ -91,15 +89,15 @@ class LocalModel:
         """None if there can be none, which fails the rewrite."""
         try:
             ids = self._template.prompt_ids(rewrite.messages, rewrite.tools)
-        except Refusal as refusal:
-            rewrite.take(Failure(refusal.reason, str(refusal)))
+        except Rejected as error:
+            rewrite.take(error.rejection)
             return None
         limit = self._options.max_new_tokens
         if self._context:
             limit = min(limit, self._context - len(ids))
         if limit < 1:
             detail = f"A prompt has {len(ids):,} tokens, and the model takes {self._context:,}."
-            rewrite.take(Failure("too long", detail))
+            rewrite.take(Rejection("too long", detail))
             return None
         return _Prompt(rewrite, ids, limit)
 
@@ -109,7 +107,7 @@ class LocalModel:
 
         most = self._options.concurrency
         for _, alike in itertools.groupby(sorted(prompts, key=length), lambda each: each.limit):
-            yield from batched_by(alike, length, _PROMPT_TOKENS_IN_A_BATCH, most=most, padded=True)
+            yield from batched_by(alike, length, _PROMPT_TOKENS_PER_BATCH, most=most, padded=True)
 
     def _answer(self, batch: list[_Prompt], meter: Meter) -> None:
         """A batch that a kill left half recorded runs whole again, so it rounds as it did."""
@@ -119,7 +117,7 @@ class LocalModel:
             assert reply is not None
             prompt.rewrite.take(known or reply)
 
-    def _replies(self, batch: list[_Prompt], meter: Meter) -> list[Message | Failure]:
+    def _replies(self, batch: list[_Prompt], meter: Meter) -> list[Message | Rejection]:
         try:
             return list(map(self._read, batch, self._generate(batch, meter)))
         except (RuntimeError, MemoryError) as error:
@@ -127,7 +125,7 @@ class LocalModel:
                 raise
             if len(batch) == 1:
                 detail = "The device has too little memory for this prompt and its answer."
-                return [Failure(OUT_OF_MEMORY, detail)]
+                return [Rejection(OUT_OF_MEMORY, detail)]
         half = len(batch) // 2  # Out here, the failed try's tensors have been freed.
         return self._replies(batch[:half], meter) + self._replies(batch[half:], meter)
 
@@ -148,12 +146,12 @@ class LocalModel:
         sampling = {"do_sample": True, "temperature": temperature, "top_k": top_k}
         return sampling | ({"top_p": top_p} if top_p else {})
 
-    def _read(self, prompt: _Prompt, tokens: list[int]) -> Message | Failure:
+    def _read(self, prompt: _Prompt, tokens: list[int]) -> Message | Rejection:
         cut = tokens[-1] not in self._spec.stop_token_ids
         try:
             return answer_from_fields(self._fields(prompt, tokens, cut), cut=cut)
-        except Unusable as error:
-            return Failure(error.fault.reason, error.fault.detail)
+        except Rejected as error:
+            return error.rejection
 
     def _fields(self, prompt: _Prompt, tokens: list[int], cut: bool) -> dict[str, Any]:
         before = self._decode(prompt.ids)
@@ -163,7 +161,7 @@ class LocalModel:
         try:
             return dict(self._tokenizer.parse_response(self._decode(tokens), prefix=before))
         except (ValueError, KeyError, TypeError) as error:
-            raise Unusable("unreadable answer", f"The model's own parser says: {error}.") from error
+            raise Rejected("unreadable answer", f"The model's own parser says: {error}.") from error
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))

@@ -12,10 +12,10 @@ from ...core.errors import DraftcacheError
 from ...core.parallel import detached_threads, ordered_map
 from ..conversation import Message
 from ..options import RegenerateOptions
-from ..parsing.values import Unusable
-from .failures import Failure
+from ..rows import Rejected, Rejection
 from .openai_client import RERUN, Choice, Client
 from .rewrite import Meter, Rewrite, answer_from_fields
+from .transient import is_transient
 
 # How far the others may run ahead of a slow conversation, for each request in flight.
 _LOOKAHEAD = 32
@@ -47,30 +47,38 @@ class Endpoint:
         meter.count(1)
         return rewrite
 
-    def _answer(self, rewrite: Rewrite) -> Message | Failure:
+    def _answer(self, rewrite: Rewrite) -> Message | Rejection:
         reply = self._ask(rewrite.messages, rewrite.tools)
         if isinstance(reply, Choice):
             self._has_answered = True
             return _read(reply)
-        if reply.transient or not self._has_answered:
+        if is_transient(reply) or not self._has_answered:
             self._check_server()
         return reply
 
     def _check_server(self) -> None:
         """A failure is the row's only if the server can answer something else."""
         reply = self._ask(_GREETING, None)
-        if isinstance(reply, Failure):
-            suspect = "the server's log" if reply.transient else "--model and the sampling options"
+        if isinstance(reply, Rejection):
+            suspect = (
+                "the server's log" if is_transient(reply) else "--model and the sampling options"
+            )
             raise DraftcacheError(
                 f"{self._client.address} fails even on a greeting: {reply.detail}",
                 f"Check {suspect}, then {RERUN}",
             )
         self._has_answered = True
 
-    def _ask(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> Choice | Failure:
+    def _ask(
+        self, messages: list[Message], tools: list[dict[str, Any]] | None
+    ) -> Choice | Rejection:
         body = self._body(messages, tools)
         reply = self._client.ask(body)
-        if isinstance(reply, Failure) and not reply.transient and _NO_ROOM.search(reply.detail):
+        if (
+            isinstance(reply, Rejection)
+            and not is_transient(reply)
+            and _NO_ROOM.search(reply.detail)
+        ):
             # The prompt may fit although the limit doesn't. The context's end is then the limit.
             body.pop("max_tokens", None)
             return self._client.ask(body)
@@ -96,10 +104,10 @@ def _on_the_wire(message: Message) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name not in _OUR_FIELDS}
 
 
-def _read(choice: Choice) -> Message | Failure:
+def _read(choice: Choice) -> Message | Rejection:
     if choice.finish_reason == "content_filter":
-        return Failure("filtered", "The server's content filter stopped the answer.")
+        return Rejection("filtered", "The server's content filter stopped the answer.")
     try:
         return answer_from_fields(choice.message, cut=choice.finish_reason == "length")
-    except Unusable as error:
-        return Failure(error.fault.reason, error.fault.detail)
+    except Rejected as error:
+        return error.rejection

@@ -17,7 +17,8 @@ from ...core.errors import DraftcacheError, UsageError
 from ...core.http import proxy_error
 from ...core.remote import without_secrets
 from ..options import RegenerateOptions
-from .failures import CONNECTION_FAILED, SERVER_ERROR, TIMED_OUT, UNREADABLE_REPLY, Failure
+from ..rows import Rejection
+from .transient import CONNECTION_FAILED, SERVER_ERROR, TIMED_OUT, UNREADABLE_REPLY, is_transient
 
 _ROUTE = "/chat/completions"
 _DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
@@ -44,7 +45,7 @@ class Stopped(Exception):
 
 
 class Client:
-    """Threads share it. What would fail for any row is raised; the rest is a `Failure`."""
+    """Threads share it. What would fail for any row is raised; the rest is a `Rejection`."""
 
     def __init__(self, endpoint: str, options: RegenerateOptions) -> None:
         self._url = _route(endpoint)
@@ -58,12 +59,12 @@ class Client:
         self._paused_until = 0.0
         self._has_replied = False
 
-    def ask(self, body: dict[str, Any]) -> Choice | Failure:
+    def ask(self, body: dict[str, Any]) -> Choice | Rejection:
         delay, tries_left = _FIRST_DELAY, self._options.retries
         while True:
             self._wait_out_pause()
             reply = self._try(body)
-            if isinstance(reply, Choice) or not reply.transient or not tries_left:
+            if isinstance(reply, Choice) or not is_transient(reply) or not tries_left:
                 return reply
             self._stopped.wait(_jittered(delay))
             delay, tries_left = min(2 * delay, _LONGEST_DELAY), tries_left - 1
@@ -72,7 +73,7 @@ class Client:
         self._stopped.set()
         self._http.close()
 
-    def _try(self, body: dict[str, Any]) -> Choice | Failure:
+    def _try(self, body: dict[str, Any]) -> Choice | Rejection:
         try:
             response = self._http.post(self._url, json=body)
         except httpx.RequestError as error:
@@ -84,12 +85,12 @@ class Client:
         said = f"HTTP {status}: {self._quoted(_error_message(response))}"
         if status in _TRANSIENT_STATUSES or response.is_server_error:
             self._pause(_retry_after(response.headers))
-            return Failure(SERVER_ERROR, said)
+            return Rejection(SERVER_ERROR, said)
         if remedy := self._remedy(response):
             raise DraftcacheError(f"{self.address} answered {said}", remedy)
-        return Failure("refused by the server", said)
+        return Rejection("refused by the server", said)
 
-    def _no_response(self, error: httpx.RequestError) -> Failure:
+    def _no_response(self, error: httpx.RequestError) -> Rejection:
         said = self._quoted(str(error) or type(error).__name__)
         if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout) and not self._has_replied:
             raise DraftcacheError(
@@ -98,8 +99,8 @@ class Client:
             )
         if isinstance(error, httpx.TimeoutException):
             detail = f"No answer came within the --timeout of {self._options.timeout:g} seconds."
-            return Failure(TIMED_OUT, detail)
-        return Failure(CONNECTION_FAILED, said)
+            return Rejection(TIMED_OUT, detail)
+        return Rejection(CONNECTION_FAILED, said)
 
     def _remedy(self, response: httpx.Response) -> str | None:
         """For a refusal that is not the row's fault."""
@@ -187,14 +188,14 @@ def _read_key(variable: str, *, required: bool) -> str:
     return key
 
 
-def _first_choice(response: httpx.Response) -> Choice | Failure:
+def _first_choice(response: httpx.Response) -> Choice | Rejection:
     try:
         choice = msgspec.json.decode(response.content, type=_Completion).choices[0]
     except (ValueError, IndexError, RecursionError) as error:
         detail = f"The reply is not a chat completion: {error}."
-        return Failure(UNREADABLE_REPLY, detail)
+        return Rejection(UNREADABLE_REPLY, detail)
     if choice.finish_reason in ("abort", "error"):
-        return Failure(SERVER_ERROR, "The server gave the answer up half-way.")
+        return Rejection(SERVER_ERROR, "The server gave the answer up half-way.")
     return choice
 
 

@@ -16,10 +16,10 @@ from ..options import RegenerateOptions, SelectOptions
 from ..row_stream import RowStream, Sources, open_rows
 from ..rows import Counts, Rejection, Tally
 from ..selection.file import SelectionFile, SelectionManifest, SelectSummary, as_line
-from .failures import TRANSIENT_REASONS
 from .journal import Journal, open_journal
 from .openai_backend import Endpoint
 from .rewrite import Backend, Meter, Rewrite
+from .transient import TRANSIENT_REASONS
 
 
 class RegenerateSummary(SelectSummary, frozen=True, kw_only=True):
@@ -110,15 +110,15 @@ def _lines(rows: RowStream, backend: Backend, journal: Journal, tally: Tally) ->
         meter = Meter(progress, resumed)
         with closing(backend.complete(_rewrites(rows, journal, tally, meter), meter)) as finished:
             for rewrite in finished:
-                if failure := rewrite.failure:
-                    tally.reject(Rejection(rewrite.place, failure.reason, failure.detail))
+                if rewrite.rejection:
+                    tally.reject(rewrite.rejection.at(rewrite.place))
                 else:
                     tally.keep(rewrite.repairs)
                     yield as_line(rewrite.conversation)
 
 
 def _rewrites(rows: RowStream, journal: Journal, tally: Tally, meter: Meter) -> Iterator[Rewrite]:
-    for number, row in enumerate(rows.screened()):
+    for number, row in enumerate(rows.parsed()):
         if isinstance(row, Rejection):
             tally.reject(row)
             meter.count(1)

@@ -13,8 +13,8 @@ from ...core.console import Progress
 from ..conversation import Conversation, Message, is_supervised
 from ..parsing import Parsed
 from ..parsing.messages import read_message
+from ..rows import Rejection
 from ..templates.capabilities import END_THINK, THINK
-from .failures import Failure
 from .journal import Journal
 
 CUT = "an answer cut by the token limit"
@@ -35,14 +35,14 @@ class Rewrite:
         self.messages: list[Message] = []
         self.repairs = set(parsed.repairs)
         self.answers = 0
-        self.failure: Failure | None = None
+        self.rejection: Rejection | None = None
         self._original, self._journal = parsed.conversation, journal
         self._old = deque(parsed.conversation.messages)
         self._copy_context()
 
     @property
     def waiting(self) -> bool:
-        if self.failure or not self._is_unanswered():
+        if self.rejection or not self._is_unanswered():
             return False
         if not self._old:
             return True
@@ -57,11 +57,11 @@ class Rewrite:
         """The answer that an earlier run got to this prompt."""
         return self._journal.get(self.number, self.answers)
 
-    def take(self, reply: Message | Failure) -> None:
-        if isinstance(reply, Failure):
-            self.failure = reply
+    def take(self, reply: Message | Rejection) -> None:
+        if isinstance(reply, Rejection):
+            self.rejection = reply
         elif not _says_something(reply):
-            self.failure = Failure("empty answer", "The model's answer holds no text.")
+            self.rejection = Rejection("empty answer", "The model's answer holds no text.")
         else:
             self._journal.put(self.number, self.answers, reply)
             self._put_in_place(reply)
@@ -160,7 +160,7 @@ def _meaning(call: dict[str, Any]) -> tuple[str, str]:
 
 
 def answer_from_fields(fields: dict[str, Any], *, cut: bool) -> Message:
-    """Read as a source's answer would be. Raises `Unusable` on a call that names no function."""
+    """Read as a source's answer would be. Raises `Rejected` on a call that names no function."""
     fields = fields | {"role": "assistant", "finish_reason": "length" if cut else None}
     if cut:
         fields |= {"tool_calls": None, "function_call": None}  # They may be half written.

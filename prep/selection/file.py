@@ -17,7 +17,6 @@ from ..conversation import Conversation
 from ..rows import Counts, Tally, rejects_file
 
 _OTHER_OUT = "Choose another --out, or add --overwrite to replace it."
-
 _ROW_GROUP_BYTES = 8 * 2**20
 _BYTES_PER_WRITE = 2**18
 _FUNCTION = pa.struct({"name": pa.string(), "arguments": pa.string()})

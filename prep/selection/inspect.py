@@ -27,13 +27,13 @@ class SelectionOverview(Counts, frozen=True, kw_only=True):
 def inspect_selection(file: Location, examples: range = range(0)) -> SelectionOverview:
     """Any file that `select` can read will do. `examples` numbers the conversations to return."""
     path = expanded(file)
-    selection, tally = open_rows(path), Tally()
+    stream, tally = open_rows(path), Tally()
     messages: Counter[str] = Counter()
     characters: Counter[str] = Counter()
     traits: Counter[str] = Counter()
     chosen = []
-    with Progress("Reading", selection.total, "conversations") as progress:
-        for index, row in enumerate(progress.track(selection.conversations(tally))):
+    with Progress("Reading", stream.total, "conversations") as progress:
+        for index, row in enumerate(progress.track(stream.conversations(tally))):
             assert row.conversation
             for message in row.conversation.messages:
                 messages[message.role] += 1

@@ -11,21 +11,21 @@ from typing import Any
 import msgspec
 
 from ...core.console import Progress
-from ..parsing.values import Unusable, value_of
+from ..parsing.values import value_of
 from ..row_stream import RowStream
-from ..rows import RawRow, Rejection, Tally
+from ..rows import RawRow, Rejected, Tally
 
 _ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant"}
 _sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
-def guide_lines(selection: RowStream, tally: Tally) -> Iterator[bytes]:
-    with Progress("Selecting", selection.total, "rows") as progress:
-        for position, raw in enumerate(progress.track(selection.rows())):
+def guide_lines(stream: RowStream, tally: Tally) -> Iterator[bytes]:
+    with Progress("Selecting", stream.total, "rows") as progress:
+        for position, raw in enumerate(progress.track(stream.rows())):
             try:
                 line, repairs = _line(raw, position)
-            except Unusable as error:
-                tally.reject(Rejection(raw.place, error.fault.reason, error.fault.detail))
+            except Rejected as error:
+                tally.reject(error.rejection.at(raw.place))
             else:
                 tally.keep(repairs)
                 yield line
@@ -36,7 +36,7 @@ def _line(raw: RawRow, position: int) -> tuple[bytes, list[str]]:
     given = (row.get("conversations") or row.get("messages")) if isinstance(row, dict) else None
     messages = list(filter(None, map(_message, given))) if isinstance(given, list) else []
     if not given or not messages:
-        raise Unusable("no messages", "The row holds no text from the user or the assistant.")
+        raise Rejected("no messages", "The row holds no text from the user or the assistant.")
     origin = row.get("id", row.get("conversation_id", f"{position:06}"))
     digest = hashlib.sha256(_sorted_json(messages)).hexdigest()
     entry = {"conversation_id": f"nemotron-chat-{origin}_{digest}", "conversations": messages}

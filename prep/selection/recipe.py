@@ -15,9 +15,9 @@ import tomli_w
 from ...core.console import Progress
 from ...core.errors import DraftcacheError, UsageError
 from ...core.store import atomic_file, expanded
-from ..parsing.values import Unusable, value_of
+from ..parsing.values import value_of
 from ..row_stream import RowStream
-from ..rows import Data
+from ..rows import Data, Rejected
 from ..sources import BUNDLED, SAMPLE, Source
 from ..sources.hub import HubSource
 from ..sources.numbering import NumberedRows
@@ -112,15 +112,15 @@ def check_recipe_path(path: Path) -> Path:
 
 
 def publish(
-    path: Path, selection: RowStream, numbers: Sequence[int], sha256: str, *, overwrite: bool
+    path: Path, stream: RowStream, numbers: Sequence[int], sha256: str, *, overwrite: bool
 ) -> None:
     """Write a recipe, and beside it the mapping of the rows that were kept."""
     mapping_path = path.with_suffix(".mapping.bin")
     mapping = np.asarray(numbers).astype("<i4", casting="same_kind").tobytes()
-    options = selection.options
+    options = stream.options
     recipe = Recipe(
         VERSION,
-        [_pinned(source, path.parent) for source in selection.sources],
+        [_pinned(source, path.parent) for source in stream.sources],
         RecipeMapping(mapping_path.name, hashlib.sha256(mapping).hexdigest()),
         Cleaning("draftcache", options.dedupe, options.messages_field, options.roles),
         RecipeOutput(sha256),
@@ -128,7 +128,7 @@ def publish(
     files = {mapping_path: mapping, path: tomli_w.dumps(msgspec.to_builtins(recipe)).encode()}
     for target, data in files.items():
         if target.exists() and target.read_bytes() != data:
-            refuse_inputs(target, selection.local_files)
+            refuse_inputs(target, stream.local_files)
             if not overwrite:
                 raise DraftcacheError(
                     f"The selection was written, but not its recipe: {target} exists already.",
@@ -154,9 +154,9 @@ def _pinned(source: Source, folder: Path) -> RecipeSource:
 
 def source_checksum(source: Source) -> tuple[int, str]:
     """The same however the rows are sharded, spaced or stored. Recipes hold it, so it is fixed."""
-    shards, digest, count = NumberedRows(source.shards), hashlib.sha256(), 0
-    with Progress("Hashing the source", shards.stated_count(None), "rows") as progress:
-        for row in progress.track(shards.in_turn(None, list)):
+    rows, digest, count = NumberedRows(source.files), hashlib.sha256(), 0
+    with Progress("Hashing the source", rows.stated_count(None), "rows") as progress:
+        for row in progress.track(rows.in_turn(None, list)):
             digest.update(_canonical_line(row.data))
             count += 1
     return count, digest.hexdigest()
@@ -165,7 +165,7 @@ def source_checksum(source: Source) -> tuple[int, str]:
 def _canonical_line(data: Data) -> bytes:
     try:
         value = _as_a_table_holds(value_of(data))
-    except Unusable:
+    except Rejected:
         value = None
     return json.dumps(value, sort_keys=True).encode() + b"\n"
 

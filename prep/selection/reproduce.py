@@ -64,15 +64,13 @@ def reproduce(
         messages_field=pinned.cleaning.messages_field,
         roles=pinned.cleaning.roles,
     )
-    selection = RowStream(_open_sources(pinned.sources, path.parent, as_names(source)), options)
-    inputs = selection.identity | {"rules": rules}
-    wanted = SelectionManifest(command="reproduce", inputs=inputs, sources=selection.names)
+    stream = RowStream(_open_sources(pinned.sources, path.parent, as_names(source)), options)
+    inputs = stream.identity | {"rules": rules}
+    wanted = SelectionManifest(command="reproduce", inputs=inputs, sources=stream.names)
     check = partial(_check_output, pinned)
-    if found := output.claim(wanted, selection.local_files, overwrite=overwrite):
+    if found := output.claim(wanted, stream.local_files, overwrite=overwrite):
         check(found)
-    contents = found or output.write(
-        wanted, partial(_LINES_BY_RULES[rules], selection), check=check
-    )
+    contents = found or output.write(wanted, partial(_LINES_BY_RULES[rules], stream), check=check)
     summary = output.summary(contents, up_to_date=found is not None)
     return ReproduceSummary(**msgspec.structs.asdict(summary), matched=bool(pinned.output) or None)
 
@@ -104,7 +102,7 @@ def _check_source(source: Source, expected: RecipeSource) -> None:
     if expected.sha256:
         rows, sha256 = source_checksum(source)
     elif expected.rows is not None:
-        rows, sha256 = NumberedRows(source.shards).count(), ""
+        rows, sha256 = NumberedRows(source.files).count(), ""
     else:
         return
     if expected.rows not in (None, rows):

@@ -26,30 +26,30 @@ def select(
     """
     output = SelectionFile(out)
     recipe = None if save_recipe is None else check_recipe_path(expanded(save_recipe))
-    selection = open_rows(sources, options)
+    stream = open_rows(sources, options)
     if recipe:
-        selection.refuse_as_source(output.path)
-    wanted = SelectionManifest(command="select", inputs=selection.identity, sources=selection.names)
-    contents = output.claim(wanted, selection.local_files, overwrite=overwrite)
+        stream.refuse_as_source(output.path)
+    wanted = SelectionManifest(command="select", inputs=stream.identity, sources=stream.names)
+    contents = output.claim(wanted, stream.local_files, overwrite=overwrite)
     if contents and not recipe:
         return output.summary(contents, up_to_date=True)
     kept = array("q") if recipe else None
     contents = output.write(
         wanted,
-        lambda tally: conversation_lines(selection, tally, kept),
-        strict=selection.options.strict,
+        lambda tally: conversation_lines(stream, tally, kept),
+        strict=stream.options.strict,
     )
     if recipe and kept:
-        publish(recipe, selection, kept, contents.jsonl_sha256, overwrite=overwrite)
+        publish(recipe, stream, kept, contents.jsonl_sha256, overwrite=overwrite)
     return output.summary(contents, up_to_date=False)
 
 
 def conversation_lines(
-    selection: RowStream, tally: Tally, numbers: "array[int] | None" = None
+    stream: RowStream, tally: Tally, numbers: "array[int] | None" = None
 ) -> Iterator[bytes]:
     """The kept rows as JSON Lines. Their numbers are added to `numbers`."""
-    with Progress("Selecting", selection.total, "rows") as progress:
-        for row in progress.track(selection.screened()):
+    with Progress("Selecting", stream.total, "rows") as progress:
+        for row in progress.track(stream.parsed()):
             if isinstance(row, Rejection):
                 tally.reject(row)
                 continue

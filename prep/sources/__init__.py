@@ -12,7 +12,7 @@ import msgspec
 from ...core.errors import DraftcacheError
 from ...core.remote import without_secrets
 from .hub import open_hub
-from .local import LocalShard, LocalSource, open_local
+from .local import LocalFile, LocalSource, open_local
 from .splits import has_data_suffix
 
 BUNDLED = Path(str(resources.files("draftcache.mappings")))
@@ -42,7 +42,7 @@ class Source(Protocol):
     def split(self) -> str | None: ...
 
     @property
-    def shards(self) -> Sequence[SourceFile]: ...
+    def files(self) -> Sequence[SourceFile]: ...
 
     def identity(self) -> dict[str, Any]:
         """Changes when the rows do, and not when the files move."""
@@ -68,7 +68,7 @@ def open_source(name: str, split: str | None, revision: str | None) -> Source:
 def open_dataset(name: str, split: str | None, revision: str | None) -> Source:
     """The bundled sample, a short name or a hub id. `NAME:SPLIT` overrides `split`."""
     if name == SAMPLE:
-        return LocalSource(name, [LocalShard(name, BUNDLED / "sample.jsonl")])
+        return LocalSource(name, [LocalFile(name, BUNDLED / "sample.jsonl")])
     dataset, _, own_split = name.partition(":")
     if known := SHORT_NAMES.get(dataset.lower()):
         return open_hub(known.dataset, own_split or split or known.split, revision, known.files)

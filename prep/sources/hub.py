@@ -23,20 +23,20 @@ from .splits import (
 
 
 @dataclass(frozen=True)
-class HubShard:
+class HubFile:
     listing: Listing
-    file: str
+    filename: str
 
     @property
     def name(self) -> str:
-        return f"{self.listing.dataset}/{self.file}"
+        return f"{self.listing.dataset}/{self.filename}"
 
     def path(self) -> Path:
-        return hub_client.download(self.listing, self.file)
+        return hub_client.download(self.listing, self.filename)
 
     def stated_rows(self) -> int | None:
-        is_parquet = self.file.lower().endswith(".parquet")
-        return hub_client.rows_in_footer(self.listing, self.file) if is_parquet else None
+        is_parquet = self.filename.lower().endswith(".parquet")
+        return hub_client.rows_in_footer(self.listing, self.filename) if is_parquet else None
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,11 @@ class HubSource:
     name: str
     commit: str
     split: str
-    shards: Sequence[HubShard]
+    files: Sequence[HubFile]
 
     def identity(self) -> dict[str, Any]:
-        files = fingerprint([shard.file for shard in self.shards])[:32]
-        return {"dataset": self.name, "revision": self.commit, "split": self.split, "files": files}
+        names = fingerprint([file.filename for file in self.files])[:32]
+        return {"dataset": self.name, "revision": self.commit, "split": self.split, "files": names}
 
 
 def open_hub(
@@ -69,7 +69,7 @@ def open_hub(
     files = splits.get(split) or ([] if declared else named_after(split, names))
     if not files:
         raise no_such_split(dataset, split, splits)
-    return HubSource(dataset, listing.commit, split, [HubShard(listing, file) for file in files])
+    return HubSource(dataset, listing.commit, split, [HubFile(listing, file) for file in files])
 
 
 def _matching(patterns: Iterable[tuple[str, str]], names: list[str]) -> dict[str, list[str]]:

@@ -31,30 +31,30 @@ _NEVER_DATA = (".md", ".toml", ".ini", ".cfg", ".ipynb", ".log", ".bin")
 
 
 @dataclass(frozen=True)
-class LocalShard:
+class LocalFile:
     name: str
-    file: Path
+    location: Path
 
     def path(self) -> Path:
-        return self.file
+        return self.location
 
     def stated_rows(self) -> int | None:
-        return row_count(self.file, self.name) if is_parquet(self.file) else None
+        return row_count(self.location, self.name) if is_parquet(self.location) else None
 
 
 @dataclass(frozen=True)
 class LocalSource:
     name: str
-    shards: Sequence[LocalShard]
+    files: Sequence[LocalFile]
     split: str | None = None
 
     def identity(self) -> dict[str, Any]:
-        sizes = [shard.file.stat().st_size // 10**6 for shard in self.shards]
+        sizes = [file.location.stat().st_size // 10**6 for file in self.files]
         digests = []
         with Progress("Fingerprinting", sum(sizes), "MB", visible=sum(sizes) > 1000) as progress:
-            for shard, size in zip(self.shards, sizes, strict=True):
-                with shard.file.open("rb") as file:
-                    digests.append(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
+            for file, size in zip(self.files, sizes, strict=True):
+                with file.location.open("rb") as opened:
+                    digests.append(hashlib.file_digest(opened, xxhash.xxh3_128).hexdigest())
                 progress.advance(size)
         return {"content": fingerprint(digests)[:32]}
 
@@ -97,8 +97,8 @@ def open_local(name: str, split: str | None) -> LocalSource | None:
         raise DraftcacheError(
             f"{name} holds no data files.", "Give parquet, Arrow, JSON or JSON Lines files."
         )
-    shards = [LocalShard(_showable(file), file) for file in sorted(files, key=Path.as_posix)]
-    return LocalSource(name, shards, taken)
+    ordered = sorted(files, key=Path.as_posix)
+    return LocalSource(name, [LocalFile(_showable(path), path) for path in ordered], taken)
 
 
 def _paths_called(name: str) -> list[Path]:

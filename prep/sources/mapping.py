@@ -19,10 +19,7 @@ from ...core.errors import DamageError, DraftcacheError
 from ...core.store import expanded
 
 Numbers = NDArray[np.int64]
-
-_REMEDY = "A mapping holds whole row numbers, counted from 0."
-
-Row = tuple[int, list[str]]  # A line's number, and its cells.
+CsvRow = tuple[int, list[str]]  # A line's number, and its cells.
 
 _NUMBER = re.compile(r"[-+]?(\d{1,30}(\.\d*)?|\.\d+)(e[-+]?\d{1,2})?", re.IGNORECASE | re.ASCII)
 _DIGITS = re.compile(rf"{_NUMBER.pattern}|\d[\d\s.,']*", re.IGNORECASE)  # Also 1 200 and 1,200.
@@ -34,11 +31,12 @@ _ROW_HEADING = re.compile(
 _INDEX_HEADING = re.compile(r"(.+ )?(index|idx|indices)")
 _DELIMITERS = "\t;|, "
 _ROWS_TO_JUDGE_BY = 200
+_REMEDY = "A mapping holds whole row numbers, counted from 0."
 _NAME_THE_COLUMN = "Give the right column the heading `row`, or write one number a line."
 
 
 @dataclass(frozen=True)
-class Mapping:
+class RowMapping:
     path: Path
     sha256: str
     numbers: Numbers
@@ -58,7 +56,7 @@ class Mapping:
         return f"{self.path}, {where}"
 
 
-def read_mapping(path: Path) -> Mapping:
+def read_mapping(path: Path) -> RowMapping:
     path = expanded(path)
     try:
         data = path.read_bytes()
@@ -73,7 +71,7 @@ def read_mapping(path: Path) -> Mapping:
         numbers = _from_int32(path, data)
     else:
         numbers, lines = _from_text(path, text)
-    mapping = Mapping(path, hashlib.sha256(data).hexdigest(), numbers, lines)
+    mapping = RowMapping(path, hashlib.sha256(data).hexdigest(), numbers, lines)
     if not len(numbers):
         raise DraftcacheError(f"The mapping {path} has no entries.", _REMEDY)
     if len(negative := np.flatnonzero(numbers < 0)):
@@ -124,8 +122,8 @@ def _as_text(data: bytes, suffix: str) -> str | None:
 
 def _from_text(path: Path, text: str) -> tuple[Numbers, Sequence[int]]:
     numbers, lines = array("q"), array("q")
-    for line, cell in column_of_numbers(path, text):
-        number = whole_number(cell)
+    for line, cell in _column_of_numbers(path, text):
+        number = _whole_number(cell)
         if number is None or abs(number) >= 2**63:
             raise _bad_entry(f"{path}, line {line}", repr(cell[:40]))
         numbers.append(number)
@@ -137,7 +135,7 @@ def _bad_entry(place: str, value: object) -> DraftcacheError:
     return DraftcacheError(f"{place} holds {value}, which is not a row number.", _REMEDY)
 
 
-def whole_number(cell: str) -> int | None:
+def _whole_number(cell: str) -> int | None:
     """Spreadsheets and numpy write 12 as 12.0 or 1.2e+01."""
     if not _NUMBER.fullmatch(cell):
         return None
@@ -145,7 +143,7 @@ def whole_number(cell: str) -> int | None:
     return int(number) if number == int(number) else None
 
 
-def column_of_numbers(path: Path, text: str) -> Iterator[tuple[int, str]]:
+def _column_of_numbers(path: Path, text: str) -> Iterator[tuple[int, str]]:
     """Each entry as it is written, with its line."""
     if text.lstrip().startswith(("[", "{")):
         raise DraftcacheError(f"The mapping {path} seems to be JSON.", "Write one number a line.")
@@ -173,7 +171,7 @@ def column_of_numbers(path: Path, text: str) -> Iterator[tuple[int, str]]:
             yield line, cells[column] if column < len(cells) else ""
 
 
-def _csv_rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
+def _csv_rows(path: Path, text: str, delimiter: str) -> Iterator[CsvRow]:
     lines = (line.strip(" \n") for line in io.StringIO(text, newline=None))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
@@ -228,7 +226,7 @@ def _the_one_that_is_no_counter(path: Path, columns: list[int], sample: list[lis
 
 
 def _values(column: int, sample: Sequence[list[str]]) -> list[int | None]:
-    return [whole_number(cells[column]) if column < len(cells) else None for cells in sample]
+    return [_whole_number(cells[column]) if column < len(cells) else None for cells in sample]
 
 
 def _is_whole(column: int, sample: Sequence[list[str]]) -> bool:

@@ -1,4 +1,4 @@
-"""Numbers the rows of all shards, and reads them in turn or in any given order."""
+"""Numbers the rows of all files, and reads them in turn or in any given order."""
 
 import hashlib
 from array import array
@@ -33,40 +33,40 @@ def shuffled(count: int, seed: int) -> Indices:
 class NumberedRows:
     """All the sources' files, one after another."""
 
-    def __init__(self, shards: Sequence[SourceFile]) -> None:
-        self._shards = shards
-        self._starts = [0]  # Of the shards counted so far, and of the one after them.
+    def __init__(self, files: Sequence[SourceFile]) -> None:
+        self._files = files
+        self._starts = [0]  # Of the files counted so far, and of the one after them.
 
     def count(self, enough: int | None = None) -> int:
-        """The number of rows. Counting stops with the shard that brings it to `enough`."""
+        """The number of rows. Counting stops with the file that brings it to `enough`."""
         if enough is None:
-            stated = list(ordered_map(lambda shard: shard.stated_rows(), self._shards))
-            _fetch([each for each, rows in zip(self._shards, stated, strict=True) if rows is None])
-        for shard in self._shards[len(self._starts) - 1 :]:
+            stated = list(ordered_map(lambda file: file.stated_rows(), self._files))
+            _fetch([each for each, rows in zip(self._files, stated, strict=True) if rows is None])
+        for file in self._files[len(self._starts) - 1 :]:
             if enough is not None and self._starts[-1] >= enough:
                 break
-            self._starts.append(self._starts[-1] + _count(shard))
+            self._starts.append(self._starts[-1] + _count(file))
         return self._starts[-1]
 
     def stated_count(self, limit: int | None) -> int | None:
         """The number of rows that `in_turn` gives, where footers tell."""
-        shards, rows = self._stated_prefix(limit)
+        files, rows = self._stated_prefix(limit)
         if limit is not None and rows >= limit:
             return limit
-        return rows if len(shards) == len(self._shards) else None
+        return rows if len(files) == len(self._files) else None
 
     def in_turn(self, limit: int | None, columns: Columns) -> Iterator[RawRow]:
-        _fetch(self._shards if limit is None else self._stated_prefix(limit)[0])
+        _fetch(self._files if limit is None else self._stated_prefix(limit)[0])
         number = 0
-        for shard in self._shards:
-            for place, data in read_rows(shard.path(), shard.name, columns):
+        for file in self._files:
+            for place, data in read_rows(file.path(), file.name, columns):
                 yield RawRow(number, place, data)
                 number += 1
                 if number == limit:
                     return
 
     def in_order(self, numbers: Indices, columns: Columns) -> Iterator[RawRow]:
-        """Each shard is read once, front to back. The rows wait in a temporary file."""
+        """Each file is read once, front to back. The rows wait in a temporary file."""
         distinct, slots = np.unique(numbers, return_inverse=True)
         offsets = array("q", [0])
         encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(RawRow).decode
@@ -82,34 +82,34 @@ class NumberedRows:
     def _ascending(self, numbers: Indices, columns: Columns) -> Iterator[RawRow]:
         groups = np.split(numbers, numbers.searchsorted(self._starts[1:]))
         needed = [
-            each for each in zip(self._shards, self._starts, groups, strict=False) if len(each[2])
+            each for each in zip(self._files, self._starts, groups, strict=False) if len(each[2])
         ]
-        _fetch([shard for shard, _, _ in needed])
-        for shard, start, group in needed:
+        _fetch([file for file, _, _ in needed])
+        for file, start, group in needed:
             found = 0
-            for place, data in read_rows(shard.path(), shard.name, columns, group - start):
+            for place, data in read_rows(file.path(), file.name, columns, group - start):
                 yield RawRow(start + place.row - 1, place, data)
                 found += 1
             if found != len(group):
                 raise DraftcacheError(
-                    f"{shard.name} changed while it was being read.", "Run the command again."
+                    f"{file.name} changed while it was being read.", "Run the command again."
                 )
 
     def _stated_prefix(self, limit: int | None) -> tuple[list[SourceFile], int]:
-        """The first shards whose footers give a count, up to `limit`, and the rows in them."""
-        shards, total = [], 0
-        for shard in self._shards:
-            if (limit is not None and total >= limit) or (rows := shard.stated_rows()) is None:
+        """The first files whose footers give a count, up to `limit`, and the rows in them."""
+        files, total = [], 0
+        for file in self._files:
+            if (limit is not None and total >= limit) or (rows := file.stated_rows()) is None:
                 break
-            shards.append(shard)
+            files.append(file)
             total += rows
-        return shards, total
+        return files, total
 
 
-def _count(shard: SourceFile) -> int:
-    stated = shard.stated_rows()
-    return row_count(shard.path(), shard.name) if stated is None else stated
+def _count(file: SourceFile) -> int:
+    stated = file.stated_rows()
+    return row_count(file.path(), file.name) if stated is None else stated
 
 
-def _fetch(shards: Sequence[SourceFile]) -> None:
-    list(ordered_map(lambda shard: shard.path(), shards, ahead=len(shards)))
+def _fetch(files: Sequence[SourceFile]) -> None:
+    list(ordered_map(lambda file: file.path(), files, ahead=len(files)))

@@ -13,12 +13,13 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from ...core.parallel import ordered_map
-from ..rows import MAX_ROW_BYTES, TOO_LARGE, Data, Fault
+from ..rows import MAX_ROW_BYTES, TOO_LARGE, Data, Rejection
 
 Indices = NDArray[np.int64]
 Columns = Callable[[list[str]], list[str]]  # Chooses among a table's columns, by name.
 Batches = Iterator[tuple[int, pa.RecordBatch]]  # Each with the index of its first row.
 Pick = tuple[Indices, pa.RecordBatch]  # Some rows, with their indices.
+
 _BATCH_BYTES = 2**21
 _READERS = 4
 _BYTES_PER_READER = 2**23
@@ -135,7 +136,7 @@ def _rows(batch: pa.RecordBatch) -> list[Data]:
         if len(batch) > 1:
             return [row for index in range(len(batch)) for row in _rows(batch.slice(index, 1))]
         reason = "bad text" if isinstance(error, UnicodeError) else "unreadable value"
-        return [Fault(reason, f"{error}.")]
+        return [Rejection(reason, f"{error}.")]
     if batch.get_total_buffer_size() <= MAX_ROW_BYTES:
         return rows
     return [row if len(msgspec.json.encode(row)) <= MAX_ROW_BYTES else TOO_LARGE for row in rows]

@@ -11,8 +11,8 @@ from contextlib import suppress
 
 import msgspec
 
-from ..parsing.layouts import looks_like_message
-from ..rows import MAX_NESTING, MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Fault
+from ..parsing.messages import looks_like_message
+from ..rows import BROKEN_JSON, MAX_NESTING, MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Rejection
 
 _CHUNK = 2**20
 _STRING_BODY = rb'(?:\\.|[^"\\\n]++)*+'
@@ -28,7 +28,7 @@ _CLOSERS = {b"[": b"]", b"{": b"}"}
 _skim = msgspec.json.Decoder(msgspec.Raw).decode
 
 
-def json_rows(read: Callable[[int], bytes]) -> Iterator[tuple[int, bytes | Fault]]:
+def json_rows(read: Callable[[int], bytes]) -> Iterator[tuple[int, bytes | Rejection]]:
     """Each row of UTF-8 text, with the line that it starts on."""
     text = _Text(read)
     text.skip_to_row()
@@ -42,7 +42,7 @@ def json_rows(read: Callable[[int], bytes]) -> Iterator[tuple[int, bytes | Fault
         else:
             yield text.line, text.take_element() if in_array else text.take_row()
     if in_array and not text.gave_up_at_end:
-        yield text.line, Fault("broken JSON", "The file ends before its array does.")
+        yield text.line, Rejection(BROKEN_JSON, "The file ends before its array does.")
 
 
 class _Text:
@@ -83,7 +83,7 @@ class _Text:
             return b'"messages"' in first or b'"conversations"' in first
         return not _is_json(second) or third.startswith((b"]", b","))
 
-    def take_row(self) -> bytes | Fault:
+    def take_row(self) -> bytes | Rejection:
         if self._mid_line and self.peek() in _CLOSERS:  # Rows were written without line feeds.
             return self._take_bracketed(in_array=False)
         size = self._line_size()
@@ -96,7 +96,7 @@ class _Text:
             return line
         return self._take_bracketed(in_array=False)
 
-    def take_element(self) -> bytes | Fault:
+    def take_element(self) -> bytes | Rejection:
         if self.peek() in _CLOSERS:
             return self._take_bracketed(in_array=True)
         return self._take(self._match(_SCALAR, 0))
@@ -106,7 +106,7 @@ class _Text:
         self.advance(size)
         return row
 
-    def _take_bracketed(self, *, in_array: bool) -> bytes | Fault:
+    def _take_bracketed(self, *, in_array: bool) -> bytes | Rejection:
         """Follow the brackets to the value's end, giving up where they stop making sense."""
         closers: list[bytes] = []
         end, before, oversize = 0, b"", False
@@ -143,7 +143,7 @@ class _Text:
         row, self._mid_line = self._take(end), True
         return TOO_LARGE if oversize or end > MAX_ROW_BYTES else row
 
-    def _skip_broken_row(self) -> Fault:
+    def _skip_broken_row(self) -> Rejection:
         """Go on at the next line, or after the block of a pretty-printed row."""
         first_line = self.line
         line_end = max(len(self.peek(0, min(self._line_size(), _CHUNK)).rstrip()) - 1, 0)
@@ -155,8 +155,8 @@ class _Text:
         else:
             size = self._skip_line()
         self.gave_up_at_end = not self.skip_to_row()
-        return Fault(
-            "broken JSON",
+        return Rejection(
+            BROKEN_JSON,
             f"The quotes or brackets don't pair up in the {size:,} bytes from line {first_line}.",
         )
 

@@ -12,9 +12,11 @@ from msgspec.structs import replace
 
 from ...core.errors import DraftcacheError
 from ..conversation import Message
+from ..rows import Rejected
 from . import probes
 from .capabilities import END_THINK, THINK, TemplateCapabilities
-from .render import ANOTHER_TEMPLATE, Refusal, Renderer, Tools, Written
+from .jinja import ANOTHER_TEMPLATE
+from .render import Renderer, TemplateMessage, Tools
 
 NO_REASONING = "no reasoning where the prompt asks for it"
 REASONING_DROPPED = "reasoning that the template can't show"
@@ -38,9 +40,10 @@ class Endings:
         for ending in (self.call, self.text) if answer.tool_calls else (self.text,):
             if transcript.endswith(ending.written):
                 return ending
-        raise Refusal(
+        raise Rejected(
             "the answer's end can't be found",
             "The chat template ends this answer unlike the others, so its mask is not known.",
+            ANOTHER_TEMPLATE,
         )
 
 
@@ -53,7 +56,7 @@ def learn_endings(
     )
     last = render.transcript([ask, answer]).rpartition(probes.ANSWER)[2]
     followed = ""
-    with suppress(Refusal):  # A template may take a single exchange and no more.
+    with suppress(Rejected):  # A template may take a single exchange and no more.
         followed = _between(
             render.prompt([ask, answer, ask_again]), probes.ANSWER, probes.FOLLOW_UP
         )
@@ -71,7 +74,7 @@ def learn_endings(
     spaces = last[len(last.rstrip()) :]
     if terminator:  # Calls have a terminator of their own, then, which stays as it is written.
         return Endings(text, Ending(spaces, ""))
-    with suppress(Refusal):
+    with suppress(Rejected):
         prompt = render.prompt([ask, call, result], probes.TOOLS)
         followed = _between(prompt, probes.ARGUMENT, probes.RESULT).removeprefix(last.rstrip())
     return Endings(text, Ending(spaces, _missing_stop(followed, stops)))
@@ -120,7 +123,7 @@ class Turn(NamedTuple):
     repairs: frozenset[str]
 
 
-class Turns:
+class TurnRenderer:
     def __init__(
         self, render: Renderer, capabilities: TemplateCapabilities, endings: Endings
     ) -> None:
@@ -130,7 +133,7 @@ class Turns:
         # What the model writes ahead of its text, such as a space or a channel's name.
         self._lead = preamble.removeprefix(prompt) if preamble.startswith(prompt) else ""
 
-    def turn(self, history: list[Written], answer: Message, tools: Tools) -> Turn:
+    def turn(self, history: list[TemplateMessage], answer: Message, tools: Tools) -> Turn:
         if answer.finish_reason and not answer.tool_calls:
             return self._unfinished(history, answer, tools)
         prompt = self.render.prompt(history, tools)
@@ -151,20 +154,22 @@ class Turns:
         repairs |= _losses(answer, text)
         return Turn(prompt, text, "" if answer.finish_reason else stop, frozenset(repairs))
 
-    def _unfinished(self, history: list[Written], answer: Message, tools: Tools) -> Turn:
+    def _unfinished(self, history: list[TemplateMessage], answer: Message, tools: Tools) -> Turn:
         """An answer that a token limit cut off ends on its last word, even inside its reasoning."""
         field = "content" if answer.content else "reasoning_content"
         marked = {field: (getattr(answer, field) or "") + probes.ANSWER}
         turn = self.turn(history, replace(answer, finish_reason=None, **marked), tools)
         return turn._replace(text=turn.text.rpartition(probes.ANSWER)[0], stop="")
 
-    def _transcript(self, history: list[Written], answer: Message, tools: Tools) -> tuple[str, str]:
+    def _transcript(
+        self, history: list[TemplateMessage], answer: Message, tools: Tools
+    ) -> tuple[str, str]:
         """The conversation up to the answer's ending, and the ending as the model emits it."""
         transcript = self.render.transcript([*history, self.capabilities.write(answer)], tools)
         ending = self._endings.of(answer, transcript)
         return transcript.removesuffix(ending.written), ending.generated
 
-    def _preamble(self, history: list[Written], tools: Tools) -> str:
+    def _preamble(self, history: list[TemplateMessage], tools: Tools) -> str:
         """A transcript, up to where the next answer's text would start."""
         transcript = self.render.transcript(
             [*history, self.capabilities.write(probes.ANSWERS)], tools
@@ -183,9 +188,10 @@ class Turns:
         for start in (prompt, context, context.rstrip()):
             if start and transcript.startswith(start):
                 return transcript[len(start) :]
-        raise Refusal(
+        raise Rejected(
             "the answer's start can't be found",
             "The chat template opens this answer unlike the others, so its mask is not known.",
+            ANOTHER_TEMPLATE,
         )
 
     def _think_block(self, prompt: str, reasoning: str) -> str:
@@ -198,6 +204,10 @@ class Turns:
 def _losses(answer: Message, text: str) -> set[str]:
     """What the template left out when it wrote `answer` as `text`."""
     if any(call["function"]["name"] not in text for call in answer.tool_calls or ()):
-        raise Refusal("a tool call is missing", "The chat template omits a call in this answer.")
+        raise Rejected(
+            "a tool call is missing",
+            "The chat template omits a call in this answer.",
+            ANOTHER_TEMPLATE,
+        )
     parts = {REASONING_DROPPED: answer.reasoning_content or "", TEXT_CHANGED: answer.content}
     return {loss for loss, part in parts.items() if part.strip() not in text}

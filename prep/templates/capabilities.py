@@ -7,8 +7,10 @@ from typing import Any, Literal
 
 from ...core.errors import DraftcacheError
 from ..conversation import Message
+from ..rows import Rejected
 from . import probes
-from .render import ANOTHER_TEMPLATE, Refusal, Renderer, Tools, Written
+from .jinja import ANOTHER_TEMPLATE
+from .render import Renderer, TemplateMessage, Tools
 
 THINK, END_THINK = "<think>", "</think>"
 _OPEN_THINK_TAG = re.compile(r"<[\w:]*think[\w:]*>(?=\s*\Z)")
@@ -40,13 +42,13 @@ class TemplateCapabilities:
     rules reasoning out, and `unknown` that the template has never heard of it."""
     reasoning_opener: str | None = None
 
-    def write(self, message: Message) -> Written:
+    def write(self, message: Message) -> TemplateMessage:
         text, reasoning = message.content, message.reasoning_content
         if reasoning and message.tool_calls and not self.text_beside_reasoned_calls:
             text = ""
         if reasoning and self.reasoning == "inline":
             text = f"{THINK}\n{reasoning}\n{END_THINK}\n\n{text}"
-        written: Written = {"role": message.role, "content": text}
+        written: TemplateMessage = {"role": message.role, "content": text}
         if self.content_as_parts:
             written["content"] = [{"type": "text", "text": text}]
         if reasoning and self.reasoning == "field":
@@ -64,19 +66,19 @@ class TemplateCapabilities:
     def check(self, message: Message) -> None:
         """Refuse a message that the template would drop in silence."""
         if message.tool_calls and self.most_calls == 0:
-            raise Refusal(
+            raise Rejected(
                 "the template has no tool calls",
                 "The chat template omits tool calls, so this row's answers can't be written.",
                 _WITHOUT_TOOLS,
             )
         if message.tool_calls and self.most_calls == 1 and len(message.tool_calls) > 1:
-            raise Refusal(
+            raise Rejected(
                 "the template has no parallel tool calls",
                 "The chat template takes one tool call an answer, and this answer has more.",
                 "Give each call an answer of its own, or go on without these rows.",
             )
         if message.role == "tool" and not self.shows_results:
-            raise Refusal(
+            raise Rejected(
                 "the template has no tool results",
                 "The chat template omits tool results.",
                 _WITHOUT_TOOLS,
@@ -95,7 +97,7 @@ class TemplateCapabilities:
         except (ValueError, RecursionError):
             arguments = None
         if not isinstance(arguments, dict):
-            raise Refusal(
+            raise Rejected(
                 "tool arguments are not a JSON object",
                 f"The arguments of a call to {function['name']} are not a JSON object.",
                 "Mend them in the data: the chat template reads them one by one.",
@@ -134,7 +136,7 @@ def _try(
     how = render.transcript if messages[-1].role == "assistant" else render.prompt
     try:
         return how(written, tools)
-    except Refusal:
+    except Rejected:
         return ""
 
 
@@ -144,9 +146,7 @@ def _learn_content(render: Renderer) -> TemplateCapabilities:
         text = _try(render, capabilities, exchange)
         if probes.QUESTION in text and probes.ANSWER in text.rpartition(probes.QUESTION)[2]:
             return capabilities
-    render.transcript(
-        [TemplateCapabilities().write(message) for message in exchange]
-    )  # It may say why.
+    render.transcript([*map(TemplateCapabilities().write, exchange)])  # It may say why.
     raise DraftcacheError(
         "The chat template does not write a question and then its answer.", ANOTHER_TEMPLATE
     )

@@ -10,11 +10,13 @@ from msgspec.structs import replace
 from ...core.errors import DraftcacheError
 from ...verifier.tokenizer import Tokenizer
 from ..conversation import Message, is_supervised
+from ..rows import Rejected
 from . import probes
-from .answer_spans import Turns, learn_endings
+from .answer_spans import TurnRenderer, learn_endings
 from .capabilities import END_THINK, THINK, TemplateCapabilities, probe_capabilities
+from .jinja import ANOTHER_TEMPLATE
 from .multi_turn import MultiTurnRenderer, Transcript
-from .render import Refusal, Renderer, Tools
+from .render import Renderer, Tools
 from .spec import TemplateSpec
 from .tokenize import Encoder
 
@@ -36,7 +38,7 @@ class MaskedSample:
 
 
 class ChatTemplate:
-    """Both methods raise `Refusal` for a conversation that the template can't express."""
+    """Both methods raise `Rejected` for a conversation that the template can't express."""
 
     def __init__(self, tokenizer: Tokenizer, spec: TemplateSpec) -> None:
         if spec.text is None:
@@ -81,7 +83,9 @@ class ChatTemplate:
         try:
             return _Masker(self._renderers[-1], self._tokenizer, self._spec)
         except DraftcacheError as error:
-            raise Refusal("the template for tools is unusable", error.cause) from error
+            raise Rejected(
+                "the template for tools is unusable", error.cause, ANOTHER_TEMPLATE
+            ) from error
 
 
 def no_template_error() -> DraftcacheError:
@@ -101,7 +105,7 @@ class _Masker:
         endings = learn_endings(render, self._capabilities, stops, [*tags, *stops])
         self.terminator = endings.text.generated
         self.ends_on_a_stop_token = self.terminator.endswith(tuple(stops))
-        self._multi_turn = MultiTurnRenderer(Turns(render, self._capabilities, endings))
+        self._multi_turn = MultiTurnRenderer(TurnRenderer(render, self._capabilities, endings))
         (probe,) = self._multi_turn.transcripts([probes.ASKS, probes.ANSWERS], None)
         self._encoder = Encoder(tokenizer, probe.text)
         start, ordinary = probe.answers[0][0], probe.text.replace(probes.ANSWER, "the")

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from ..conversation import Message, is_supervised
+from ..rows import Rejected
 from . import probes
-from .answer_spans import NO_REASONING, Turn, Turns
-from .render import Refusal, Tools, Written
+from .answer_spans import NO_REASONING, Turn, TurnRenderer
+from .render import TemplateMessage, Tools
 
 
 @dataclass
@@ -27,10 +28,10 @@ class Transcript:
 class MultiTurnRenderer:
     """Renders turn by turn, which takes quadratic time, unless it can prove a shortcut right."""
 
-    def __init__(self, turns: Turns) -> None:
+    def __init__(self, turns: TurnRenderer) -> None:
         self._turns, self._render, self._write = turns, turns.render, turns.capabilities.write
         self._watched = self._render.watched_phrases()
-        self._model = turns.turn(turns.opening, probes.ANSWERS, None)
+        self._stand_in = turns.turn(turns.opening, probes.ANSWERS, None)
         self._headers = self._learn_headers()
         self._only_appends = cache(self._probe_appending)
 
@@ -41,12 +42,16 @@ class MultiTurnRenderer:
             try:
                 if transcript := self._at_once(messages, written, places, tools):
                     return [transcript]
-            except Refusal:
+            except Rejected:
                 pass  # The stand-ins may be at fault. If the row is, it is refused below.
         return self._turn_by_turn(messages, written, places, tools)
 
     def _turn_by_turn(
-        self, messages: list[Message], written: list[Written], places: list[int], tools: Tools
+        self,
+        messages: list[Message],
+        written: list[TemplateMessage],
+        places: list[int],
+        tools: Tools,
     ) -> list[Transcript]:
         transcripts: list[Transcript] = []
         for place in places:
@@ -60,7 +65,11 @@ class MultiTurnRenderer:
         return transcripts
 
     def _at_once(
-        self, messages: list[Message], written: list[Written], places: list[int], tools: Tools
+        self,
+        messages: list[Message],
+        written: list[TemplateMessage],
+        places: list[int],
+        tools: Tools,
     ) -> Transcript | None:
         """Render with a stand-in for each earlier answer, then put the real ones in their place.
 
@@ -70,7 +79,7 @@ class MultiTurnRenderer:
         outline, stand_in = written[:last], self._write(probes.ANSWERS)
         for place in earlier:
             outline[place] = stand_in
-        gaps = self._context(outline, tools).split(self._model.text)
+        gaps = self._context(outline, tools).split(self._stand_in.text)
         if len(gaps) != len(places) or not all(gap.endswith(self._headers) for gap in gaps):
             return None
         transcript, pieces, length = Transcript(), [gaps[0]], len(gaps[0])
@@ -86,9 +95,9 @@ class MultiTurnRenderer:
         transcript.add(turn)
         return transcript if turn.prompt == "".join(pieces) else None
 
-    def _context(self, history: list[Written], tools: Tools) -> str:
+    def _context(self, history: list[TemplateMessage], tools: Tools) -> str:
         """What comes before a plain answer: the prompt, unless that asks for reasoning."""
-        if NO_REASONING in self._model.repairs:
+        if NO_REASONING in self._stand_in.repairs:
             return self._turns.turn(history, probes.ANSWERS, tools).prompt
         return self._render.prompt(history, tools)
 
@@ -102,7 +111,7 @@ class MultiTurnRenderer:
             or text != text.strip()
         ):
             return self._turns.turn(self._turns.opening, answer, tools)
-        return self._model._replace(text=self._model.text.replace(probes.ANSWER, text))
+        return self._stand_in._replace(text=self._stand_in.text.replace(probes.ANSWER, text))
 
     def _may_append(self, messages: list[Message], tools: Tools) -> bool:
         if any(phrase in each.content for phrase in self._watched for each in messages):
@@ -119,15 +128,15 @@ class MultiTurnRenderer:
         probe = (messages, written, places, probes.TOOLS if has_tools else None)
         try:
             return [self._at_once(*probe)] == self._turn_by_turn(*probe)
-        except Refusal:
+        except Rejected:
             return False
 
     def _learn_headers(self) -> tuple[str, ...]:
         """How a prompt ends, after a question and after a tool's result."""
-        after_question = self._model.prompt.rpartition(probes.QUESTION)[2]
+        after_question = self._stand_in.prompt.rpartition(probes.QUESTION)[2]
         history = [*self._turns.opening, self._write(probes.CALLS), self._write(probes.RETURNS)]
         try:
             prompt = self._turns.turn(history, probes.ANSWERS, probes.TOOLS).prompt
-        except Refusal:
+        except Rejected:
             return (after_question,)
         return after_question, prompt.rpartition(probes.RESULT)[2]

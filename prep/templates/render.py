@@ -4,27 +4,18 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any, TypeAlias
 
-import jinja2
 from jinja2 import meta, nodes
 
-from ...core.errors import DraftcacheError, UsageError
+from ...core.errors import UsageError
+from ..rows import Rejected
+from .jinja import ANOTHER_TEMPLATE, compile_template
 from .spec import TemplateSpec
 
-Written: TypeAlias = dict[str, Any]
+TemplateMessage: TypeAlias = dict[str, Any]
 """A message in the form that one template reads."""
 Tools: TypeAlias = list[dict[str, Any]] | None
 
-ANOTHER_TEMPLATE = "Give another template with --chat-template FILE."
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
-
-
-class Refusal(DraftcacheError):
-    """A conversation that this template can't express. Rejected rows are counted by `reason`."""
-
-    def __init__(self, reason: str, cause: str, remedy: str = ANOTHER_TEMPLATE) -> None:
-        super().__init__(cause, remedy)
-        self.args = (reason, cause, remedy)  # What pickle passes back to __init__.
-        self.reason = reason
 
 
 class Renderer:
@@ -37,7 +28,7 @@ class Renderer:
             raise UsageError(
                 f"--template-arg can't set {taken[0]}.", "It is set from each conversation."
             )
-        self._template = _compile(text)
+        self._template = compile_template(text)
         self._syntax = self._template.environment.parse(text)
         self.text, self._usual_tools = text, usual_tools
         self._variables = {
@@ -47,11 +38,11 @@ class Renderer:
             **spec.arguments,
         }
 
-    def prompt(self, messages: list[Written], tools: Tools = None) -> str:
+    def prompt(self, messages: list[TemplateMessage], tools: Tools = None) -> str:
         """What a server gives the model, to have it answer these messages."""
         return self._render(messages, tools, add_generation_prompt=True)
 
-    def transcript(self, messages: list[Written], tools: Tools = None) -> str:
+    def transcript(self, messages: list[TemplateMessage], tools: Tools = None) -> str:
         return self._render(messages, tools, add_generation_prompt=False)
 
     def variables(self) -> set[str]:
@@ -68,7 +59,9 @@ class Renderer:
             if isinstance(text, str) and not text.isidentifier() and any(map(str.isalpha, text))
         }
 
-    def _render(self, messages: list[Written], tools: Tools, add_generation_prompt: bool) -> str:
+    def _render(
+        self, messages: list[TemplateMessage], tools: Tools, add_generation_prompt: bool
+    ) -> str:
         try:
             return self._template.render(
                 self._variables,
@@ -77,24 +70,11 @@ class Renderer:
                 add_generation_prompt=add_generation_prompt,
             )
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise Refusal(
+            raise Rejected(
                 "the template raised an error",
                 f"The chat template raised an error: {str(error).rstrip('.')}.",
+                ANOTHER_TEMPLATE,
             ) from error
-
-
-def _compile(text: str) -> jinja2.Template:
-    # transformers' own sandbox and filters. apply_chat_template would also edit the messages.
-    from transformers.utils.chat_template_utils import _compile_jinja_template
-
-    try:
-        template: jinja2.Template = _compile_jinja_template(text)
-    except jinja2.TemplateSyntaxError as error:
-        raise DraftcacheError(
-            f"The chat template is not valid Jinja: {error.message} (line {error.lineno}).",
-            ANOTHER_TEMPLATE,
-        ) from error
-    return template
 
 
 def _operands(syntax: nodes.Template) -> Iterator[nodes.Node]:

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 
 from ...verifier.tokenizer import Tokenizer
-from .render import Refusal
+from ..rows import Rejected
 
 _REMEMBERED_CHARACTERS = 500_000
 _NEAR = 100  # Characters.
@@ -57,7 +57,7 @@ class Encoder:
         """The ids of a text that follows tokens which are settled already."""
         ids = _beyond(self.encode(self._lead), self.encode(self._lead + text))
         if ids is None:
-            raise Refusal(
+            raise Rejected(
                 "the answer can't be tokenized alone",
                 "The tokenizer merges this answer with its prompt, and can't encode it apart.",
                 "Leave the row out.",

@@ -55,7 +55,7 @@ def parse(row, **settings):
 
 def screened(sources, **options):
     """Conversations as plain values, with a rejection standing for each other row."""
-    rows = open_rows(sources, SelectOptions(**options)).screened()
+    rows = open_rows(sources, SelectOptions(**options)).parsed()
     return [
         msgspec.to_builtins(row.conversation) if hasattr(row, "conversation") else row
         for row in rows

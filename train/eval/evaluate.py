@@ -15,8 +15,8 @@ from ...core.errors import DraftcacheError, UsageError
 from ...core.store import Location
 from ...prep.options import SelectOptions
 from ...prep.row_stream import Sources, open_rows
+from ...prep.rows import Rejected
 from ...prep.templates.chat import ChatTemplate
-from ...prep.templates.render import Refusal
 from ...prep.templates.spec import overridden, template_spec
 from ...verifier.describe import describe_verifier
 from ...verifier.files import ModelNotFound, resolve_model
@@ -164,7 +164,7 @@ class _Trial:
     def run(self, dialogue: Dialogue, *, strict: bool) -> None:
         try:
             dialogue.run(lambda prompt: self._ask(dialogue, prompt))
-        except Refusal as refusal:
+        except Rejected as refusal:
             if strict:
                 raise DraftcacheError(
                     f"{dialogue.name!r} can't be asked. {refusal.cause}",

@@ -5,11 +5,13 @@ import msgspec
 import pytest
 
 from draftcache.core import UsageError
-from draftcache.prep.parsing import Parser
+from draftcache.prep import select
+from draftcache.prep.parsing import Parser, layouts
+from draftcache.prep.parsing.layouts.base import Layout
 from draftcache.prep.row_stream import open_rows
 from draftcache.prep.rows import MAX_NESTING, Place, RawRow, Rejection, Tally
 from support.corpora import corpus
-from support.rows import assistant, parse, screened, user
+from support.rows import assistant, parquet, parse, read_jsonl, screened, user, write
 
 Q, A = user("Q"), assistant("A")
 SYSTEM = {"role": "system", "content": "S"}
@@ -313,3 +315,20 @@ def test_no_column_is_left_unread_that_parsing_looks_at(monkeypatch):
         parse(row)
     assert {"messages", "answer", "metadata", "loss_mask"} < asked
     assert Parser().columns([*asked, "Images", "licence"]) == [*asked, "Images"]
+
+
+def test_a_new_layout_is_one_row_of_the_table(monkeypatch, tmp_path):
+    def read(row, repairs):
+        if "riddle" not in row:
+            return None
+        repairs.add("riddle solved")
+        return [user(row["riddle"]), assistant(row["key"])]
+
+    rows = [{"Riddle": "Q", "key": "A", "messages": None, "licence": "none"}]
+    source = write(tmp_path / "a.parquet", parquet(rows))
+    assert screened(source)[0].reason == "no messages"
+    monkeypatch.setattr(layouts, "LAYOUTS", [*layouts.LAYOUTS, Layout(read, ("riddle", "key"))])
+    done = select(source, tmp_path / "out.jsonl")
+    assert read_jsonl(done.out) == [{"id": "row-0", "messages": [Q, A]}]
+    assert done.repairs == {"riddle solved": 1}
+    assert Parser().columns(list(rows[0])) == ["Riddle", "key", "messages"]

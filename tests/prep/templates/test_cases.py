@@ -8,8 +8,9 @@ from tokenizers import AddedToken
 
 from draftcache.core import DraftcacheError, UsageError
 from draftcache.prep.conversation import Message
+from draftcache.prep.rows import Rejected
 from draftcache.prep.templates import answer_spans, chat, probes
-from draftcache.prep.templates.render import Refusal, Renderer
+from draftcache.prep.templates.render import Renderer
 from draftcache.prep.templates.spec import TemplateSpec
 from support import small_tokenizers
 from support.masks import assistant, chat_template, runs, trl_template, turns_of, user
@@ -184,7 +185,7 @@ def test_arguments_are_encoded_once(mask, name):
     ],
 )
 def test_a_call_that_cannot_be_shown_is_refused(mask, name, answer, message):
-    with pytest.raises(Refusal, match=message):
+    with pytest.raises(Rejected, match=message):
         mask(name, [user("why"), answer], probes.TOOLS)
 
 
@@ -232,7 +233,7 @@ def test_a_result_is_named_after_a_call_that_has_no_id(mask):
 def test_a_call_that_goes_missing_beside_text_is_refused(mask):
     text = CHATML.replace("message.content", "message.content or message.tool_calls | tojson")
     assert "look_up" in answers(mask(text, [user("why"), probes.CALLS]))[0]
-    with pytest.raises(Refusal, match="omits a call"):
+    with pytest.raises(Rejected, match="omits a call"):
         mask(text, [user("why"), msgspec.structs.replace(probes.CALLS, content="wait")])
 
 
@@ -349,7 +350,7 @@ def test_a_second_template_serves_conversations_with_tools(tokenizer):
 def test_an_unusable_second_template_costs_only_the_rows_with_tools(tokenizer):
     template = chat.ChatTemplate(tokenizer, TemplateSpec(text=CHATML, tool_text="{{ tools }}"))
     assert len(template.samples(CHAT)[0]) == 1
-    with pytest.raises(Refusal, match="does not write a question"):
+    with pytest.raises(Rejected, match="does not write a question"):
         template.samples(CHAT, probes.TOOLS)
 
 

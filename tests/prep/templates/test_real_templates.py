@@ -16,9 +16,9 @@ from transformers import AutoTokenizer
 from transformers.utils import chat_template_utils
 
 from draftcache.prep.conversation import Message
+from draftcache.prep.rows import Rejected
 from draftcache.prep.templates.answer_spans import NO_REASONING, REASONING_DROPPED, TEXT_CHANGED
 from draftcache.prep.templates.chat import EDGES_KEPT
-from draftcache.prep.templates.render import Refusal
 from support.corpora import SMOLLM
 from support.masks import (
     TRL_TEMPLATES,
@@ -259,7 +259,7 @@ def test_plain_chat(oracle):
 
 def test_a_system_prompt(oracle):
     if oracle.name in ("gemma", "mistral_v3"):
-        with pytest.raises(Refusal, match=r"System role not supported|roles must alternate"):
+        with pytest.raises(Rejected, match=r"System role not supported|roles must alternate"):
             oracle.product.samples([SYSTEM, *PLAIN])
     else:
         oracle.check([SYSTEM, *PLAIN])
@@ -267,7 +267,7 @@ def test_a_system_prompt(oracle):
 
 def test_tools(oracle):
     if is_in(oracle.name, HAS_NO_TOOL_CALLS):
-        with pytest.raises(Refusal, match="omits tool calls"):
+        with pytest.raises(Rejected, match="omits tool calls"):
             oracle.product.samples(WITH_TOOLS, TOOLS)
     else:
         oracle.check([SYSTEM, *WITH_TOOLS], TOOLS)
@@ -278,7 +278,7 @@ def test_parallel_calls(oracle):
     both = assistant("", tool_calls=first.tool_calls + second.tool_calls)
     messages = [user("Two cities?"), both, first_result, second_result, assistant("Wet.")]
     if is_in(oracle.name, f"{HAS_NO_TOOL_CALLS} gptoss llama3_[12]"):
-        with pytest.raises(Refusal, match="tool call"):
+        with pytest.raises(Rejected, match="tool call"):
             oracle.product.samples(messages, TOOLS)
     else:
         oracle.check(messages, TOOLS)
@@ -371,7 +371,7 @@ def test_an_agent_run_with_text_and_reasoning_beside_its_calls(oracle):
     last = assistant("Both wet.", reasoning_content="Sum up.")
     messages = [user("Two cities?"), first, first_result, second, second_result, last]
     if is_in(oracle.name, HAS_NO_TOOL_CALLS):
-        with pytest.raises(Refusal):
+        with pytest.raises(Rejected):
             oracle.product.samples(messages, TOOLS)
         return
     samples, repairs = oracle.product.samples([SYSTEM, *messages, *PLAIN[:2]], TOOLS)

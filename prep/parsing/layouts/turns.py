@@ -1,0 +1,21 @@
+"""Questions to ask one after another, as in MT-Bench."""
+
+from typing import Any
+
+from ..values import Fields, unwrapped
+from .base import Layout, as_list, is_meant_as_list
+
+
+def _read(row: Fields, _: set[str]) -> list[Any] | None:
+    turns = unwrapped(row.get("turns"))
+    return as_questions(turns) if is_meant_as_list(turns) else None
+
+
+def as_questions(turns: Any) -> list[Any]:
+    return [
+        turn if isinstance(turn, dict) else {"role": "user", "content": turn, "follow_up": True}
+        for turn in as_list(turns)
+    ]
+
+
+LAYOUT = Layout(_read, ("turns",), list_fields=("turns",))

@@ -1,0 +1,26 @@
+"""Compiles a chat template in transformers' own sandbox, with its filters."""
+
+import jinja2
+
+from ...core.errors import DraftcacheError
+
+ANOTHER_TEMPLATE = "Give another template with --chat-template FILE."
+
+
+def compile_template(text: str) -> jinja2.Template:
+    # The public `render_jinja_template` copies and edits the messages, and hides the syntax tree.
+    try:
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+    except ImportError as error:
+        raise DraftcacheError(
+            f"This transformers has no template compiler that draftcache knows: {error}.",
+            "Upgrade draftcache, or install the transformers that its constraints.txt names.",
+        ) from error
+    try:
+        template: jinja2.Template = _compile_jinja_template(text)
+    except jinja2.TemplateSyntaxError as error:
+        raise DraftcacheError(
+            f"The chat template is not valid Jinja: {error.message} (line {error.lineno}).",
+            ANOTHER_TEMPLATE,
+        ) from error
+    return template

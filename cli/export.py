@@ -1,7 +1,5 @@
 """`export`."""
 
-from typing import cast
-
 import click
 
 from ..cache.exports import CACHE_FORMATS
@@ -10,6 +8,7 @@ from ..core.console import warn
 from ..core.errors import DraftcacheError, UsageError
 from ..core.manifest import kind_of
 from ..core.store import Store
+from ..train.formats import RUN_FORMATS
 from .flags import TableChoice, flags_of, json_flag, overwrite_flag
 from .output import finish
 
@@ -19,8 +18,8 @@ from .output import finish
 @click.option(
     "--format",
     required=True,
-    type=TableChoice(["hf"], CACHE_FORMATS),
-    help="For a run: hf or speculators. For a cache: speculators, specforge or modelopt.",
+    type=TableChoice(RUN_FORMATS, CACHE_FORMATS),
+    help=f"For a run: {', '.join(RUN_FORMATS)}. For a cache: {', '.join(CACHE_FORMATS)}.",
 )
 @click.option("--out", required=True, metavar="DIR", help="The folder to write.")
 @flags_of(CacheExportOptions)
@@ -49,9 +48,9 @@ def export_command(
 
 
 def _export_run(path: str, format: str, out: str, overwrite: bool, as_json: bool) -> None:
-    from ..train.formats.export import RunFormat, export_run
+    from ..train import export_run
 
-    done = export_run(path, out, cast(RunFormat, format), overwrite=overwrite)
+    done = export_run(path, out, format, overwrite=overwrite)
     for caveat in done.caveats:
         warn(caveat)
     lines = [

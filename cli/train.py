@@ -9,6 +9,7 @@ import click
 
 from ..core.errors import DraftcacheError
 from ..prep.options import SelectOptions
+from ..train.formats import RUN_FORMATS
 from ..train.options import EvalOptions, TrainOptions
 from .flags import flags_of, json_flag, overwrite_flag
 from .output import finish
@@ -67,11 +68,12 @@ def eval_command(
     selection: SelectOptions,
     as_json: bool,
 ) -> None:
-    """Measure a run, or any EAGLE-3 or DFlash checkpoint, by speculating with it."""
+    """Measure a run, or a drafter's checkpoint, by speculating with it."""
     from ..train import evaluate
 
     summary = evaluate(drafter, prompts, options, selection=selection)
-    export = ["export", drafter, "--format", "hf", "--out", f"{drafter.rstrip('/')}-hf"]
+    usual = next(iter(RUN_FORMATS))
+    export = ["export", drafter, "--format", usual, "--out", f"{drafter.rstrip('/')}-{usual}"]
     exportable = Path(drafter, "checkpoints").is_dir() and not summary.faults
     finish(summary, _eval_lines(summary), as_json=as_json, then=export if exportable else ())
     if summary.faults:

@@ -24,10 +24,9 @@ Numbers = NDArray[np.int64]
 
 _MOST_HELD_OUT = 500
 _BATCHES_AHEAD = 3
-
-_SMALLEST, _LARGEST = 8_192, 32_000
-_OFTEN_ENOUGH_TO_LEARN = 10
 _READS_AT_ONCE = 16
+_SMALLEST_VOCABULARY, _LARGEST_VOCABULARY = 8_192, 32_000
+_OFTEN_ENOUGH_TO_LEARN = 10
 
 
 class Planned(NamedTuple):
@@ -46,20 +45,22 @@ def pack(samples: Numbers, lengths: Numbers, batch_tokens: int) -> list[Numbers]
 
 
 class Sampler:
-    def __init__(self, samples: Numbers, lengths: Numbers, recipe: Hyperparameters) -> None:
-        self._samples, self._lengths, self._recipe = samples, lengths, recipe
+    def __init__(
+        self, samples: Numbers, lengths: Numbers, hyperparameters: Hyperparameters
+    ) -> None:
+        self._samples, self._lengths, self._hyperparameters = samples, lengths, hyperparameters
         self.epoch_ends: list[int] = []
         self.steps = 0
-        for epoch in islice(count(), recipe.epochs):
-            self.steps += len(self._epoch(epoch)) // recipe.batches_a_step
+        for epoch in islice(count(), hyperparameters.epochs):
+            self.steps += len(self._epoch(epoch)) // hyperparameters.batches_a_step
             self.epoch_ends.append(self.steps)
-            if recipe.max_steps and self.steps >= recipe.max_steps:
-                self.steps = self.epoch_ends[-1] = recipe.max_steps
+            if hyperparameters.max_steps and self.steps >= hyperparameters.max_steps:
+                self.steps = self.epoch_ends[-1] = hyperparameters.max_steps
                 break
 
     def batches(self, steps_done: int) -> Iterator[Planned]:
         """All ranks' batches, `batches_a_step` for each step that remains."""
-        width = self._recipe.batches_a_step
+        width = self._hyperparameters.batches_a_step
         for epoch, (start, end) in enumerate(pairwise([0, *self.epoch_ends])):
             if end > steps_done:
                 first = max(steps_done - start, 0)
@@ -67,10 +68,10 @@ class Sampler:
 
     def _epoch(self, epoch: int) -> list[Planned]:
         # NumPy promises that a bit generator's stream never changes, unlike its shuffles.
-        bits = np.random.PCG64([self._recipe.seed, epoch])
+        bits = np.random.PCG64([self._hyperparameters.seed, epoch])
         order = np.argsort(bits.random_raw(len(self._samples)), kind="stable")
-        batches = pack(self._samples[order], self._lengths, self._recipe.batch_tokens)
-        batches += [self._samples[:0]] * (-len(batches) % self._recipe.batches_a_step)
+        batches = pack(self._samples[order], self._lengths, self._hyperparameters.batch_tokens)
+        batches += [self._samples[:0]] * (-len(batches) % self._hyperparameters.batches_a_step)
         seeds = bits.random_raw(len(batches)).tolist()
         return [Planned(*pair) for pair in zip(batches, seeds, strict=True)]
 
@@ -96,7 +97,7 @@ class Corpus:
         self.lengths = np.concatenate([cache.lengths for cache in self.caches]).astype(np.int64)
         self._starts = np.cumsum([0, *map(len, self.caches)])
 
-    def split(self, share: float) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def split(self, share: float) -> tuple[Numbers, Numbers]:
         """Training and held-out samples. It goes by conversation, and no seed changes it."""
         keys = np.concatenate([cache.conversation_keys for cache in self.caches])
         conversations = np.unique(keys)  # They are hashes, so the lowest are a fair draw.
@@ -161,5 +162,5 @@ def frequent_tokens(counts: Numbers, size: int | None) -> Tensor:
     """In order of id."""
     if size is None:
         learnable = int((counts >= _OFTEN_ENOUGH_TO_LEARN).sum())
-        size = min(max(learnable - learnable % 128, _SMALLEST), _LARGEST)
+        size = min(max(learnable - learnable % 128, _SMALLEST_VOCABULARY), _LARGEST_VOCABULARY)
     return commonest(counts, size).sort().values

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..core.errors import DraftcacheError, UsageError
 
-_LONGEST_WAIT = timedelta(hours=1)  # The leader alone writes and checks files of many gigabytes.
+_LONGEST_WAIT = timedelta(hours=1)  # The main rank alone writes and checks files of many gigabytes.
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Ranks:
 
     @contextmanager
     def main_first(self) -> Iterator[None]:
-        """The others run the block once the leader has, and stop if it failed there."""
+        """The others run the block once the main one has, and stop if it failed there."""
         failed = torch.zeros((), device=self.device)
         if not self.is_main:
             if self.sum(failed)[0]:
@@ -68,9 +68,8 @@ def join_ranks(device: torch.device) -> Iterator[Ranks]:
     if device.type == "cuda":
         if together:
             device = _own_gpu(device)
-        elif (
-            device.index is None
-        ):  # The current GPU is each thread's own, and threads read batches.
+        elif device.index is None:
+            # The current GPU is each thread's own, and threads read batches.
             device = torch.device("cuda", torch.cuda.current_device())
         torch.cuda.set_device(device)
     if not together:

@@ -88,6 +88,11 @@ class Teacher:
         self._draft_id[vocabulary] = torch.arange(len(vocabulary), device=vocabulary.device)
         self._divergence, self._dtype = DIVERGENCES[divergence], dtype
 
+    def autocast(self) -> torch.autocast:
+        """Has a drafter take its products in the dtype of the teacher's own."""
+        device = self._vocabulary.device.type
+        return torch.autocast(device, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
+
     def score(
         self, drafted: Tensor, head: Tensor, batch: Batch, anchors: Tensor, weights: Tensor
     ) -> Score:

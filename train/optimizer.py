@@ -54,13 +54,16 @@ def _orthogonalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 class Optimizer:
     def __init__(
-        self, weights: Mapping[str, nn.Parameter], recipe: Hyperparameters, dtype: torch.dtype
+        self,
+        weights: Mapping[str, nn.Parameter],
+        hyperparameters: Hyperparameters,
+        dtype: torch.dtype,
     ) -> None:
         matrices: list[Tensor] = []
         others: list[Tensor] = []
         for name, weight in weights.items():
             hidden = weight.ndim == 2 and not name.startswith("lm_head")
-            (matrices if hidden and recipe.optimizer == "muon" else others).append(weight)
+            (matrices if hidden and hyperparameters.optimizer == "muon" else others).append(weight)
         adamw = torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
         self._parts: dict[str, torch.optim.Optimizer] = {"adamw": adamw}
         if matrices:

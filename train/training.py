@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..cache.format.manifest import CacheManifest
 from ..core.console import note, warn
-from ..core.devices import compute_dtype, name_of, pick_device
+from ..core.devices import compute_dtype, explaining_out_of_memory, name_of, pick_device
 from ..core.errors import DraftcacheError, UsageError
 from ..core.manifest import check_destination, claim
 from ..core.records import Checksums, damage_in
@@ -27,7 +27,7 @@ from .options import DEFAULT_EPOCHS, Hyperparameters, TrainOptions
 from .run import checkpoints
 from .run.folder import HeldOut
 from .run.manifest import BASE, FROZEN, HELD_OUT, VERIFIER_FOLDER, RunManifest, tensor_bytes
-from .trainer import Learner, Loop
+from .trainer import Trainer
 
 
 class TrainSummary(msgspec.Struct, frozen=True, kw_only=True):
@@ -198,65 +198,51 @@ def earlier_vocabulary(
 def _train(
     setup: Setup, store: Store, folder: Path, options: TrainOptions, ranks: Ranks, overwrite: bool
 ) -> TrainSummary:
-    """A function of its own, so that the learner is gone before the ranks part."""
+    """A function of its own, so that the trainer is gone before the ranks part."""
     with run_lock(folder) if ranks.is_main else nullcontext():
-        learner, steps_done = _resume(setup, store, ranks, overwrite)
-        loop = _run(setup, learner, steps_done, store, folder, options, ranks)
-    (tokens,) = ranks.sum(torch.tensor(loop.tokens, device=ranks.device))
+        with ranks.main_first():
+            if ranks.is_main:
+                claim(store, setup.manifest, overwrite=overwrite)
+                if damage_in(store, BASE):
+                    Checksums.commit(store, BASE, setup.base_files())
+                checkpoints.discard_damaged(store, even_all=overwrite)
+            checkpoint = checkpoints.newest(store, with_optimizer=True)
+        steps_done = checkpoint.step if checkpoint else 0
+        ranks.check_agree(steps_done, f"The ranks find different checkpoints in {store}.")
+        trainer = Trainer(
+            setup.drafter,
+            setup.verifier,
+            setup.corpus,
+            setup.sampler,
+            setup.held_out,
+            setup.manifest.recipe,
+            ranks,
+        )
+        if checkpoint:
+            trainer.restore(checkpoint)
+        del checkpoint
+        log = (
+            MetricsLog(folder, steps_done, tensorboard=options.tensorboard)
+            if ranks.is_main
+            else None
+        )
+        if log and steps_done < setup.sampler.steps:
+            note(f"{setup}." + (f" Resuming after step {steps_done:,}." if steps_done else ""))
+        with (
+            closing(log) if log else nullcontext(),
+            explaining_out_of_memory("Lower --batch-tokens, and raise --accumulate to match."),
+        ):
+            trainer.run(store, log, options.save_every)
+    (tokens,) = ranks.sum(torch.tensor(trainer.tokens, device=ranks.device))
     last = ("held_out", setup.sampler.steps)
     scores = (each for each in read_metrics(folder) if (each.split, each.step) == last)
     return TrainSummary(
         drafter=setup.manifest.drafter,
         steps=setup.sampler.steps,
         resumed_from=steps_done,
-        skipped_steps=loop.skipped_steps,
+        skipped_steps=trainer.skipped_steps,
         train_samples=len(setup.samples),
         held_out_samples=len(setup.held_out),
-        tokens_per_second=int(tokens) / loop.seconds if loop.seconds else None,
+        tokens_per_second=int(tokens) / trainer.seconds if trainer.seconds else None,
         held_out=next(scores, None),
     )
-
-
-def _resume(setup: Setup, store: Store, ranks: Ranks, overwrite: bool) -> tuple[Learner, int]:
-    """A learner at the newest sound checkpoint, and the steps that it has taken."""
-    with ranks.main_first():
-        if ranks.is_main:
-            claim(store, setup.manifest, overwrite=overwrite)
-            if damage_in(store, BASE):
-                Checksums.commit(store, BASE, setup.base_files())
-            checkpoints.discard_damaged(store, even_all=overwrite)
-        checkpoint = checkpoints.newest(store, with_optimizer=True)
-    steps_done = checkpoint.step if checkpoint else 0
-    ranks.check_agree(steps_done, f"The ranks find different checkpoints in {store}.")
-    learner = Learner(setup.drafter, setup.verifier, setup.manifest.recipe, ranks)
-    if checkpoint:
-        learner.restore(checkpoint)
-    return learner, steps_done
-
-
-def _run(
-    setup: Setup,
-    learner: Learner,
-    steps_done: int,
-    store: Store,
-    folder: Path,
-    options: TrainOptions,
-    ranks: Ranks,
-) -> Loop:
-    log = MetricsLog(folder, steps_done, tensorboard=options.tensorboard) if ranks.is_main else None
-    if log and steps_done < setup.sampler.steps:
-        note(f"{setup}." + (f" Resuming after step {steps_done:,}." if steps_done else ""))
-    loop = Loop(
-        learner,
-        setup.corpus,
-        setup.sampler,
-        setup.held_out,
-        setup.manifest.recipe,
-        ranks,
-        store,
-        log,
-        options.save_every,
-    )
-    with closing(log) if log else nullcontext():
-        loop.run(steps_done)
-    return loop

@@ -34,7 +34,7 @@ def _lines(path: str, report: "RunReport") -> Iterator[str]:
             yield f"{label}, at step {metrics.step:,}: {metrics}"
     for label, fields in (
         ("Config", report.config),
-        ("Recipe", msgspec.to_builtins(report.recipe)),
+        ("Hyperparameters", msgspec.to_builtins(report.recipe)),
     ):
         yield ""
         yield f"{label}:"

@@ -12,7 +12,7 @@ from draftcache.train import EvalOptions, TrainOptions, evaluate, train
 from draftcache.train.batch import Batch
 from draftcache.train.metrics import read_metrics
 from draftcache.train.run.folder import Run
-from draftcache.train.trainer import Learner
+from draftcache.train.trainer import Trainer
 from support import drafters
 from support.commands import run
 
@@ -57,7 +57,7 @@ def deterministic_kernels():
 @each_drafter
 @pytest.mark.usefixtures("deterministic_kernels")
 def test_resuming_is_exact(tiny_cache, tmp_path, monkeypatch, name):
-    ten, train_step = options(name, max_steps=10, save_every=2, train_head=True), Learner.train_step
+    ten, train_step = options(name, max_steps=10, save_every=2, train_head=True), Trainer.train_step
     steps = iter(range(10))
 
     def copy_in_step_eight(*given):
@@ -65,7 +65,7 @@ def test_resuming_is_exact(tiny_cache, tmp_path, monkeypatch, name):
             shutil.copytree(tmp_path / "whole", tmp_path / "stopped")
         return train_step(*given)
 
-    monkeypatch.setattr(Learner, "train_step", copy_in_step_eight)
+    monkeypatch.setattr(Trainer, "train_step", copy_in_step_eight)
     train(tiny_cache, tmp_path / "whole", ten)
     assert train(tiny_cache, tmp_path / "stopped", ten).resumed_from == 6
     resumed, whole = (Run(Store(tmp_path / each)).drafter()[0] for each in ("stopped", "whole"))

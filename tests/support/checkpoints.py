@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from draftcache.train.drafters import drafter_class
-from draftcache.train.formats import FORMATS
+from draftcache.train.formats import run_formats
 from draftcache.train.formats.base import Trained
 from draftcache.train.formats.load import open_drafter
 from draftcache.verifier.info import VerifierInfo
@@ -26,7 +26,7 @@ VERIFIER = VerifierInfo(
 
 
 def format_of(drafter, name):
-    return next(each for each in FORMATS if (drafter, name) == (each.DRAFTER, each.NAME))
+    return next(each for each in run_formats() if (drafter, name) == (each.drafter, each.name))
 
 
 def trained(drafter, verifier=VERIFIER):

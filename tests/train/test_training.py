@@ -22,7 +22,7 @@ from draftcache.train.data import Corpus, Planned
 from draftcache.train.metrics import read_metrics
 from draftcache.train.run import checkpoints
 from draftcache.train.run.folder import Run
-from draftcache.train.trainer import Learner
+from draftcache.train.trainer import Trainer
 from support import tiny
 from support.commands import run, summary
 
@@ -80,8 +80,8 @@ def test_six_steps_a_kill_and_four_more_equal_ten(tiny_cache, tmp_path, drafter)
     train(tiny_cache, tmp_path / "whole", ten)
 
     def die_in_step_eight():
-        train_step, steps = Learner.train_step, iter(range(7))
-        Learner.train_step = lambda *given: (
+        train_step, steps = Trainer.train_step, iter(range(7))
+        Trainer.train_step = lambda *given: (
             train_step(*given)
             if next(steps, None) is not None
             else os.kill(os.getpid(), signal.SIGKILL)
@@ -335,7 +335,7 @@ def test_running_out_of_memory_names_the_remedy(tiny_cache, tmp_path, monkeypatc
     def exhausted(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(Learner, "train_step", exhausted)
+    monkeypatch.setattr(Trainer, "train_step", exhausted)
     assert "--batch-tokens" in run("train", tiny_cache, "--out", tmp_path, status=1).stderr
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 
 from ...core.errors import UsageError
+from ...verifier.files import decoder_config
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 LayerType = Literal["full_attention", "sliding_attention"]
@@ -70,7 +71,7 @@ class DrafterConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
 
 def shape_like(verifier_config: Mapping[str, Any], hidden_size: int) -> dict[str, Any]:
     """The sizes of one of the verifier's blocks, as far as its config.json gives them."""
-    text = verifier_config.get("text_config") or verifier_config
+    text = decoder_config(verifier_config)
 
     def size(name: str, fallback: int) -> int:
         value = text.get(name)

@@ -1,7 +1,27 @@
-"""The checkpoint formats that servers read. Each one's tables drive import and export alike."""
+"""The checkpoint formats that servers read. Each one's class drives import and export alike."""
 
-from .base import Format
-from .dflash import DFlashHf, DFlashSpeculators
-from .eagle3 import Eagle3Hf, Eagle3Speculators
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
-FORMATS: tuple[Format, ...] = (Eagle3Speculators(), DFlashSpeculators(), Eagle3Hf(), DFlashHf())
+if TYPE_CHECKING:
+    from .base import Format
+
+# By format and drafter, each `Format` class as `module:name`, so that listing them needs no torch.
+RUN_FORMATS = {
+    "hf": {
+        "eagle3": f"{__name__}.eagle3:Eagle3Hf",
+        "dflash": f"{__name__}.dflash:DFlashHf",
+    },
+    "speculators": {
+        "eagle3": f"{__name__}.eagle3:Eagle3Speculators",
+        "dflash": f"{__name__}.dflash:DFlashSpeculators",
+    },
+}
+
+
+def run_formats() -> "list[Format]":
+    return [
+        resolve_name(implementation)(name, drafter)
+        for name, drafters in RUN_FORMATS.items()
+        for drafter, implementation in drafters.items()
+    ]

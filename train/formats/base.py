@@ -1,10 +1,10 @@
 """One drafter in one format: tables of names, and the rules that read and write by them."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from ...core.console import warn
@@ -12,12 +12,10 @@ from ...verifier.info import VerifierInfo
 from ...verifier.taps import default_taps
 from ..drafters.base import EMBEDDING, HEAD, Drafter
 from .hf_config import Json, Key, Unreadable, check_neutral, lookup, nested, read_block, write_block
+from .servers import VLLM, vllm_command
+from .vocabulary import write_vocabulary
 
 Settings = Iterator[tuple[str, Any]]
-
-VERIFIER = "speculators_config.verifier.name_or_path"
-_PROPOSALS = "speculators_config.proposal_methods"
-_VERSION = "0.9.0"
 
 
 @dataclass(frozen=True)
@@ -32,8 +30,8 @@ class Trained:
 
 
 class Format:
-    NAME: ClassVar[str]
-    DRAFTER: ClassVar[str]
+    MARK: ClassVar[str] = ""
+    """A key that only this format has. A config with one is not offered to formats without."""
     ARCHITECTURE: ClassVar[str]
     MODEL_TYPE: ClassVar[str]
     BLOCK: ClassVar[str] = ""
@@ -45,9 +43,19 @@ class Format:
     """Settings that we lack, and the value at which each changes nothing."""
     TENSORS: ClassVar[Mapping[str, str]] = {}
     """Our prefixes of tensor names, and the format's where they differ."""
+    OTHER_TENSORS: ClassVar[Mapping[str, str]] = {}
+    """Prefixes that other trainers write, and ours for each."""
+    IGNORED_TENSORS = ("verifier_lm_head.weight", "verifier_norm.weight", "rotary_emb.inv_freq")
+    """Trainers save these beside the drafter, and no server reads them."""
+    UNSUPPORTED_FILES: ClassVar[tuple[str, ...]] = ("mask_embedding.pt",)
+    """Servers load these beside the weights, and we don't."""
+    VERIFIER_NAMES: ClassVar[tuple[str, ...]] = ("base_model_name_or_path",)
+
+    def __init__(self, name: str, drafter: str) -> None:
+        self.name, self.drafter = name, drafter
 
     def recognises(self, config: Json) -> bool:
-        raise NotImplementedError
+        return config.get("architectures") == [self.ARCHITECTURE]
 
     def refusal(self, trained: Trained) -> str | None:
         """Why this format would serve another drafter than the one that was trained."""
@@ -57,9 +65,14 @@ class Format:
         """What some reader of this format would ignore or change."""
         return iter(())
 
-    def sglang_flags(self, trained: Trained) -> list[str] | None:
-        """None if SGLang can't read this format."""
-        return None
+    def commands(self, trained: Trained, folder: str) -> dict[str, list[str]]:
+        """For each server that reads this format."""
+        return {VLLM: vllm_command(trained.verifier, folder, self.drafter, trained.drafter.depth)}
+
+    def serve_commands(self, trained: Trained, folder: str) -> dict[str, str]:
+        return {
+            server: shlex.join(words) for server, words in self.commands(trained, folder).items()
+        }
 
     def write_config(self, trained: Trained) -> Json:
         return nested(self.settings(trained))
@@ -121,7 +134,7 @@ class Format:
                     raise Unreadable(f"its {path} is not a list of layers")
                 found[path] = [each - offset for each in ids]
         if not found:
-            taps = list(default_taps(self.DRAFTER, depth))
+            taps = list(default_taps(self.drafter, depth))
             warn(f"The checkpoint names no layers, so it is given the usual taps, {taps}.")
             return taps
         (path, taps), *others = found.items()
@@ -138,54 +151,3 @@ def renamed(tensors: Mapping[str, Tensor], prefixes: Mapping[str, str]) -> dict[
         return name if old is None else prefixes[old] + name.removeprefix(old)
 
     return {rename(name): tensor for name, tensor in tensors.items()}
-
-
-def write_vocabulary(ids: Tensor, head: Tensor, vocab_size: int) -> dict[str, Tensor]:
-    """The head and its map, in order of id: speculators picks the verifier's rows by `t2d`."""
-    ids, order = ids.sort()
-    tensors = {HEAD: head[order]}
-    if len(ids) < vocab_size:  # Otherwise vLLM has no parameter for d2t, and fails on it.
-        tensors["d2t"] = ids - torch.arange(len(ids))
-        tensors["t2d"] = torch.zeros(vocab_size, dtype=torch.bool).index_fill(0, ids, True)
-    return tensors
-
-
-def read_vocabulary(
-    d2t: Tensor | None, t2d: Tensor | None, draft_vocab_size: int, vocab_size: int
-) -> dict[str, Tensor]:
-    """The map in the order given, which in ModelOpt's checkpoints is that of frequency."""
-    if d2t is None and draft_vocab_size == vocab_size:
-        return {}
-    if d2t is None or d2t.shape != (draft_vocab_size,) or d2t.is_floating_point():
-        raise Unreadable(f"it drafts from {draft_vocab_size:,} tokens, but has no d2t to list them")
-    ids = (d2t + torch.arange(len(d2t))).unique()
-    if len(ids) < len(d2t) or ids[0] < 0 or ids[-1] >= vocab_size:
-        raise Unreadable("its d2t does not hold offsets to distinct tokens of the verifier")
-    if t2d is not None and len(ids) < vocab_size and not torch.equal(t2d.nonzero()[:, 0], ids):
-        raise Unreadable("its d2t and t2d name different tokens")
-    return {"d2t": d2t.long()}
-
-
-class SpeculatorsFormat(Format):
-    NAME = "speculators"
-    BLOCK = "transformer_layer_config"
-
-    def recognises(self, config: Json) -> bool:
-        return config.get("speculators_model_type") == self.DRAFTER
-
-    def settings(self, trained: Trained) -> Settings:
-        yield from super().settings(trained)
-        proposal = {"proposal_type": "greedy", "speculative_tokens": trained.drafter.depth}
-        yield "speculators_model_type", self.DRAFTER
-        yield "speculators_version", _VERSION
-        yield "speculators_config.algorithm", self.DRAFTER
-        yield "speculators_config.default_proposal_method", "greedy"
-        yield _PROPOSALS, [proposal]
-        yield VERIFIER, trained.verifier.model
-        yield "speculators_config.verifier.architectures", trained.verifier_architectures
-
-
-def speculative_tokens(config: Json) -> object:
-    proposals = lookup(config, _PROPOSALS)
-    first = proposals[0] if isinstance(proposals, list) and proposals else None
-    return lookup(first, "speculative_tokens")

@@ -7,15 +7,18 @@ from ...core.console import warn
 from ...verifier.info import VerifierInfo
 from ..drafters.base import EMBEDDING, HEAD
 from ..drafters.dflash import DFlashConfig
-from .base import Format, Settings, SpeculatorsFormat, Trained
+from .base import Format, Settings, Trained
 from .hf_config import Json, Key, Unreadable, layer_types, lookup
+from .servers import SGLANG, sglang_command
+from .speculators import SpeculatorsFormat
 
 _NON_CAUSAL = "sliding_window_non_causal"
 
 
 class DFlashFormat(Format):
-    DRAFTER = "dflash"
+    ARCHITECTURE = "DFlashDraftModel"
     MODEL_TYPE = "qwen3"
+    OTHER_TENSORS: ClassVar[Mapping[str, str]] = {"midlayer.": "layers.0."}
 
     def left_to_the_verifier(self, trained: Trained) -> list[str]:
         head_is_shared = _drafts_any_token(trained) and HEAD not in trained.own_ends
@@ -29,8 +32,6 @@ class DFlashFormat(Format):
 class DFlashHf(DFlashFormat):
     """Also what z-lab, SpecForge and ModelOpt write."""
 
-    NAME = "hf"
-    ARCHITECTURE = "DFlashDraftModel"
     TAPS: ClassVar[Mapping[str, int]] = {"dflash_config.target_layer_ids": -1}
     KEYS = (
         Key("draft_vocab_size", ("draft_vocab_size",)),
@@ -45,9 +46,6 @@ class DFlashHf(DFlashFormat):
         "dflash_config.attention_value_scale": 1.0,
         "dflash_config.output_multiplier": 1.0,
     }
-
-    def recognises(self, config: Json) -> bool:
-        return config.get("architectures") == [self.ARCHITECTURE]
 
     def read_config(self, config: Json, verifier: VerifierInfo) -> Json:
         self._refuse_variants(config)
@@ -88,15 +86,19 @@ class DFlashHf(DFlashFormat):
         if trained.drafter.config.taps[0] == 0:
             yield "Tap 0 is written as layer -1, which SGLang may refuse."
 
-    def sglang_flags(self, trained: Trained) -> list[str]:
-        size = trained.drafter.config.block_size
-        return ["--speculative-algorithm=DFLASH", f"--speculative-num-draft-tokens={size}"]
+    def commands(self, trained: Trained, folder: str) -> dict[str, list[str]]:
+        sglang = sglang_command(
+            trained.verifier,
+            folder,
+            "--speculative-algorithm=DFLASH",
+            f"--speculative-num-draft-tokens={trained.drafter.config.block_size}",
+        )
+        return super().commands(trained, folder) | {SGLANG: sglang}
 
 
 class DFlashSpeculators(DFlashFormat, SpeculatorsFormat):
     """vLLM applies `sliding_window_non_causal` to every layer; speculators, to sliding ones."""
 
-    ARCHITECTURE = "DFlashDraftModel"
     TAPS: ClassVar[Mapping[str, int]] = {"aux_hidden_state_layer_ids": 0}
     KEYS = (
         Key("draft_vocab_size", ("draft_vocab_size",)),

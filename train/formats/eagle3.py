@@ -5,15 +5,17 @@ from typing import Any, ClassVar
 
 from ...verifier.info import VerifierInfo
 from ..drafters.base import EMBEDDING
-from .base import Format, Settings, SpeculatorsFormat, Trained, speculative_tokens
+from .base import Format, Settings, Trained
 from .hf_config import Json, Key
+from .servers import SGLANG, sglang_command
+from .speculators import SpeculatorsFormat, speculative_tokens
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
 
 class Eagle3Format(Format):
-    DRAFTER = "eagle3"
     MODEL_TYPE = "llama"
+    OTHER_TENSORS: ClassVar[Mapping[str, str]] = {"layers.0.": "midlayer."}
 
     def refusal(self, trained: Trained) -> str | None:
         config = trained.drafter.config
@@ -30,7 +32,6 @@ class Eagle3Format(Format):
 class Eagle3Hf(Eagle3Format):
     """Also what SpecForge, ModelOpt and the EAGLE reference write."""
 
-    NAME = "hf"
     ARCHITECTURE = "LlamaForCausalLMEagle3"
     # vLLM reads the first list. SGLang reads the second, and counts from the first block's output.
     TAPS: ClassVar[Mapping[str, int]] = {_LAYER_IDS: 0, f"eagle_config.{_LAYER_IDS}": -1}
@@ -75,15 +76,18 @@ class Eagle3Hf(Eagle3Format):
         if trained.verifier.model_type.startswith("deepseek") and config.taps[0] != 2:
             yield "SGLang reads a DeepSeek verifier one layer early unless the first tap is 2."
 
-    def sglang_flags(self, trained: Trained) -> list[str]:
+    def commands(self, trained: Trained, folder: str) -> dict[str, list[str]]:
         steps, window = trained.drafter.depth, trained.drafter.config.window(0)
-        return [
+        sglang = sglang_command(
+            trained.verifier,
+            folder,
             "--speculative-algorithm=EAGLE3",
             f"--speculative-num-steps={steps}",
             "--speculative-eagle-topk=1",
             f"--speculative-num-draft-tokens={steps + 1}",
             *([f"--speculative-draft-window-size={window}"] if window else []),
-        ]
+        )
+        return super().commands(trained, folder) | {SGLANG: sglang}
 
 
 class Eagle3Speculators(Eagle3Format, SpeculatorsFormat):

@@ -1,8 +1,6 @@
 """`export` for a run: writes its drafter as a server's checkpoint."""
 
 import json
-import shlex
-from typing import Literal
 
 import msgspec
 import safetensors.torch
@@ -13,11 +11,10 @@ from ...core.records import Checksums, damage_in, fingerprint
 from ...core.store import Location, Store
 from ..drafters import drafter_class
 from ..run.folder import Run
-from ..run.manifest import CARD, CHECKSUMS, CONFIG, WEIGHTS, RunExportManifest, RunManifest
-from . import FORMATS
+from ..run.manifest import CARD, CHECKSUMS, CONFIG, WEIGHTS, RunExportManifest
+from . import RUN_FORMATS, run_formats
 from .base import Format, Trained
-
-RunFormat = Literal["hf", "speculators"]
+from .card import model_card
 
 _FILES_THAT_SERVERS_LOAD = ("*.safetensors", "*.safetensors.index.json", "*.bin", "*.pt")
 
@@ -33,13 +30,11 @@ class RunExport(msgspec.Struct, frozen=True, kw_only=True):
     """What a server would ignore or change without saying so."""
 
 
-def export_run(
-    run: Location, out: Location, format: RunFormat, *, overwrite: bool = False
-) -> RunExport:
-    """Write a run's newest checkpoint for vLLM and SGLang (`hf`), or as speculators has it."""
-    if format not in (names := sorted({each.NAME for each in FORMATS})):
+def export_run(run: Location, out: Location, format: str, *, overwrite: bool = False) -> RunExport:
+    """Write a run's newest checkpoint in a format that servers read."""
+    if format not in RUN_FORMATS:
         raise UsageError(
-            f"A run can't be exported as {format!r}.", f"Use --format {' or '.join(names)}."
+            f"A run can't be exported as {format!r}.", f"Use --format {' or '.join(RUN_FORMATS)}."
         )
     opened, store = Run(Store(run)), Store(out)
     saved, step = opened.drafter()
@@ -74,13 +69,13 @@ def export_run(
         format=format,
         drafter=saved.drafter,
         step=step,
-        commands=serve_commands(chosen, trained, folder),
+        commands=chosen.serve_commands(trained, folder),
         caveats=list(chosen.caveats(trained)),
     )
 
 
 def _format_for(drafter: str, name: str, trained: Trained) -> Format:
-    formats = {each.NAME: each for each in FORMATS if drafter == each.DRAFTER}
+    formats = {each.name: each for each in run_formats() if each.drafter == drafter}
     refusal = formats[name].refusal(trained) if name in formats else "it has no place for one"
     if refusal is None:
         return formats[name]
@@ -102,63 +97,3 @@ def _check_holds_no_other_model(store: Store) -> None:
             f"{store} holds {others[0]}, which belongs to another model.",
             "Give --out a folder of its own.",
         )
-
-
-def serve_commands(format: Format, trained: Trained, folder: str) -> dict[str, str]:
-    """A shell command for each server that reads this format."""
-    verifier = trained.verifier
-    pinned = [f"--revision={verifier.revision}"] if verifier.revision else []
-    speculation = {
-        "method": format.DRAFTER,
-        "model": folder,
-        "num_speculative_tokens": trained.drafter.depth,
-    }
-    vllm = ["vllm", "serve", verifier.model, *pinned]
-    commands = {"vLLM": [*vllm, "--speculative-config", json.dumps(speculation)]}
-    if flags := format.sglang_flags(trained):
-        sglang = ["python", "-m", "sglang.launch_server", f"--model-path={verifier.model}", *pinned]
-        commands["SGLang"] = [*sglang, f"--speculative-draft-model-path={folder}", *flags]
-    return {server: shlex.join(words) for server, words in commands.items()}
-
-
-def model_card(format: Format, trained: Trained, run: RunManifest, step: int) -> str:
-    config, verifier, recipe = trained.drafter.config, trained.verifier, run.recipe
-    trained_weights = trained.drafter.trained_weights().values()
-    facts = {
-        "Verifier": verifier.model + (f" at {verifier.revision}" if verifier.revision else ""),
-        "Format": format.NAME,
-        "Taps (the residual stream after this many blocks)": ", ".join(map(str, config.taps)),
-        "Layers": config.num_hidden_layers,
-        "Weights, without the embedding and head": f"{sum(w.numel() for w in trained_weights):,}",
-        "Draft vocabulary": f"{config.draft_vocab_size:,} of {config.vocab_size:,} tokens",
-        "Tokens drafted in a round": trained.drafter.depth,
-        "Training": f"{step:,} steps, {recipe.loss} loss, {recipe.optimizer}"
-        + (", from an earlier drafter" if run.init else ""),
-    }
-    if run.template.arguments:
-        facts["Chat template arguments"] = f"`{json.dumps(run.template.arguments)}`"
-    commands = serve_commands(format, trained, "THIS_FOLDER")
-    measure = ["draftcache", "eval", "THIS_FOLDER", "--prompts", "PROMPTS.jsonl"]
-    for name, value in run.template.arguments.items():
-        measure += ["--template-arg", f"{name}={json.dumps(value)}"]
-    caveats = [f"- {caveat}" for caveat in format.caveats(trained)]
-    sections = [
-        _front_matter(format, trained),
-        f"# {format.DRAFTER} drafter for {verifier.model.rpartition('/')[2]}",
-        "A drafter for speculative decoding, trained with draftcache. It works only beside its "
-        "verifier, which checks each token that it drafts.",
-        "\n".join(
-            ["| | |", "|---|---|", *(f"| {name} | {fact} |" for name, fact in facts.items())]
-        ),
-        *(f"## Serve with {server}\n\n```sh\n{line}\n```" for server, line in commands.items()),
-        *(["## Caveats", "\n".join(caveats)] if caveats else []),
-        f"## Measure\n\n```sh\n{shlex.join(measure)}\n```",
-    ]
-    return "\n\n".join(sections) + "\n"
-
-
-def _front_matter(format: Format, trained: Trained) -> str:
-    verifier = trained.verifier
-    on_hub = [f"base_model: {verifier.model}"] if verifier.revision else []
-    tags = f"tags: [speculative-decoding, {format.DRAFTER}, draftcache]"
-    return "\n".join(["---", *on_hub, tags, "---"])

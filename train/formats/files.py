@@ -18,7 +18,7 @@ from ..run.manifest import CHECKSUMS, CONFIG, WEIGHTS
 from .hf_config import Json
 
 _PICKLED_WEIGHTS = "pytorch_model.bin"
-_WHAT_TO_GIVE = "Give a training run, or the folder or hub id of an EAGLE-3 or DFlash checkpoint."
+_WHAT_TO_GIVE = "Give a training run, or the folder or hub id of a drafter's checkpoint."
 _FETCH_AGAIN = "Fetch or export the checkpoint again."
 
 

@@ -16,15 +16,11 @@ from ..drafters.config import DrafterConfig
 from ..drafters.saved import SavedDrafter
 from ..run.folder import Run
 from ..run.manifest import BASE, CONFIG
-from . import FORMATS
-from .base import VERIFIER, Format, read_vocabulary, renamed
+from . import run_formats
+from .base import Format, renamed
 from .files import CheckpointFiles
 from .hf_config import Json, Key, Unreadable
-
-# Trainers save these beside the drafter, and no server reads them.
-_NOT_THE_DRAFTERS = ("verifier_lm_head.weight", "verifier_norm.weight", "rotary_emb.inv_freq")
-_OTHER_SPELLINGS = {"eagle3": {"layers.0.": "midlayer."}, "dflash": {"midlayer.": "layers.0."}}
-_MASK_EMBEDDING = "mask_embedding.pt"
+from .vocabulary import read_vocabulary
 
 
 def open_run(location: Location) -> Run | None:
@@ -55,8 +51,7 @@ def named_verifier(location: Location) -> str | None:
     """As `--model` takes it."""
     files = CheckpointFiles(location)
     config = files.config()
-    _format_of(config, files)
-    name = Key("model", (VERIFIER, "base_model_name_or_path")).read(config)
+    name = Key("model", _format_of(config, files).VERIFIER_NAMES).read(config)
     revision = config.get("base_model_revision")
     return name and (f"{name}@{revision}" if revision else str(name))
 
@@ -67,7 +62,7 @@ def read_checkpoint(location: Location, verifier: VerifierInfo) -> SavedDrafter:
     format = _format_of(config, files)
     try:
         shape = _drafter_config(format, config, verifier)
-        return SavedDrafter(format.DRAFTER, shape, _drafter_tensors(format, files, shape))
+        return SavedDrafter(format.drafter, shape, _drafter_tensors(format, files, shape))
     except Unreadable as error:
         raise DraftcacheError(
             f"{files} can't be used with {verifier.model}: {error}.",
@@ -76,21 +71,23 @@ def read_checkpoint(location: Location, verifier: VerifierInfo) -> SavedDrafter:
 
 
 def _format_of(config: Json, files: CheckpointFiles) -> Format:
-    kind = config.get("speculators_model_type")
-    for format in FORMATS:
-        if format.recognises(config) and (format.NAME == "speculators") == (kind is not None):
+    formats = run_formats()
+    mark = next((each.MARK for each in formats if config.get(each.MARK)), "")
+    for format in formats:
+        if mark == format.MARK and format.recognises(config):
             return format
+    kind = config.get(mark or "architectures") or "a model with no architecture"
+    drafters = " or ".join(dict.fromkeys(each.drafter for each in formats))
     raise DraftcacheError(
-        f"{files} holds {kind or config.get('architectures') or 'a model with no architecture'}, "
-        "which is not a drafter that draftcache reads.",
-        "Give a training run, an EAGLE-3 checkpoint with a Llama block, or a DFlash checkpoint.",
+        f"{files} holds {kind}, which is not a drafter that draftcache reads.",
+        f"Give a training run, or a checkpoint of {drafters}.",
     )
 
 
 def _drafter_config(format: Format, config: Json, verifier: VerifierInfo) -> DrafterConfig:
     try:
         fields = format.read_config(config, verifier)
-        return msgspec.convert(fields, drafter_class(format.DRAFTER).config_class)
+        return msgspec.convert(fields, drafter_class(format.drafter).config_class)
     except (msgspec.ValidationError, AttributeError, TypeError) as error:  # JSON of any shape.
         raise Unreadable(f"its config is not valid: {error}") from error
 
@@ -98,15 +95,18 @@ def _drafter_config(format: Format, config: Json, verifier: VerifierInfo) -> Dra
 def _drafter_tensors(
     format: Format, files: CheckpointFiles, config: DrafterConfig
 ) -> dict[str, Tensor]:
-    if files.read(_MASK_EMBEDDING) is not None:
-        raise Unreadable(f"it has a {_MASK_EMBEDDING}, which draftcache does not implement")
+    for name in format.UNSUPPORTED_FILES:
+        if files.read(name) is not None:
+            raise Unreadable(f"it has a {name}, which draftcache does not implement")
     stored = files.tensors()
     ours = {theirs: ours for ours, theirs in format.TENSORS.items()}
-    tensors = renamed(stored, _OTHER_SPELLINGS.get(format.DRAFTER, {}) | ours)
+    tensors = renamed(stored, {**format.OTHER_TENSORS, **ours})
     if len(tensors) < len(stored):
         raise Unreadable("it holds a layer under two names")
     d2t, t2d = tensors.pop("d2t", None), tensors.pop("t2d", None)
-    tensors = {name: each for name, each in tensors.items() if not name.endswith(_NOT_THE_DRAFTERS)}
+    tensors = {
+        name: each for name, each in tensors.items() if not name.endswith(format.IGNORED_TENSORS)
+    }
     for name, tensor in tensors.items():
         if not tensor.is_floating_point() or tensor.itemsize == 1:
             raise Unreadable(f"its {name} is quantised")

@@ -32,10 +32,8 @@ def saved_steps(store: Store) -> list[int]:
 
 
 def save(store: Store, checkpoint: Checkpoint) -> None:
-    step, parts = (
-        checkpoint.step,
-        {"weights": checkpoint.weights, "optimizer": checkpoint.optimizer},
-    )
+    step = checkpoint.step
+    parts = {"weights": checkpoint.weights, "optimizer": checkpoint.optimizer}
     files = {_part_name(step, part): tensor_bytes(each) for part, each in parts.items() if each}
     Checksums.commit(store, record_name(step), files)
     _keep_only(store, saved_steps(store)[:_KEPT])

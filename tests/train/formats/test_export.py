@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from draftcache.cache import open_cache
 from draftcache.core.store import Store
-from draftcache.train.formats import export as exporting
+from draftcache.train.formats import RUN_FORMATS
 from draftcache.train.run.folder import Run
 from support.caches import flip_bit
 from support.checkpoints import decoded_logits, load
@@ -177,6 +177,5 @@ def test_wrong_usage(runs, tmp_path):
 
 
 def test_a_drafter_with_no_format_entry_is_refused(runs, tmp_path, monkeypatch):
-    others = [each for each in exporting.FORMATS if each.DRAFTER != "dflash"]
-    monkeypatch.setattr(exporting, "FORMATS", others)
+    monkeypatch.delitem(RUN_FORMATS["hf"], "dflash")
     assert "can't hold this dflash drafter" in export(runs / "dflash", "hf", tmp_path, status=1)

@@ -7,7 +7,6 @@ from torch.testing import assert_close
 from transformers import AutoConfig
 
 from draftcache.train.drafters.config import shape_like
-from draftcache.train.formats.export import serve_commands
 from draftcache.train.formats.load import named_verifier
 from support.checkpoints import VERIFIER, decoded_logits, exported, format_of, load, save, trained
 from support.drafters import VOCABULARY, batch_of, random_drafter, sample
@@ -157,7 +156,7 @@ def test_caveats(name, format, changes, model_type, word):
 
 def test_serve_commands():
     def commands(name, format):
-        return serve_commands(format_of(name, format), trained(random_drafter(name)), "/a b")
+        return format_of(name, format).serve_commands(trained(random_drafter(name)), "/a b")
 
     assert commands("dflash", "speculators") == {
         "vLLM": "vllm serve maker/verifier --revision=abc123 --speculative-config "

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ..core.errors import DraftcacheError
-from ..core.http import explaining_proxy, http_status
+from ..core.http import explaining_proxy, http_status, hub_refusal
 from ..core.notes import recall, remember
 from ..core.store import expanded
 
@@ -180,7 +180,7 @@ def _check_absent(name: str, revision: str | None, filename: str, error: Excepti
 
     cached = (try_to_load_from_cache(name, each, revision=revision) for each in _TELLTALES)
     if not any(isinstance(path, str) for path in cached):
-        raise ModelNotFound(
+        raise hub_refusal(name, error) or ModelNotFound(
             f"{name} is neither a folder nor in the local cache, and the hub did not serve it.",
             "Check the name, the network and HF_HUB_OFFLINE, or give --model a folder.",
         ) from error
@@ -192,7 +192,7 @@ def _check_absent(name: str, revision: str | None, filename: str, error: Excepti
     if known_absent or recall(name, absent, bool) or constants.HF_HUB_OFFLINE:
         return
     answer = f"answered HTTP {status} for" if status else "could not be asked for"
-    raise DraftcacheError(
+    raise hub_refusal(name, error) or DraftcacheError(
         f"The hub {answer} {filename} of {name}, which is not cached.",
         "Check the network, and run the command again. If the cache holds all the model's files, "
         "set HF_HUB_OFFLINE=1, or give --model its folder.",

@@ -1,12 +1,10 @@
 """One chat-completion request to an OpenAI-compatible server, tried until it is settled."""
 
-import math
+import ipaddress
 import os
-import random
 import threading
 import time
 from contextlib import suppress
-from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 import httpx
@@ -14,7 +12,7 @@ import msgspec
 
 from ...core.console import format_seconds, note
 from ...core.errors import DraftcacheError, UsageError
-from ...core.http import proxy_error
+from ...core.http import backoff_delays, explaining_proxy, retry_after
 from ...core.remote import without_secrets
 from ..options import RegenerateOptions
 from ..rows import Rejection
@@ -22,10 +20,8 @@ from .transient import CONNECTION_FAILED, SERVER_ERROR, TIMED_OUT, UNREADABLE_RE
 
 _ROUTE = "/chat/completions"
 _DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
-_THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 _TRANSIENT_STATUSES = (408, 409, 425, 429)
 _CONNECT_SECONDS = 10.0
-_FIRST_DELAY, _LONGEST_DELAY = 0.5, 30.0
 _NOTABLE_PAUSE, _LONGEST_PAUSE = 10.0, 3600.0
 
 RERUN = "run the same command again; the answers so far are kept."
@@ -60,14 +56,15 @@ class Client:
         self._has_replied = False
 
     def ask(self, body: dict[str, Any]) -> Choice | Rejection:
-        delay, tries_left = _FIRST_DELAY, self._options.retries
+        delays = backoff_delays(self._options.retries)
         while True:
             self._wait_out_pause()
             reply = self._try(body)
-            if isinstance(reply, Choice) or not is_transient(reply) or not tries_left:
+            if isinstance(reply, Choice) or not is_transient(reply):
                 return reply
-            self._stopped.wait(_jittered(delay))
-            delay, tries_left = min(2 * delay, _LONGEST_DELAY), tries_left - 1
+            if (delay := next(delays, None)) is None:
+                return reply
+            self._stopped.wait(delay)
 
     def close(self) -> None:
         self._stopped.set()
@@ -84,7 +81,7 @@ class Client:
         status = response.status_code
         said = f"HTTP {status}: {self._quoted(_error_message(response))}"
         if status in _TRANSIENT_STATUSES or response.is_server_error:
-            self._pause(_retry_after(response.headers))
+            self._pause(retry_after(response.headers))
             return Rejection(SERVER_ERROR, said)
         if remedy := self._remedy(response):
             raise DraftcacheError(f"{self.address} answered {said}", remedy)
@@ -145,21 +142,20 @@ class Client:
 def _open_http(url: httpx.URL, key: str, timeout: float) -> httpx.Client:
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
     # A proxy could not reach a server on this machine. Given a transport, httpx sets up none.
-    direct = httpx.HTTPTransport(limits=limits) if url.host in _THIS_MACHINE else None
-    try:
+    direct = httpx.HTTPTransport(limits=limits) if _is_loopback(url.host) else None
+    with explaining_proxy():
         return httpx.Client(
             headers={"Authorization": f"Bearer {key}"} if key else None,
             timeout=httpx.Timeout(timeout, connect=_CONNECT_SECONDS),
             limits=limits,
             transport=direct,
         )
-    except (ImportError, ValueError, httpx.InvalidURL) as error:
-        raise proxy_error(error) from error
 
 
-def _jittered(delay: float) -> float:
-    """So that requests which failed together don't come back together."""
-    return delay * random.uniform(0.5, 1)
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
 
 
 def _route(endpoint: str) -> httpx.URL:
@@ -205,14 +201,3 @@ def _error_message(response: httpx.Response) -> str:
         error = body.get("error", body)
         return error if isinstance(error, str) else str(error["message"])
     return response.text or response.reason_phrase
-
-
-def _retry_after(headers: httpx.Headers) -> float:
-    """The header gives seconds or a date. 0 if it gives neither."""
-    text = headers.get("Retry-After", "")
-    with suppress(ValueError):
-        return seconds if math.isfinite(seconds := float(text)) else 0
-    with suppress(ValueError, OverflowError):
-        if date := parsedate_tz(text):
-            return mktime_tz(date) - time.time()
-    return 0

@@ -1,31 +1,26 @@
 """Talks to the hub through huggingface_hub, and keeps its answers for work offline."""
 
 import errno
-import hashlib
 import re
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
+from urllib.parse import quote
 
 import huggingface_hub as hub
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
-from filelock import FileLock
 
-from ...core.console import note, warn
+from ...core.console import warn
 from ...core.errors import DamageError, DraftcacheError
-from ...core.http import http_status, is_proxy_fault, proxy_error, response_of
+from ...core.http import HUB_LOGIN, http_status, hub_refusal, proxy_error
 from ...core.notes import recall, remember
 from .read_file import row_count
 
-Answer = TypeVar("Answer")
-
-_PAUSES = (1, 2, 4, 8)
-_LONGEST_PAUSE = 300
 _TIMEOUT = 30
-_USUAL_FOOTER_BYTES = 2**16
 
 
 class Unreachable(DraftcacheError):
@@ -45,7 +40,8 @@ def list_dataset(dataset: str, revision: str) -> Listing:
     if known and known.commit == revision:
         return known
     try:
-        listing = _ask(dataset, lambda: _list(dataset, revision))
+        with _explaining(dataset):
+            listing = _list(dataset, revision)
     except Unreachable:
         if not known:
             raise
@@ -57,13 +53,12 @@ def list_dataset(dataset: str, revision: str) -> Listing:
 
 
 def download(listing: Listing, file: str) -> Path:
-    def fetch() -> str:
-        fetch_blob(listing.dataset, listing.commit, file)
-        return hub.hf_hub_download(
-            listing.dataset, file, repo_type="dataset", revision=listing.commit
+    if path := _cached(listing, file):
+        return path
+    with _explaining(listing.dataset):
+        return Path(
+            hub.hf_hub_download(listing.dataset, file, repo_type="dataset", revision=listing.commit)
         )
-
-    return _cached(listing, file) or Path(_ask(listing.dataset, fetch))
 
 
 def rows_in_footer(listing: Listing, file: str) -> int:
@@ -77,12 +72,23 @@ def rows_in_footer(listing: Listing, file: str) -> int:
 
 
 def _list(dataset: str, revision: str) -> Listing:
-    api = hub.HfApi()
-    info = api.dataset_info(dataset, revision=revision, timeout=_TIMEOUT)
-    commit = str(info.sha)
-    tree = api.list_repo_tree(dataset, repo_type="dataset", revision=commit, recursive=True)
+    from huggingface_hub import utils
+
+    # `HfApi.dataset_info` makes this request, but gives up at once when the hub is busy.
+    url = f"{hub.constants.ENDPOINT}/api/datasets/{dataset}/revision/{quote(revision, safe='')}"
+    response = utils.http_backoff(  # type: ignore[attr-defined]
+        "GET",
+        url,
+        headers=utils.build_hf_headers(),  # type: ignore[attr-defined]
+        timeout=_TIMEOUT,
+        retry_on_exceptions=(),  # With no network, what is cached should serve without a wait.
+    )
+    utils.hf_raise_for_status(response)  # type: ignore[attr-defined]
+    info = response.json()
+    commit = str(info["sha"])
+    tree = hub.HfApi().list_repo_tree(dataset, repo_type="dataset", revision=commit, recursive=True)
     sizes = {entry.path: entry.size for entry in tree if isinstance(entry, hub.RepoFile)}
-    configs = info.card_data.get("configs") if info.card_data else None
+    configs = (info.get("cardData") or {}).get("configs")
     return Listing(dataset, commit, sizes, [c for c in configs or () if isinstance(c, dict)])
 
 
@@ -94,65 +100,46 @@ def _cached(listing: Listing, file: str) -> Path | None:
 
 
 def _rows_in_remote_footer(listing: Listing, file: str) -> int:
-    tail = _tail(listing, file, _USUAL_FOOTER_BYTES)
-    footer_bytes = int.from_bytes(tail[-8:-4], "little") + 8
-    if tail.endswith(b"PAR1") and footer_bytes > len(tail):
-        tail = _tail(listing, file, footer_bytes)
-    try:
-        return int(pq.read_metadata(pa.BufferReader(tail)).num_rows)
-    except (pa.ArrowException, OSError) as error:
-        raise DamageError(
-            f"{listing.dataset}/{file} is not a whole parquet file.", "Try another --revision."
-        ) from error
-
-
-def _tail(listing: Listing, file: str, size: int) -> bytes:
-    from huggingface_hub.utils import (  # type: ignore[attr-defined]
-        build_hf_headers,
-        hf_raise_for_status,
-    )
-
-    url = hub.hf_hub_url(listing.dataset, file, repo_type="dataset", revision=listing.commit)
-    end = listing.sizes[file]
-    headers = build_hf_headers() | {"Range": f"bytes={max(end - size, 0)}-{end - 1}"}
-
-    def fetch() -> bytes:
-        response = hub.get_session().get(url, headers=headers, timeout=_TIMEOUT)
-        hf_raise_for_status(response)
-        return response.content
-
-    return _ask(listing.dataset, fetch)
-
-
-def _ask(dataset: str, request: Callable[[], Answer]) -> Answer:
-    """Try again while the hub is busy or failing, and put any other failure into words."""
-    pauses = iter(_PAUSES)
-    while True:
+    files = _file_system(hub.constants.ENDPOINT)
+    path = f"datasets/{listing.dataset}@{listing.commit}/{file}"
+    with (
+        _explaining(listing.dataset),
+        files.open(path, size=listing.sizes[file], cache_type="none") as remote,
+    ):
         try:
-            return request()
-        except DraftcacheError:
-            raise
-        except Exception as error:  # The client's HTTP library differs between its versions.
-            status = http_status(error)
-            if not (status == 429 or status >= 500) or (pause := next(pauses, None)) is None:
-                raise _explained(dataset, error) from error
-            asked = response_of(error).headers.get("Retry-After", "")
-            pause = min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause
-        note(f"The hub answered {status}. Trying again in {pause} s.")
-        time.sleep(pause)
+            return int(pq.read_metadata(remote).num_rows)
+        except (pa.ArrowException, OSError) as error:
+            if isinstance(error, OSError) and type(error) is not OSError:  # The hub's, not Arrow's.
+                raise
+            raise DamageError(
+                f"{listing.dataset}/{file} is not a whole parquet file.", "Try another --revision."
+            ) from error
+
+
+@cache
+def _file_system(endpoint: str) -> hub.HfFileSystem:
+    """One for all threads, so that they share its listings."""
+    return hub.HfFileSystem(endpoint=endpoint)
+
+
+@contextmanager
+def _explaining(dataset: str) -> Iterator[None]:
+    try:
+        yield
+    except DraftcacheError:
+        raise
+    except Exception as error:  # The client's HTTP library differs between its versions.
+        raise proxy_error(error, Unreachable) or _explained(dataset, error) from error
 
 
 def _explained(dataset: str, error: Exception) -> DraftcacheError:
     from huggingface_hub import errors
 
     status = http_status(error)
-    log_in = "run `hf auth login`, or set HF_TOKEN"
-    if is_proxy_fault(error):
-        return proxy_error(error, Unreachable)
     if isinstance(error, errors.GatedRepoError):
         return DraftcacheError(
             f"{dataset} is gated, and you have no access to it yet.",
-            f"Accept its terms at https://huggingface.co/datasets/{dataset}, then {log_in}.",
+            f"Accept its terms at https://huggingface.co/datasets/{dataset}, then {HUB_LOGIN}.",
         )
     if isinstance(error, errors.RevisionNotFoundError):
         return DraftcacheError(
@@ -161,17 +148,14 @@ def _explained(dataset: str, error: Exception) -> DraftcacheError:
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
         return DraftcacheError(
             f"{dataset} does not exist, on disk or on the hub.",
-            f"Check the spelling. If it is a private data set, {log_in}.",
+            f"Check the spelling. If it is a private data set, {HUB_LOGIN}.",
         )
-    if status in (401, 403):
-        return DraftcacheError(
-            f"The hub refused access to {dataset} (HTTP {status}).",
-            f"Make a token that may read it, gated data sets included, then {log_in}.",
-        )
+    if refusal := hub_refusal(dataset, error):
+        return refusal
     if status == 429:
         return Unreachable(
             f"The hub is limiting your requests for {dataset} (HTTP 429).",
-            f"Wait a few minutes and run the command again. For a higher limit, {log_in}.",
+            f"Wait a few minutes and run the command again. For a higher limit, {HUB_LOGIN}.",
         )
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
         return DraftcacheError(
@@ -181,50 +165,5 @@ def _explained(dataset: str, error: Exception) -> DraftcacheError:
     return Unreachable(
         f"Could not reach the hub for {dataset}, which is not on disk or fully cached: {why}.",
         "Check the name, the network, HF_ENDPOINT and HF_HUB_OFFLINE, and run the command again: "
-        "downloads resume. Or give the path of a local copy.",
+        "finished downloads are kept. Or give the path of a local copy.",
     )
-
-
-def fetch_blob(dataset: str, commit: str, file: str) -> None:
-    """Put a large file where `hf_hub_download` will find it. Any other is left to that."""
-    from huggingface_hub.file_download import http_get, repo_folder_name
-    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
-    url = hub.hf_hub_url(dataset, file, repo_type="dataset", revision=commit)
-    about = hub.get_hf_file_metadata(url)
-    sha256, size = about.etag or "", about.size or 0
-    # Small files go by git's hash, and the very largest are not served over plain HTTP.
-    if not re.fullmatch("[0-9a-f]{64}", sha256) or size > hub.constants.MAX_HTTP_DOWNLOAD_SIZE:
-        return
-    folder = repo_folder_name(repo_id=dataset, repo_type="dataset")
-    blob = Path(hub.constants.HF_HUB_CACHE, folder, "blobs", sha256)
-    partial = blob.with_suffix(".draftcache.incomplete")
-    lock = Path(hub.constants.HF_HUB_CACHE, ".locks", folder, f"{sha256}.lock")
-    for path in (blob, lock):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(lock):
-        if blob.exists():
-            return
-        with partial.open("ab") as sink:
-            if (held := sink.tell()) < size:
-                http_get(
-                    url,
-                    sink,
-                    resume_size=held,
-                    headers=build_hf_headers(),
-                    expected_size=size,
-                    displayed_filename=file,
-                )
-        _check(partial, sha256, f"{dataset}/{file}")
-        partial.replace(blob)
-
-
-def _check(path: Path, sha256: str, name: str) -> None:
-    with path.open("rb") as file:
-        found = hashlib.file_digest(file, "sha256").hexdigest()
-    if found != sha256:
-        path.unlink()
-        raise DamageError(
-            f"The download of {name} does not match the hub's checksum.",
-            "Run the command again, to fetch it afresh.",
-        )

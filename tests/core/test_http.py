@@ -47,7 +47,7 @@ def proxied(request, monkeypatch, tmp_path):
 )
 def test_an_unusable_proxy_is_named(command, proxied, monkeypatch, tmp_path):
     url, words = proxied
-    monkeypatch.setattr(openai_client, "_THIS_MACHINE", ())
+    monkeypatch.setattr(openai_client, "_is_loopback", lambda host: False)
     write(
         tmp_path / "recipe.toml",
         'version = 1\nsources = [{dataset = "draftcache:sample"}]\n'

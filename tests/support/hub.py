@@ -15,7 +15,7 @@ from huggingface_hub import constants, hf_hub_url
 PAGE = 3
 ROUTES = {
     "info": r"/api/(?:datasets|models)/([^/]+/[^/]+)/revision/([^/]+)()",
-    "tree": r"/api/(?:datasets|models)/([^/]+/[^/]+)/tree/([^/]+)()",
+    "tree": r"/api/(?:datasets|models)/([^/]+/[^/]+)/tree/([^/]+)/?(.*)",
     "file": r"(?:/datasets)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)",
 }
 
@@ -78,7 +78,9 @@ class Handler(BaseHTTPRequestHandler):
         if route == "info":
             return self.send(200, json.dumps({"id": dataset, "sha": commit, "cardData": card}))
         if route == "tree":
-            return self.send_page(files)
+            return self.send_page(
+                {each: data for each, data in files.items() if each.startswith(name)}
+            )
         token = self.headers["Authorization"]
         if hub.gated_token and token != f"Bearer {hub.gated_token}":
             return self.send(403 if token else 401, headers={"X-Error-Code": "GatedRepo"})

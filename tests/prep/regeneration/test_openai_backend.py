@@ -15,7 +15,7 @@ from email.utils import formatdate
 import pyarrow.parquet as pq
 import pytest
 
-from draftcache.prep.regeneration import openai_client
+from draftcache.core import http
 from support.chat_server import ChatServer, Reply, completion, error
 from support.commands import run
 from support.tiny import write_jsonl
@@ -26,7 +26,7 @@ KEY = "sk-test-0123456789"
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    monkeypatch.setattr(openai_client, "_FIRST_DELAY", 0.002)
+    monkeypatch.setattr(http, "_FIRST_DELAY", 0.002)
     with ChatServer() as running:
         yield running
 
@@ -174,8 +174,12 @@ def test_retry_after_holds_back_every_request(job, server, as_date):
 
 def test_the_delay_doubles_up_to_a_limit(job, server, monkeypatch):
     delays = []
-    monkeypatch.setattr(openai_client, "_LONGEST_DELAY", 0.01)
-    monkeypatch.setattr(openai_client, "_jittered", lambda delay: delays.append(delay) or 0)
+    monkeypatch.setattr(http, "_LONGEST_DELAY", 0.01)
+    monkeypatch.setattr(http.random, "uniform", lambda low, high: high)
+    monkeypatch.setattr(
+        "draftcache.prep.regeneration.openai_client.backoff_delays",
+        lambda retries: (delays.append(each) or 0 for each in http.backoff_delays(retries)),
+    )
     server.script = lambda request: request.last == "q0" and error(500)
     job.run("--retries", 5)
     assert delays == [0.002, 0.004, 0.008, 0.01, 0.01]

@@ -116,29 +116,20 @@ def test_a_cut_download_resumes_where_it_stopped(hub):
     assert hub.ranges[-1][1] >= len(FILES[SHARDS[0]]) // 2 - 64
 
 
-@pytest.fixture
-def half_downloaded(hub, tmp_path):
-    """A run that got half of the first shard before the hub went bad."""
+def test_a_later_run_keeps_the_finished_files_and_never_reads_half_of_one(hub):
+    numbers(NAME, limit=10)
     hub.failures.append(Failure("file", 200, times=1))
     hub.before_download = lambda: hub.failures.append(Failure("file", 502))
-    assert "HTTP 502" in refusal(NAME, "--limit", 10)
+    assert "HTTP 502" in refusal(NAME, "--limit", 20)
     hub.failures.clear()
     hub.before_download = lambda: None
-    (partial,) = tmp_path.rglob("*.incomplete")
-    return partial
+    assert numbers(NAME, limit=20) == list(range(20))
+    assert hub.downloads == [SHARDS[0], SHARDS[1], SHARDS[1]]
 
 
-def test_a_later_run_resumes_a_cut_download(hub, half_downloaded):
-    held = half_downloaded.stat().st_size
-    assert numbers(NAME, limit=10) == list(range(10))
-    assert (hub.downloads, hub.ranges[-1]) == ([SHARDS[0]], (SHARDS[0], held))
-    assert not half_downloaded.exists()
-
-
-def test_a_damaged_half_is_found_out_and_fetched_again(half_downloaded):
-    write(half_downloaded, bytes(half_downloaded.stat().st_size))
-    assert "checksum" in refusal(NAME, "--limit", 10)
-    assert numbers(NAME, limit=10) == list(range(10))
+def test_a_remote_file_with_no_footer_is_named(hub):
+    hub.publish(NAME, {SHARDS[0]: FILES[SHARDS[0]][:-20]})
+    assert "is not a whole parquet file" in refusal(NAME)
 
 
 @pytest.mark.parametrize("route", ["info", "tree", "file"])
@@ -149,10 +140,23 @@ def test_a_passing_fault_is_waited_out(hub, route, status, pauses):
     assert len(pauses) == 2
 
 
-def test_the_pause_that_the_hub_asks_for_is_kept(hub, pauses):
-    hub.failures.append(Failure("info", 429, times=1, headers={"Retry-After": "17"}))
+@pytest.mark.parametrize("route", ["info", "tree", "file"])
+@pytest.mark.parametrize("headers", [{"Retry-After": "17"}, {"RateLimit": '"api";r=0;t=17'}])
+def test_the_pause_that_the_hub_asks_for_is_kept(hub, route, headers, pauses):
+    hub.failures.append(Failure(route, 429, times=1, headers=headers))
     numbers(NAME, limit=1)
-    assert pauses == [17]
+    assert pauses == [pytest.approx(17.5, abs=0.5)]
+
+
+@pytest.mark.parametrize(
+    "command", [("select", NAME), ("prepare", "draftcache:sample", "--model", NAME)]
+)
+def test_a_403_quotes_the_hub_and_points_at_the_tokens_permissions(hub, command):
+    hub.failures.append(Failure("file", 403, headers={"X-Error-Message": "Enable gated access."}))
+    said = run(*command, "--out", "out.jsonl", status=1).stderr
+    assert "(HTTP 403): Enable gated access." in said
+    assert "settings/tokens" in said
+    assert "auth login" not in said
 
 
 @pytest.mark.parametrize("route", ["info", "file"])

@@ -97,7 +97,8 @@ class RegenerateOptions(Options, frozen=True, kw_only=True):
     api_key_env: Annotated[
         str | None,
         option(
-            "The environment variable that holds the endpoint's key. Default: OPENAI_API_KEY.",
+            "The environment variable that holds the endpoint's key. "
+            "Default: OPENAI_API_KEY, but only for OpenAI, OPENAI_BASE_URL's host or this machine.",
             metavar="NAME",
         ),
     ] = None

@@ -19,7 +19,6 @@ from ..rows import Rejection
 from .transient import CONNECTION_FAILED, SERVER_ERROR, TIMED_OUT, UNREADABLE_REPLY, is_transient
 
 _ROUTE = "/chat/completions"
-_DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
 _TRANSIENT_STATUSES = (408, 409, 425, 429)
 _CONNECT_SECONDS = 10.0
 _NOTABLE_PAUSE, _LONGEST_PAUSE = 10.0, 3600.0
@@ -47,8 +46,10 @@ class Client:
         self._url = _route(endpoint)
         self.address = without_secrets(str(self._url))
         self._options = options
-        self._key_variable = options.api_key_env or _DEFAULT_KEY_VARIABLE
-        self._key = _read_key(self._key_variable, required=options.api_key_env is not None)
+        self._key_variable = options.api_key_env or _default_key_variable(self._url)
+        self._key = ""
+        if self._key_variable:
+            self._key = _read_key(self._key_variable, required=options.api_key_env is not None)
         self._http = _open_http(self._url, self._key, options.timeout)
         self._stopped = threading.Event()
         self._pausing = threading.Lock()
@@ -103,6 +104,11 @@ class Client:
         """For a refusal that is not the row's fault."""
         status = response.status_code
         if status in (401, 402, 403, 407):
+            if not self._key_variable:
+                return (
+                    "No key was sent, as OPENAI_API_KEY is not meant for this host. "
+                    f"Name the variable that holds its key with --api-key-env, then {RERUN}"
+                )
             problem = "was refused" if self._key else "is not set"
             return f"The key in {self._key_variable} {problem}. Set a valid one, then {RERUN}"
         if status in (404, 405) or response.is_redirect:
@@ -167,6 +173,16 @@ def _route(endpoint: str) -> httpx.URL:
     raise UsageError(
         "--endpoint is not an http or https address.", "Give one like http://localhost:8000/v1."
     )
+
+
+def _default_key_variable(url: httpx.URL) -> str | None:
+    """OpenAI's key goes to no third party unasked, and never unencrypted where it needn't."""
+    is_secure = url.scheme == "https"
+    trusted = _is_loopback(url.host) or (is_secure and f".{url.host}".endswith(".api.openai.com"))
+    with suppress(httpx.InvalidURL, ValueError):
+        base = httpx.URL(os.environ.get("OPENAI_BASE_URL", ""))
+        trusted |= url.host == base.host and (is_secure or base.scheme == "http")
+    return "OPENAI_API_KEY" if trusted else None
 
 
 def _read_key(variable: str, *, required: bool) -> str:

@@ -12,6 +12,7 @@ import time
 from contextlib import closing
 from email.utils import formatdate
 
+import httpx
 import pyarrow.parquet as pq
 import pytest
 
@@ -391,3 +392,42 @@ def test_an_output_that_a_rerun_would_read_is_refused_at_once(job, server):
     job.source = job.folder
     assert "part of the source" in job.fail(status=2)
     assert not server.requests
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "base_url", "is_sent"),
+    [
+        ("https://api.openai.com/v1", "", True),
+        ("https://eu.api.openai.com/v1", "", True),
+        ("http://localhost:8000", "", True),
+        ("http://127.0.0.2:8000", "", True),
+        ("http://[::1]:8000", "", True),
+        ("https://gateway.example/v1", "https://GATEWAY.example/openai", True),
+        ("http://gateway.example/v1", "http://gateway.example/v1", True),
+        ("http://gateway.example/v1", "https://gateway.example/v1", False),
+        ("http://api.openai.com/v1", "", False),
+        ("https://other.example/v1", "", False),
+        ("https://other.example/v1", "https://gateway.example/v1", False),
+        ("https://api.openai.com.other.example/v1", "", False),
+        ("http://localhost.other.example/v1", "", False),
+    ],
+)
+def test_the_default_key_goes_to_no_third_party(endpoint, base_url, is_sent, job, monkeypatch):
+    """The transport is a mock, so no request leaves this process."""
+    keys, client = [], httpx.Client
+
+    def answer(request):
+        keys.append(request.headers.get("Authorization"))
+        return httpx.Response(200, json=completion("A").body) if keys[-1] else httpx.Response(401)
+
+    mocked = {"transport": httpx.MockTransport(answer), "trust_env": False}
+    monkeypatch.setattr(httpx, "Client", lambda **settings: client(**settings | mocked))
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("OPENAI_BASE_URL", base_url)
+    flags = ("--endpoint", endpoint, "--limit", 1)
+    if not is_sent:
+        assert "--api-key-env" in job.fail(*flags)
+        assert keys == [None]
+        flags += ("--api-key-env", "OPENAI_API_KEY")
+    job.run(*flags)
+    assert keys[-2:] == [f"Bearer {KEY}"] * 2

@@ -61,19 +61,13 @@ class ChatTemplate:
         return (self._with_tools if tools else self._plain).samples(messages, tools or None)
 
     def warnings(self) -> list[str]:
-        """Whatever suggests that the template and its arguments don't belong to this model."""
-        known = {name for render in self._renderers for name in render.variables()}
-        found = [
-            f"The chat template never reads {name}, so that --template-arg changes nothing."
-            for name in self._spec.arguments
-            if name not in known
+        """Whatever suggests that the template doesn't belong to this model."""
+        if self._plain.ends_on_a_stop_token:
+            return []
+        return [
+            f"The chat template ends an answer with {self._plain.terminator!r}, which is "
+            "supervised, but is not among the model's stop tokens."
         ]
-        if not self._plain.ends_on_a_stop_token:
-            found.append(
-                f"The chat template ends an answer with {self._plain.terminator!r}, which is "
-                "supervised, but is not among the model's stop tokens."
-            )
-        return found
 
     @cached_property
     def _with_tools(self) -> "_Masker":

@@ -1,10 +1,12 @@
 """Compiles a chat template in transformers' own sandbox, with its filters."""
 
 import jinja2
+from jinja2 import meta
 
 from ...core.errors import DraftcacheError
 
 ANOTHER_TEMPLATE = "Give another template with --chat-template FILE."
+SET_BY_EACH_CONVERSATION = ("messages", "tools", "add_generation_prompt")
 
 
 def compile_template(text: str) -> jinja2.Template:
@@ -24,3 +26,8 @@ def compile_template(text: str) -> jinja2.Template:
             ANOTHER_TEMPLATE,
         ) from error
     return template
+
+
+def variables_of(text: str) -> set[str]:
+    """The names that a template may read from outside."""
+    return meta.find_undeclared_variables(compile_template(text).environment.parse(text))

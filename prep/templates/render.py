@@ -4,18 +4,16 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any, TypeAlias
 
-from jinja2 import meta, nodes
+from jinja2 import nodes
 
 from ...core.errors import UsageError
 from ..rows import Rejected
-from .jinja import ANOTHER_TEMPLATE, compile_template
+from .jinja import ANOTHER_TEMPLATE, SET_BY_EACH_CONVERSATION, compile_template
 from .spec import TemplateSpec
 
 TemplateMessage: TypeAlias = dict[str, Any]
 """A message in the form that one template reads."""
 Tools: TypeAlias = list[dict[str, Any]] | None
-
-_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 
 class Renderer:
@@ -24,7 +22,7 @@ class Renderer:
     def __init__(
         self, text: str, spec: TemplateSpec, special_tokens: Mapping[str, Any], usual_tools: Tools
     ) -> None:
-        if taken := [name for name in _OWN_VARIABLES if name in spec.arguments]:
+        if taken := [name for name in SET_BY_EACH_CONVERSATION if name in spec.arguments]:
             raise UsageError(
                 f"--template-arg can't set {taken[0]}.", "It is set from each conversation."
             )
@@ -44,10 +42,6 @@ class Renderer:
 
     def transcript(self, messages: list[TemplateMessage], tools: Tools = None) -> str:
         return self._render(messages, tools, add_generation_prompt=False)
-
-    def variables(self) -> set[str]:
-        """The names that the template may read from outside."""
-        return meta.find_undeclared_variables(self._syntax)
 
     def watched_phrases(self) -> set[str]:
         """The marks that the template looks for in a text, such as `/no_think` or `</think>`."""

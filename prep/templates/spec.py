@@ -8,10 +8,11 @@ from typing import Any
 
 import msgspec
 
-from ...core.errors import DraftcacheError
+from ...core.errors import DraftcacheError, UsageError
 from ...core.store import expanded
 from ...verifier.files import ModelFiles
 from ...verifier.tokenizer import Tokenizer
+from .jinja import SET_BY_EACH_CONVERSATION, variables_of
 
 
 class TemplateSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -42,7 +43,7 @@ def template_spec(
     # Models that also take images may keep the template with their processor.
     found = found or model.json("chat_template.json").get("chat_template")
     stops = _stop_token_ids(tokenizer, model)
-    return TemplateSpec(**_texts(found), arguments=dict(arguments or {}), stop_token_ids=stops)
+    return _with_arguments(TemplateSpec(**_texts(found), stop_token_ids=stops), arguments or {})
 
 
 def overridden(
@@ -50,7 +51,21 @@ def overridden(
 ) -> TemplateSpec:
     """With that file's template if there is one, and these arguments added to its own."""
     texts = _texts(_read(chat_template)) if chat_template else {}
-    return msgspec.structs.replace(spec, **texts, arguments={**spec.arguments, **arguments})
+    return _with_arguments(msgspec.structs.replace(spec, **texts), arguments)
+
+
+def _with_arguments(spec: TemplateSpec, typed: Mapping[str, Any]) -> TemplateSpec:
+    """Only what a user has just typed is checked: stored arguments stand, read or not."""
+    if not typed:
+        return spec
+    read = {name for text in (spec.text, spec.tool_text) if text for name in variables_of(text)}
+    if unread := [name for name in typed if name not in read]:
+        settable = sorted(read.difference(SET_BY_EACH_CONVERSATION))
+        raise UsageError(
+            f"The chat template never reads {unread[0]}, so that --template-arg would do nothing.",
+            f"It reads: {', '.join(settable)}." if settable else "It takes none: leave it out.",
+        )
+    return msgspec.structs.replace(spec, arguments={**spec.arguments, **typed})
 
 
 def _texts(found: Any) -> dict[str, Any]:

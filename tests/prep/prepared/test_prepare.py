@@ -475,3 +475,20 @@ def test_an_early_failure_gives_no_leave_to_delete_later_parts(command, out, sma
             run(*command(rows), status=1)
     assert "other inputs" in run(*command(rows, "--max-length", 99), status=1).stderr
     assert "Resuming after 16 rows" in run(*command(rows)).stderr
+
+
+@pytest.mark.parametrize("stage", ["prepare", "regenerate"])
+def test_a_misspelt_template_argument_is_refused(stage, command, tmp_path):
+    _, source, *model = command([chat("a", "b")])[:4]
+    flags = "--chat-template", QWEN3, "--template-arg", "enable_thinkng=false"
+    said = run(stage, source, *model, *flags, "--out", tmp_path / "o.jsonl", status=2).stderr
+    assert "never reads enable_thinkng" in said
+    assert "enable_thinking" in said
+    assert not list(tmp_path.glob("o.jsonl*"))
+
+
+def test_a_null_template_argument_is_another_setting(command):
+    arguments = command([chat("a", "b")], "--chat-template", QWEN3)
+    run(*arguments)
+    said = run(*arguments, "--template-arg", "enable_thinking=null", status=1).stderr
+    assert "enable_thinking was not set, and is now null" in said

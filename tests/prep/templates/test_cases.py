@@ -11,7 +11,7 @@ from draftcache.prep.conversation import Message
 from draftcache.prep.rows import Rejected
 from draftcache.prep.templates import answer_spans, chat, probes
 from draftcache.prep.templates.render import Renderer
-from draftcache.prep.templates.spec import TemplateSpec
+from draftcache.prep.templates.spec import TemplateSpec, overridden
 from support import small_tokenizers
 from support.masks import assistant, chat_template, runs, trl_template, turns_of, user
 from support.tiny import CHATML
@@ -376,9 +376,17 @@ def test_arguments_cannot_replace_the_conversation(tokenizer):
         chat_template(tokenizer, CHATML, messages=[])
 
 
-def test_a_misspelt_argument_and_a_foreign_terminator_are_warned_of(tokenizer):
+def test_a_foreign_terminator_is_warned_of(tokenizer):
     qwen3 = trl_template("qwen3")
-    assert chat_template(tokenizer, qwen3, [END], enable_thinking=False).warnings() == []
-    argument, terminator = chat_template(tokenizer, qwen3, enable_thinkng=False).warnings()
-    assert "enable_thinkng" in argument
+    assert chat_template(tokenizer, qwen3, [END]).warnings() == []
+    (terminator,) = chat_template(tokenizer, qwen3).warnings()
     assert END in terminator
+
+
+def test_a_stored_argument_stands_unread_and_a_typed_one_does_not(tokenizer):
+    stored = TemplateSpec(text=CHATML, tool_text="{{ style }}" + CHATML, arguments={"old": 1})
+    spec = overridden(stored, None, {"style": "terse"})
+    assert spec.arguments == {"old": 1, "style": "terse"}
+    assert chat.ChatTemplate(tokenizer, spec).prompt_ids(CHAT[:1])
+    with pytest.raises(UsageError, match=r"never reads styl,.* It reads: style\."):
+        overridden(stored, None, {"styl": "terse"})

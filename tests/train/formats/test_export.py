@@ -158,6 +158,9 @@ def test_an_export_on_the_hub_is_checked_too(runs, tiny_chats, tmp_path, monkeyp
 
 def test_the_cards_eval_command_has_the_template_arguments(tiny_chats, tiny_verifier, tmp_path):
     flags = ("--model", tiny_verifier, "--template-arg", "mood=calm", "--workers", 1, "--limit", 3)
+    template = tmp_path / "moody.jinja"
+    template.write_text("{{ mood }}" + (tiny_verifier / "chat_template.jinja").read_text())
+    flags += ("--chat-template", template)
     run("prepare", tiny_chats, "--out", tmp_path / "prepared", *flags)
     run("extract", tmp_path / "prepared", "--out", tmp_path / "cache")
     run("train", tmp_path / "cache", "--out", tmp_path / "run", *BRIEF)

@@ -23,6 +23,7 @@ from .engines.base import Engine, EngineSettings
 from .format.manifest import CacheManifest
 from .inspect import CacheSummary
 from .options import ExtractOptions
+from .writing.calibration import choose_planned, fit_to_engine, keep_calibration
 from .writing.compute import Extraction, FailureBudget, TooManyFailures, shard_jobs
 from .writing.destination import check_new_home, check_space, is_begun
 from .writing.plan import Plan
@@ -63,6 +64,7 @@ def extract(
         if pending:
             check_space(store, options.codec, _sizes(work, pending))
         keep_verifier(store, writer.manifest.origin, files, runner.weights)
+        keep_calibration(store, writer.manifest, lambda: runner.fit_codec(writer))
         if pending:
             try:
                 runner.write_shards(writer, pending)
@@ -156,6 +158,10 @@ class _ThisProcess:
 
     def weights(self) -> bytes:
         return self.load().weights().to_bytes()
+
+    def fit_codec(self, writer: CacheWriter) -> bytes:
+        chosen = choose_planned(writer.manifest, self._work.plan)
+        return fit_to_engine(writer.store, writer.manifest, chosen, self.load(), self._device)
 
     def write_shards(self, writer: CacheWriter, pending: list[int]) -> None:
         engine, plan = self.load(), self._work.plan

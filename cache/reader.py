@@ -2,10 +2,10 @@
 
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import msgspec
 import numpy as np
@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..core.parallel import batched_by
+from ..core.records import CheckedFile
 from ..core.store import Location, Store
 from ..verifier.weights import VerifierWeights
 from .buffers import buffer_of
 from .codecs import codec_class
-from .codecs.base import Codec, bytes_of
+from .codecs.base import Codec, FittedCodec, bytes_of
 from .format.identity import content_fingerprint, version1_names
 from .format.index import decode_index
 from .format.manifest import VERIFIER_RECORD, CacheManifest
@@ -31,6 +32,7 @@ from .format.records import (
     read_index_record,
 )
 from .format.spans import read_spans
+from .once import once_for
 
 CPU = torch.device("cpu")
 _SAMPLE_RECORD = msgspec.json.Decoder(SampleRecord)
@@ -103,11 +105,12 @@ class Cache:
         return self.read(number)
 
     def read(self, number: int, device: torch.device | str = CPU) -> Sample:
-        """A sample on `device`. q8 and q4 travel there encoded, and are decoded there."""
+        """A sample on `device`, where a lossy codec decodes it."""
         shard, record = self._record(number)
         device = torch.device(device)
-        states = read_states(self._store, self.manifest, shard, record.segments, device)
-        input_ids, loss_mask = (tensor.to(device) for tensor in _tokens(record))
+        input_ids, loss_mask = _tokens(record)
+        states = read_states(self._store, self.manifest, shard, record.segments, input_ids, device)
+        input_ids, loss_mask = input_ids.to(device), loss_mask.to(device)
         taps, final = states[:, :-1], states[:, -1]
         return Sample(record.id, record.conversation, input_ids, loss_mask, taps, final)
 
@@ -125,7 +128,7 @@ class Cache:
                 read_spans(self._store, shard.file.name, record.segments, bytes_of(states[rows]))
             else:
                 states[rows] = read_states(
-                    self._store, self.manifest, shard, record.segments, device
+                    self._store, self.manifest, shard, record.segments, input_ids[rows], device
                 )
         small = (torch.tensor(lengths, dtype=torch.int64), input_ids, loss_mask)
         ids = [record.id for _, record in found]
@@ -143,7 +146,7 @@ class Cache:
 
     def verifier_weights(self) -> VerifierWeights:
         """The verifier's embedding, head and final norm."""
-        return VerifierWeights.from_bytes(self._verifier().weights.read(self._store))
+        return read_weights(self._store, self.manifest)
 
     def verifier_files(self) -> dict[str, bytes]:
         """The verifier's config and tokenizer, by the names that transformers gives them."""
@@ -178,18 +181,44 @@ def open_codec(manifest: CacheManifest, calibration: bytes, device: torch.device
     return codec_class(manifest.codec)(manifest.state_shape, dtype, calibration, device)
 
 
+def read_weights(store: Store, manifest: CacheManifest) -> VerifierWeights:
+    record = VerifierRecord.read(store, VERIFIER_RECORD, manifest.origin)
+    return VerifierWeights.from_bytes(record.weights.read(store))
+
+
+def shard_codec(store: Store, manifest: CacheManifest, shard: Shard, device: torch.device) -> Codec:
+    if shard.fitted:
+        return fitted_codec(store, manifest, shard.fitted.calibration, device)
+    calibration = _calibration(store, shard) if shard.calibration.size else b""
+    return open_codec(manifest, calibration, device)
+
+
+def fitted_codec(
+    store: Store, manifest: CacheManifest, calibration: CheckedFile, device: torch.device
+) -> FittedCodec:
+    """It is large, so it is built once for each `store` and device, and goes when `store` does."""
+
+    def build() -> FittedCodec:
+        codec = cast("type[FittedCodec]", codec_class(manifest.codec))
+        dtype, embedding = getattr(torch, manifest.dtype), read_weights(store, manifest).embedding
+        return codec(manifest.state_shape, dtype, calibration.read(store), device, embedding)
+
+    return once_for(store, (calibration, device), build)
+
+
 def read_states(
     store: Store,
     manifest: CacheManifest,
     shard: Shard,
     segments: Sequence[SegmentSpan],
+    input_ids: Tensor,
     device: torch.device = CPU,
 ) -> Tensor:
-    """The segments' states, end to end: [tokens, taps + 1, hidden]."""
-    calibration = _calibration(store, shard) if shard.calibration.size else b""
-    codec = open_codec(manifest, calibration, device)
+    """The states of segments that have these ids, end to end: [tokens, taps + 1, hidden]."""
+    codec = shard_codec(store, manifest, shard, device)
     data = read_spans(store, shard.file.name, segments)
-    return codec.decode(data, [segment.size for segment in segments])
+    ids = input_ids.split([segment.tokens for segment in segments])
+    return codec.decode(data, [segment.size for segment in segments], ids)
 
 
 @lru_cache(maxsize=256)
@@ -206,10 +235,11 @@ def segment_states(
     store: Store,
     manifest: CacheManifest,
     record: ShardRecord,
-    segments: list[SegmentSpan],
+    segments: Mapping[SegmentSpan, list[int]],
     device: torch.device = CPU,
 ) -> Iterator[Tensor]:
     """Each segment's states. Small neighbours are fetched and decoded together."""
     for group in batched_by(segments, lambda span: span.size, _BYTES_PER_GROUP):
-        states = read_states(store, manifest, record.shard, group, device)
+        input_ids = torch.tensor([token for span in group for token in segments[span]])
+        states = read_states(store, manifest, record.shard, group, input_ids, device)
         yield from states.cpu().split([span.tokens for span in group])

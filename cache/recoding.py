@@ -25,6 +25,7 @@ from .inspect import CacheSummary
 from .options import RecodeOptions
 from .reader import segment_states
 from .sizes import Totals
+from .writing.calibration import fit_to_cache, keep_calibration
 from .writing.destination import check_new_home, check_space, is_begun
 from .writing.verifier_files import keep_verifier
 from .writing.writer import CacheWriter, PendingShard
@@ -62,6 +63,8 @@ def recode(
         check_space(store, wanted.codec, to_write.bytes_by_codec(old.state_shape, old.dtype))
     files = verifier.read_files(source)
     keep_verifier(store, writer.manifest.origin, files, lambda: verifier.weights.read(source))
+    fit = partial(fit_to_cache, store, writer.manifest, source, old, device)
+    keep_calibration(store, writer.manifest, fit)
 
     def decoded_shards() -> Iterator[PendingShard]:
         with Progress("Recoding", to_write.stored_tokens, "tokens") as progress:
@@ -96,7 +99,7 @@ def _spot_check(
     """A shard's samples, and the states of its longest segment if it has one."""
     record = ShardRecord.numbered(store, manifest, number)
     samples = sample_records(store, record)
-    longest = nlargest(1, stored_segments(samples), key=lambda segment: segment.tokens)
+    longest = dict(nlargest(1, stored_segments(samples).items(), key=lambda each: len(each[1])))
     return [each.id for each in samples], list(segment_states(store, manifest, record, longest))
 
 

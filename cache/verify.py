@@ -12,8 +12,11 @@ from ..core.parallel import ordered_map
 from ..core.records import damaged
 from ..core.store import Location, Store
 from ..verifier.weights import VerifierWeights
+from .codecs import codec_entry
+from .format.calibration import CalibrationRecord, check_calibration, committed_calibration, copies
 from .format.index import decode_index
 from .format.manifest import (
+    CALIBRATION_RECORD,
     INDEX,
     INDEX_RECORD,
     SHARD_RECORDS,
@@ -27,7 +30,7 @@ from .format.manifest import (
 from .format.records import IndexRecord, SampleRecord, ShardRecord, VerifierRecord, unfinished
 from .format.shard import sample_records, stored_segments
 from .format.spans import read_spans
-from .reader import segment_states
+from .reader import CPU, fitted_codec, segment_states
 
 _RERUN = "Run the command that made the cache again: it rebuilds only what is damaged or missing."
 _REMAKE = (
@@ -93,6 +96,7 @@ class _Audit:
     def __init__(self, store: Store, manifest: CacheManifest) -> None:
         self._store, self._manifest = store, manifest
         self._index_record: IndexRecord | None = None
+        self._decodable = True
         self.damage: list[str] = []
         self.bad_shards: set[int] = set()
         self.shards = self.samples = 0
@@ -109,6 +113,8 @@ class _Audit:
         if finished or self._store.exists(VERIFIER_RECORD):
             with self._noting():
                 self._check_verifier()
+        if codec_entry(self._manifest.codec).fitted and numbers:
+            self._check_calibration()
         with Progress("Verifying", len(numbers), "shards") as progress:
             results = progress.track(ordered_map(self._shard_result, numbers))
             for number, result in zip(numbers, results, strict=True):
@@ -158,6 +164,17 @@ class _Audit:
             if not all(extreme.isfinite() for extreme in table.aminmax()):
                 raise damaged(self._store, WEIGHTS, "it holds NaN or infinity")
 
+    def _check_calibration(self) -> None:
+        """Without it, or the embedding, a sound shard can't be decoded, and is not to blame."""
+        with self._noting():
+            record = CalibrationRecord.read(self._store, CALIBRATION_RECORD, self._manifest.origin)
+            self.damage += filter(None, (each.damage(self._store) for each in copies(record.file)))
+        self._decodable = False
+        with suppress(DamageError):
+            if file := committed_calibration(self._store, self._manifest.origin):
+                fitted_codec(self._store, self._manifest, file, CPU)
+                self._decodable = True
+
     def _shard_result(self, number: int) -> int | DamageError:
         """How many samples a sound shard holds."""
         try:
@@ -167,6 +184,7 @@ class _Audit:
                     self._store, shard_record(number), f"{INDEX_RECORD} lists another shard"
                 )
             record.shard.file.check_size(self._store)
+            check_calibration(self._store, self._manifest, record.shard)
             samples = sample_records(self._store, record)
             fault = _count_fault(record, samples) or self._state_fault(record, samples)
             if fault:
@@ -177,6 +195,9 @@ class _Audit:
 
     def _state_fault(self, record: ShardRecord, samples: list[SampleRecord]) -> str | None:
         shard, segments = record.shard, stored_segments(samples)
+        if not self._decodable:
+            shard.file.check(self._store)
+            return None
         read_spans(self._store, shard.file.name, [shard.header, shard.calibration])
         for states in segment_states(self._store, self._manifest, record, segments):
             if not all(extreme.isfinite() for extreme in states.aminmax()):

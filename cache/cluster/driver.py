@@ -13,6 +13,7 @@ from ...core.console import Progress, note, warn
 from ...core.errors import DraftcacheError, import_extra
 from ...core.store import Store, remove_abandoned
 from ..options import ExtractOptions
+from ..writing.calibration import choose_planned
 from ..writing.compute import Extraction, FailureBudget, ShardJob, shard_jobs
 from ..writing.plan import stored_tokens
 from ..writing.writer import CacheWriter
@@ -39,6 +40,12 @@ class Cluster:
     def weights(self) -> bytes:
         [(_, weights)] = self._workers().run(iter([Task("the verifier's head", ("weights",))]))
         return bytes(weights)
+
+    def fit_codec(self, writer: CacheWriter) -> bytes:
+        chosen = choose_planned(writer.manifest, self._work.plan)
+        task = Task("the calibration", ("fit_codec", self._store, writer.manifest, chosen))
+        [(_, calibration)] = self._workers().run(iter([task]))
+        return bytes(calibration)
 
     def write_shards(self, writer: CacheWriter, pending: list[int]) -> None:
         pool, plan = self._workers(len(pending)), self._work.plan

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from ..format.manifest import CacheManifest
     from ..format.records import Shard
     from ..writing.compute import ShardJob
+    from ..writing.draw import Chosen
+    from ..writing.plan import PlannedSample
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Worker:
 
     def __init__(self) -> None:
         self._computing = threading.Lock()
+        self._store: Store | None = None
         self._messages = console.file = _Messages()
 
     def call(self, method: str, *arguments: Any) -> Reply:
@@ -82,12 +85,20 @@ class Worker:
     def weights(self) -> bytes:
         return self._engine.weights().to_bytes()
 
+    def fit_codec(
+        self, store: Store, manifest: "CacheManifest", chosen: "Chosen[PlannedSample]"
+    ) -> bytes:
+        from ..writing.calibration import fit_to_engine
+
+        return fit_to_engine(store, manifest, chosen, self._engine, self._device)
+
     def write(self, job: "ShardJob") -> "Shard":
         from ..writing.writer import write_shard
 
         with self._computing:
             pending = job.compute(self._engine)
-        return write_shard(job.store, job.manifest, pending, self._device)
+        self._store = self._store or job.store  # Each job brings a copy. A codec is kept with one.
+        return write_shard(self._store, job.manifest, pending, self._device)
 
     def close(self) -> None:
         self._engine.close()

@@ -18,6 +18,8 @@ class CodecEntry(NamedTuple):
     size: Callable[[sizes.States], sizes.Size]
     noise: float = 0.0
     """A mean relative error that it stays well under, so that a larger one is a fault."""
+    fitted: bool = False
+    """Whether it is a `FittedCodec`."""
 
     @property
     def lossy(self) -> bool:

@@ -16,10 +16,10 @@ _ENTROPY_CODING = zstandard.ZstdCompressionParameters.from_level(1, min_match=7,
 
 
 class Raw(Codec):
-    def encode(self, segments: Sequence[Tensor]) -> list[Bytes]:
+    def encode(self, segments: Sequence[Tensor], input_ids: Sequence[Tensor]) -> list[Bytes]:
         return [bytes_of(states) for states in segments]
 
-    def decode(self, data: Bytes, sizes: Sequence[int]) -> Tensor:
+    def decode(self, data: Bytes, sizes: Sequence[int], input_ids: Sequence[Tensor]) -> Tensor:
         return torch.from_numpy(data).view(self.dtype).view(-1, *self.shape).to(self.device)
 
 
@@ -29,11 +29,11 @@ class Lossless(Raw):
     Exponents compress well and mantissas don't, so they are kept apart.
     """
 
-    def encode(self, segments: Sequence[Tensor]) -> list[Bytes]:
+    def encode(self, segments: Sequence[Tensor], input_ids: Sequence[Tensor]) -> list[Bytes]:
         compressor = zstandard.ZstdCompressor(compression_params=_ENTROPY_CODING)
-        return [self._compress(compressor, data) for data in super().encode(segments)]
+        return [self._compress(compressor, data) for data in super().encode(segments, input_ids)]
 
-    def decode(self, data: Bytes, sizes: Sequence[int]) -> Tensor:
+    def decode(self, data: Bytes, sizes: Sequence[int], input_ids: Sequence[Tensor]) -> Tensor:
         frames = np.split(data, np.cumsum(sizes)[:-1])
         lengths = [zstandard.frame_content_size(frame.data) for frame in frames]
         plain = buffer_of(sum(lengths))
@@ -42,7 +42,7 @@ class Lossless(Raw):
             planes = np.frombuffer(decompressor.decompress(frame.data), np.uint8)
             for byte, plane in enumerate(planes.reshape(self.dtype.itemsize, -1)):
                 values[byte :: self.dtype.itemsize] = plane
-        return super().decode(plain, lengths)
+        return super().decode(plain, lengths, input_ids)
 
     def _compress(self, compressor: zstandard.ZstdCompressor, data: Bytes) -> Bytes:
         frame = compressor.compressobj(size=len(data))

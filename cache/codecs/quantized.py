@@ -36,12 +36,12 @@ class Quantized(Codec):
     def calibrate(cls, states: Tensor) -> bytes:
         return whitening.calibrate(states)
 
-    def encode(self, segments: Sequence[Tensor]) -> list[Bytes]:
+    def encode(self, segments: Sequence[Tensor], input_ids: Sequence[Tensor]) -> list[Bytes]:
         states = torch.cat([segment.to(self.device) for segment in segments])
         rows = torch.cat([self._encode(some) for some in states.split(self._tokens_at_once)])
         return [bytes_of(each) for each in rows.cpu().split([len(each) for each in segments])]
 
-    def decode(self, data: Bytes, sizes: Sequence[int]) -> Tensor:
+    def decode(self, data: Bytes, sizes: Sequence[int], input_ids: Sequence[Tensor]) -> Tensor:
         rows = torch.from_numpy(data).to(self.device).view(-1, sum(self._sections))
         states = torch.empty(len(rows), *self.shape, dtype=self.dtype, device=self.device)
         largest = torch.finfo(self.dtype).max  # An error must not carry a value to infinity.

@@ -17,9 +17,12 @@ INDEX_RECORD = "index.json"
 WEIGHTS = "verifier.safetensors"
 VERIFIER_RECORD = "verifier.json"
 VERIFIER_FOLDER = "verifier/"
+CALIBRATION_RECORD = "calibration.json"
 
 _NUMBER = "[0-9]" * 7
-SHARD_FILES = f"shards/{_NUMBER}-{'[0-9a-f]' * 16}.safetensors"
+_CHECKSUM = "[0-9a-f]" * 16
+CALIBRATION_FILES = (f"calibration/{_CHECKSUM}.safetensors", f"calibration/{_CHECKSUM}.spare")
+SHARD_FILES = f"shards/{_NUMBER}-{_CHECKSUM}.safetensors"
 SHARD_RECORDS = f"shards/{_NUMBER}.json"
 DAMAGE_MARKS = f"shards/{_NUMBER}.damaged"
 SAVED_BY_TRANSFORMERS = (
@@ -57,7 +60,12 @@ def shard_number(name: str) -> int:
 class CacheManifest(Manifest, frozen=True, kw_only=True):
     KIND: ClassVar[str] = "cache"
     VERSION: ClassVar[int] = 2
-    RECORDS: ClassVar[tuple[str, ...]] = (VERIFIER_RECORD, INDEX_RECORD, SHARD_RECORDS)
+    RECORDS: ClassVar[tuple[str, ...]] = (
+        VERIFIER_RECORD,
+        INDEX_RECORD,
+        SHARD_RECORDS,
+        CALIBRATION_RECORD,
+    )
     FILES: ClassVar[tuple[str, ...]] = (
         INDEX_RECORD,  # The first to go, so that a half-deleted cache never looks finished.
         INDEX,
@@ -67,6 +75,8 @@ class CacheManifest(Manifest, frozen=True, kw_only=True):
         SHARD_RECORDS,
         SHARD_FILES,
         DAMAGE_MARKS,
+        CALIBRATION_RECORD,
+        *CALIBRATION_FILES,
     )
     INFORMATIVE: ClassVar[tuple[str, ...]] = (
         *("verifier.model", "verifier.version1_ids", "prepared_by", "drafters", "formerly"),

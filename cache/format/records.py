@@ -1,5 +1,7 @@
 """The commit records. Each is written after the files that it describes, and makes them exist."""
 
+from collections.abc import Iterator
+from itertools import accumulate
 from typing import ClassVar, Self
 
 import msgspec
@@ -43,6 +45,11 @@ class SampleRecord(msgspec.Struct, frozen=True):
             mask[start:stop] = True
         return mask
 
+    def segment_ids(self) -> Iterator[tuple[SegmentSpan, list[int]]]:
+        stops = accumulate(segment.tokens for segment in self.segments)
+        for segment, stop in zip(self.segments, stops, strict=True):
+            yield segment, self.input_ids[stop - segment.tokens : stop]
+
     def digest(self, row: int) -> int:
         input_ids = np.fromiter(self.input_ids, "<i4", len(self.input_ids))
         return sample_digest(row, self.id, self.conversation, input_ids, self.loss_mask())
@@ -66,6 +73,15 @@ class SetAside(msgspec.Struct, frozen=True, order=True):
     reason: str
 
 
+class Fitted(msgspec.Struct, frozen=True):
+    """Of a shard whose codec is fitted to the cache."""
+
+    calibration: CheckedFile
+    """The one that it was encoded with."""
+    kl: float
+    """The teacher's mean KL divergence from the exact one, on a spread of its tokens."""
+
+
 class Shard(msgspec.Struct, frozen=True, kw_only=True):
     file: CheckedFile
     header: Span
@@ -80,6 +96,7 @@ class Shard(msgspec.Struct, frozen=True, kw_only=True):
 
     content: str | None = None
     """A digest of its samples' places, ids, tokens and masks. Version 1 has none."""
+    fitted: Fitted | None = None
 
 
 class Commit(Record, frozen=True, kw_only=True):

@@ -12,7 +12,7 @@ from ...core.scratch import SpillBuffer
 from ...core.store import Store
 from ...prep.prepared.format import combined
 from .manifest import CacheManifest, shard_file
-from .records import IndexRow, SampleRecord, SegmentSpan, SetAside, Shard, ShardRecord
+from .records import Fitted, IndexRow, SampleRecord, SegmentSpan, SetAside, Shard, ShardRecord
 from .spans import Span, read_spans
 
 HEADER_BYTES = 512
@@ -38,6 +38,7 @@ class Encoded(NamedTuple):
     """Each segment's place in the file, in order."""
     calibration: bytes
     errors: tuple[float, ...]
+    fitted: Fitted | None = None
 
 
 def write_shard_file(
@@ -49,7 +50,7 @@ def write_shard_file(
     set_aside: tuple[SetAside, ...],
 ) -> ShardRecord:
     """Returns the record that is yet to commit it."""
-    segments, spans, calibration, errors = encoded
+    segments, spans, calibration, errors, fitted = encoded
     calibration_at = HEADER_BYTES + sum(span.size for span in spans.values())
     lines, rows = _sample_lines(members, spans, calibration_at + len(calibration))
     tokens = sum(span.tokens for span in spans.values())
@@ -80,6 +81,7 @@ def write_shard_file(
         errors=errors,
         set_aside=set_aside,
         content=combined(member.record.digest(member.row) for member in members),
+        fitted=fitted,
     )
     return ShardRecord(origin=manifest.origin, shard=shard, rows=rows)
 
@@ -98,9 +100,10 @@ def content_of(store: Store, record: ShardRecord) -> str:
     return combined(sample.digest(row.row) for row, sample in samples)
 
 
-def stored_segments(samples: list[SampleRecord]) -> list[SegmentSpan]:
-    """Each once, in the file's order."""
-    return sorted({span for each in samples for span in each.segments}, key=lambda s: s.offset)
+def stored_segments(samples: list[SampleRecord]) -> dict[SegmentSpan, list[int]]:
+    """Each once, in the file's order, with its token ids."""
+    found = dict(pair for each in samples for pair in each.segment_ids())
+    return {span: found[span] for span in sorted(found, key=lambda span: span.offset)}
 
 
 def _sample_lines(

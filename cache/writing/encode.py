@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -11,37 +11,42 @@ import torch
 from torch import Tensor
 
 from ...core.console import warn
-from ...core.devices import is_out_of_memory
+from ...core.devices import compute_dtype, is_out_of_memory
 from ...core.errors import DraftcacheError
 from ...core.parallel import batched_by, ordered_map
 from ...core.records import checksum
 from ...core.scratch import Bytes, SpillBuffer
+from ...core.store import Store
+from ...verifier.weights import VerifierWeights
 from ..codecs import CODECS, codec_class
-from ..codecs.base import relative_errors
-from ..format.manifest import CacheManifest
-from ..format.records import SegmentSpan
+from ..codecs.base import Codec, relative_errors, teacher_kl
+from ..format.calibration import CalibrationRecord
+from ..format.manifest import CALIBRATION_RECORD, CacheManifest
+from ..format.records import Fitted, SegmentSpan
 from ..format.shard import HEADER_BYTES, Encoded
-from ..reader import open_codec
+from ..once import once_for
+from ..reader import fitted_codec, open_codec, read_weights
 
 Result = TypeVar("Result")
 
 _CPU = torch.device("cpu")
 _CALIBRATION_TOKENS = 2048
+_KL_TOKENS, _KL_TOKENS_AT_ONCE = 512, 128
 
 
 def encode(
+    store: Store,
     manifest: CacheManifest,
-    tokens: dict[int, int],
+    input_ids: dict[int, list[int]],
     plain: SpillBuffer,
-    folder: Path | None,
     device: torch.device,
 ) -> Encoded:
-    """Take the segments, whose lengths are `tokens`, out of `plain`. They spill into `folder`."""
-    encoder = _Encoder(manifest, tokens, plain, device)
-    into, spans, offset = SpillBuffer(folder), {}, HEADER_BYTES
+    """Take the segments, whose tokens are `input_ids`, out of `plain`."""
+    encoder = _Encoder(store, manifest, input_ids, plain, device)
+    into, spans, offset = SpillBuffer(store.folder), {}, HEADER_BYTES
     for number, piece in encoder.pieces():
         into.put(number, piece)
-        spans[number] = SegmentSpan(offset, len(piece), checksum(piece), tokens[number])
+        spans[number] = SegmentSpan(offset, len(piece), checksum(piece), len(input_ids[number]))
         offset += len(piece)
     if not encoder.errors.isfinite().all():
         raise DraftcacheError(
@@ -49,76 +54,133 @@ def encode(
             "Use --codec lossless or raw, with --overwrite.",
         )
     errors = tuple(round(error, 6) for error in encoder.errors.tolist())
-    return Encoded(into, spans, encoder.calibration, errors)
+    return Encoded(into, spans, encoder.calibration, errors, encoder.fitted())
+
+
+class Room:
+    """A device that the verifier shares, and may have left too little memory on."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def run(self, work: Callable[[torch.device], Result]) -> Result:
+        """On the device until its memory runs out, and from then on the CPU."""
+        try:
+            with _own_stream(self.device):
+                return work(self.device)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        warn(f"{self.device} has no memory to spare, so the codec runs on the CPU for now.")
+        self.device = _CPU
+        return work(_CPU)
 
 
 class _Encoder:
     def __init__(
         self,
+        store: Store,
         manifest: CacheManifest,
-        tokens: dict[int, int],
+        input_ids: dict[int, list[int]],
         plain: SpillBuffer,
         device: torch.device,
     ) -> None:
-        self._manifest, self._tokens, self._plain = manifest, tokens, plain
-        self._lossy = CODECS[manifest.codec].lossy
-        self._device = device if self._lossy else _CPU
+        self._store, self._manifest, self._plain = store, manifest, plain
+        self._input_ids = input_ids
+        self._tokens = sum(map(len, input_ids.values()))
+        self._entry = CODECS[manifest.codec]
+        self._room = Room(device if self._entry.lossy else _CPU)
         self.errors = torch.zeros(manifest.state_shape[0], dtype=torch.float64)
-        self.calibration = self._where_there_is_room(self._calibrate) if self._lossy else b""
+        self.calibration = b""
+        """The shard's own."""
+        self._shared = None
+        """The cache's."""
+        self._finals: list[Tensor] = []
+        """Some rows of `final`, exact and decoded: [2, rows, hidden]."""
+        self._passed = 0
+        if self._entry.fitted:
+            self._shared = CalibrationRecord.read(store, CALIBRATION_RECORD, manifest.origin).file
+        elif self._entry.lossy:
+            self._picked = self._spread_of_tokens()
+            self.calibration = self._room.run(self._calibrate)
 
     def pieces(self) -> Iterator[tuple[int, Bytes]]:
-        groups = list(self._groups())
+        groups, lossy = list(self._groups()), self._entry.lossy
         # One thread's zstd is slower than a GPU's verifier.
-        encoded = map(self._quantized, groups) if self._lossy else ordered_map(self._exact, groups)
+        encoded = map(self._quantized, groups) if lossy else ordered_map(self._exact, groups)
         for numbers, pieces in zip(groups, encoded, strict=True):
             yield from zip(numbers, pieces, strict=True)
+
+    def fitted(self) -> Fitted | None:
+        """What the shard's record says of a fitted codec, once all the pieces are made."""
+        if self._shared is None:
+            return None
+        return Fitted(self._shared, round(self._room.run(self._kl), 6) if self._finals else 0.0)
 
     def _groups(self) -> Iterator[list[int]]:
         """Runs of segments that are worth one call to the codec."""
         slots, hidden = self._manifest.state_shape
-        values = 1 << (21 if self._device == _CPU else 26)
-        return batched_by(self._tokens, self._tokens.__getitem__, values // (slots * hidden))
+        values = 1 << (21 if self._room.device == _CPU else 26)
+        tokens = values // (slots * hidden)
+        return batched_by(self._input_ids, lambda number: len(self._input_ids[number]), tokens)
+
+    def _codec(self, device: torch.device) -> Codec:
+        if self._shared:
+            return fitted_codec(self._store, self._manifest, self._shared, device)
+        return open_codec(self._manifest, self.calibration, device)
 
     def _exact(self, numbers: list[int]) -> list[Bytes]:
-        return open_codec(self._manifest, b"", _CPU).encode(self._take(numbers))
+        return self._codec(_CPU).encode(*self._take(numbers))
 
     def _quantized(self, numbers: list[int]) -> list[Bytes]:
-        return self._where_there_is_room(partial(self._quantize, self._take(numbers)))
+        return self._room.run(partial(self._quantize, *self._take(numbers)))
 
-    def _quantize(self, segments: list[Tensor]) -> list[Bytes]:
-        codec = open_codec(self._manifest, self.calibration, self._device)
-        segments = [each.to(self._device) for each in segments]
-        pieces = codec.encode(segments)
-        decoded = codec.decode(np.concatenate(pieces), [len(piece) for piece in pieces])
-        step = 1024 if self._device == _CPU else 8192
-        pairs = zip(torch.cat(segments).split(step), decoded.split(step), strict=True)
-        self.errors += torch.stack([relative_errors(*pair).sum(0) for pair in pairs]).sum(0).cpu()
+    def _quantize(
+        self, segments: list[Tensor], input_ids: list[Tensor], device: torch.device
+    ) -> list[Bytes]:
+        codec, moved = self._codec(device), [each.to(device) for each in segments]
+        pieces = codec.encode(moved, input_ids)
+        decoded = codec.decode(np.concatenate(pieces), [len(each) for each in pieces], input_ids)
+        self._measure(torch.cat(moved), decoded)
         return pieces
 
-    def _calibrate(self) -> bytes:
-        """From tokens spread evenly over the shard."""
-        stride = max(1, sum(self._tokens.values()) // _CALIBRATION_TOKENS)
+    def _measure(self, exact: Tensor, decoded: Tensor) -> None:
+        step = 1024 if exact.device == _CPU else 8192
+        pairs = zip(exact.split(step), decoded.split(step), strict=True)
+        errors = torch.stack([relative_errors(*pair).sum(0) for pair in pairs]).sum(0).cpu()
+        if self._shared:
+            stride = max(1, self._tokens // _KL_TOKENS)
+            some = slice(-self._passed % stride, None, stride)
+            self._finals.append(torch.stack([exact[some, -1], decoded[some, -1]]).cpu())
+        self.errors += errors
+        self._passed += len(exact)
+
+    def _kl(self, device: torch.device) -> float:
+        dtype = compute_dtype(device, stored=self._manifest.dtype)
+
+        def head_alone() -> VerifierWeights:
+            weights = read_weights(self._store, self._manifest)
+            return replace(weights, embedding=weights.head).to(device, dtype)
+
+        weights = once_for(self._store, (self._shared, "head", device), head_alone)
+        pairs = torch.cat(self._finals, 1).to(device, dtype).split(_KL_TOKENS_AT_ONCE, 1)
+        return float(torch.cat([teacher_kl(weights, *pair) for pair in pairs]).mean())
+
+    def _calibrate(self, device: torch.device) -> bytes:
+        return codec_class(self._manifest.codec).calibrate(self._picked.to(device))
+
+    def _spread_of_tokens(self) -> Tensor:
+        stride = max(1, self._tokens // _CALIBRATION_TOKENS)
         picked, passed = [], 0
-        for number, tokens in self._tokens.items():
+        for number, input_ids in self._input_ids.items():
             picked.append(self._states(self._plain.get(number))[-passed % stride :: stride].clone())
-            passed += tokens
-        states = torch.cat(picked or [torch.zeros(1, *self._manifest.state_shape)])
-        return codec_class(self._manifest.codec).calibrate(states.to(self._device))
+            passed += len(input_ids)
+        return torch.cat(picked or [torch.zeros(1, *self._manifest.state_shape)])
 
-    def _where_there_is_room(self, work: Callable[[], Result]) -> Result:
-        """The verifier shares the device, and may have left too little of its memory."""
-        try:
-            with _own_stream(self._device):
-                return work()
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-        warn(f"{self._device} has no memory to spare, so this shard is encoded on the CPU.")
-        self._device = _CPU
-        return work()
-
-    def _take(self, numbers: list[int]) -> list[Tensor]:
-        return [self._states(self._plain.take(number)) for number in numbers]
+    def _take(self, numbers: list[int]) -> tuple[list[Tensor], list[Tensor]]:
+        """The segments' states, and their ids."""
+        states = [self._states(self._plain.take(number)) for number in numbers]
+        return states, [torch.tensor(self._input_ids[number]) for number in numbers]
 
     def _states(self, data: Bytes) -> Tensor:
         values = torch.from_numpy(data).view(getattr(torch, self._manifest.dtype))

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 
 import torch
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from ...core.parallel import ordered_map
 from ...core.records import CheckedFile, fingerprint
 from ...core.scratch import SpillBuffer
 from ...core.store import Store
+from ..format.calibration import check_calibration
 from ..format.identity import version1_names
 from ..format.index import encode_index
 from ..format.manifest import (
@@ -49,13 +51,23 @@ class PendingShard:
     """Each segment's states, in the stored dtype."""
     set_aside: tuple[SetAside, ...]
 
+    def input_ids(self) -> dict[int, list[int]]:
+        """Each segment's, in the order of `tokens`."""
+        found: dict[int, list[int]] = {}
+        for _, record, path in self.members:
+            stops = accumulate(self.tokens[number] for number in path)
+            for number, stop in zip(path, stops, strict=True):
+                if number not in found:
+                    found[number] = record.input_ids[stop - self.tokens[number] : stop]
+        return {number: found[number] for number in self.tokens}
+
 
 def write_shard(
     store: Store, manifest: CacheManifest, pending: PendingShard, device: torch.device
 ) -> Shard:
     """Returns the shard that now exists: another writer's, if that one committed first."""
     number = pending.number
-    encoded = encode(manifest, pending.tokens, pending.states, store.folder, device)
+    encoded = encode(store, manifest, pending.input_ids(), pending.states, device)
     record = write_shard_file(store, manifest, number, pending.members, encoded, pending.set_aside)
     require_unreplaced(store, record.origin)
     if store.create(shard_record(number), record.to_bytes()):
@@ -160,6 +172,7 @@ class CacheWriter:
         try:
             shard = self._record(number).shard
             (shard.file.check if every_byte else shard.file.check_size)(self.store)
+            check_calibration(self.store, self.manifest, shard)
             self.shards[number] = shard
         except DamageError as error:
             warn(f"{error.cause} Its shard will be rebuilt.")

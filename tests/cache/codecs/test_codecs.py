@@ -31,8 +31,9 @@ BOUNDS = {"raw": 0, "lossless": 0, "q8": 0.006, "q4": 0.1}
 def round_trip(name, states, lengths=None):
     codec = codec_class(name)
     codec = codec(states.shape[1:], states.dtype, codec.calibrate(states), torch.device("cpu"))
-    pieces = codec.encode(states.split(lengths or len(states)))
-    return codec.decode(np.concatenate(pieces), [len(piece) for piece in pieces])
+    input_ids = torch.zeros(len(states), dtype=torch.int64).split(lengths or len(states))
+    pieces = codec.encode(states.split(lengths or len(states)), input_ids)
+    return codec.decode(np.concatenate(pieces), [len(piece) for piece in pieces], input_ids)
 
 
 def errors(exact, rough):

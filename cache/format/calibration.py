@@ -1,0 +1,41 @@
+"""The calibration that all of a cache's shards share, under a codec that is fitted to the cache."""
+
+from contextlib import suppress
+from typing import ClassVar
+
+from msgspec.structs import replace
+
+from ...core.errors import DamageError
+from ...core.records import CheckedFile, damaged
+from ...core.store import Store
+from .manifest import CALIBRATION_RECORD, CacheManifest
+from .records import Commit, Shard
+
+
+class CalibrationRecord(Commit, frozen=True, kw_only=True):
+    KIND: ClassVar[str] = "cache.calibration"
+
+    file: CheckedFile
+
+
+def committed_calibration(store: Store, origin: str) -> CheckedFile | None:
+    """None if there is no sound record."""
+    with suppress(DamageError):
+        return CalibrationRecord.read(store, CALIBRATION_RECORD, origin).file
+    return None
+
+
+def check_calibration(store: Store, manifest: CacheManifest, shard: Shard) -> None:
+    if shard.fitted:
+        committed = committed_calibration(store, manifest.origin)
+        if committed not in (None, shard.fitted.calibration):
+            raise damaged(store, shard.file.name, "it was encoded with another calibration")
+
+
+def calibration_file(checksum: str) -> str:
+    return f"calibration/{checksum}.safetensors"
+
+
+def copies(file: CheckedFile) -> list[CheckedFile]:
+    """The file and its spare. No state decodes without it, so one bad block must not lose it."""
+    return [file, replace(file, name=file.name.replace(".safetensors", ".spare"))]

@@ -332,18 +332,29 @@ def test_thinking_switched_by_an_argument(name, thinking):
         assert not re.search("think>|channel", answers)
 
 
+def twin_of(name):
+    shared = re.sub(r"_v\d+$", "", name)  # Revisions may share one.
+    return next((twin for twin in (f"{name}_training", f"{shared}_training") if twin in ALL), None)
+
+
+COMPARABLE = [name for name in STOCK if twin_of(name) and not is_in(name, RENDERS_UNLIKE_ITS_TWIN)]
+
+
+def test_every_tagged_twin_is_compared_with_some_template():
+    unlike = [name for name in STOCK if is_in(name, RENDERS_UNLIKE_ITS_TWIN)]
+    assert set(map(twin_of, COMPARABLE + unlike)) - {None} == set(ALL) - set(STOCK) != set()
+
+
+@pytest.mark.parametrize("oracle", COMPARABLE, indirect=True)
 def test_against_the_tagged_twin(oracle):
-    twin = f"{oracle.name}_training"
-    if twin not in ALL:
-        twin = re.sub(r"_v\d+_training", "_training", twin)  # Revisions may share one.
-    compared = 0
+    twin, compared = twin_of(oracle.name), 0
     for messages, tools in (
         (PLAIN[:2], None),
         (PLAIN, None),
         (WITH_REASONING, None),
         (WITH_TOOLS[:2], TOOLS),
     ):
-        if twin not in ALL or (tools and is_in(oracle.name, HAS_NO_TOOL_CALLS)):
+        if tools and is_in(oracle.name, HAS_NO_TOOL_CALLS):
             continue
         text, spans = oracle.render(messages, tools, twin, return_assistant_tokens_mask=True)
         for prompt, answer in turns_of(
@@ -360,7 +371,7 @@ def test_against_the_tagged_twin(oracle):
             assert text[start:their_start] in ("", "\n")
             assert their_stop >= stop or is_in(oracle.name, "glm*")
             compared += 1
-    assert compared or twin not in ALL or is_in(oracle.name, RENDERS_UNLIKE_ITS_TWIN)
+    assert compared
 
 
 def test_an_agent_run_with_text_and_reasoning_beside_its_calls(oracle):

@@ -1,4 +1,4 @@
-"""The `draftcache` command, and how its failures reach the user."""
+"""The `draftcache` command. Each subcommand's module is loaded when it is asked for."""
 
 import importlib
 import os
@@ -6,8 +6,7 @@ from typing import Any
 
 import click
 
-from ..core.console import console, printable
-from ..core.errors import DraftcacheError, UsageError
+from .failures import explaining_failures
 
 # In the order of the work, each with the module that holds it as NAME_command.
 COMMANDS = {
@@ -44,27 +43,13 @@ class _Stages(click.Group):
         except click.NoSuchCommand as error:  # click suggests only commands that have been loaded.
             raise click.NoSuchCommand(error.command_name, possibilities=COMMANDS, ctx=ctx) from None
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with explaining_failures():  # --help imports every command.
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        with explaining_failures():
             return super().invoke(ctx)
-        except DraftcacheError as error:
-            _complain(error.cause, error.remedy)
-            ctx.exit(2 if isinstance(error, UsageError) else 1)
-        except BrokenPipeError:
-            raise  # click ends quietly when a pager closes.
-        except OSError as error:
-            _complain(
-                f"{error}.", "Check the path and its permissions, then run the command again."
-            )
-            ctx.exit(1)
-        except KeyboardInterrupt:
-            _complain("Interrupted.", "Finished work is kept: run the same command to go on.")
-            ctx.exit(1)
-
-
-def _complain(cause: str, remedy: str) -> None:
-    console.print(printable(f"Error: {cause}"), style="red")
-    console.print(printable(remedy))
 
 
 @click.group(cls=_Stages, context_settings={"help_option_names": ["-h", "--help"]})

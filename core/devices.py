@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .errors import DraftcacheError, UsageError
+from .exhaustion import is_out_of_memory
 
 _SIXTEEN_BIT = (torch.bfloat16, torch.float16)
 
@@ -83,13 +84,6 @@ def explaining_out_of_memory(remedy: str) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise DraftcacheError("The device ran out of memory.", remedy) from error
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    phrases = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        phrase in str(error) for phrase in phrases
-    )
 
 
 def release_memory() -> None:

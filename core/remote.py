@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from .errors import DraftcacheError
+from .exhaustion import is_out_of_room, tmpdir_error
 
 SECONDS_TO_ANSWER = 20
 """For the first request to a bucket. Later ones get the driver's own, longer patience."""
@@ -60,6 +61,10 @@ class RemoteFolder:
             elif not rest and kind == "file" and fnmatchcase(name, part):
                 yield folder + name
 
+    def walk(self, folder: str = "") -> Iterator[str]:
+        for name, kind in self._entries(folder):
+            yield from self.walk(f"{folder}{name}/") if kind == "directory" else [folder + name]
+
     def read(self, name: str, start: int, stop: int | None) -> bytes:
         with self._reaching(name) as (files, path):
             if stop is not None and stop <= start:
@@ -80,11 +85,16 @@ class RemoteFolder:
             with self._uploading(name) as upload:
                 yield upload
             return
-        with tempfile.TemporaryFile() as whole:  # Many drivers show a file once it is opened.
-            yield whole
-            whole.seek(0)
-            with self._uploading(name) as upload:
-                shutil.copyfileobj(whole, upload)
+        try:
+            with tempfile.TemporaryFile() as whole:  # Many drivers show a file once it is opened.
+                yield whole
+                whole.seek(0)
+                with self._uploading(name) as upload:
+                    shutil.copyfileobj(whole, upload)
+        except OSError as error:
+            if not is_out_of_room(error):
+                raise
+            raise tmpdir_error(error) from error
 
     def create(self, name: str, data: bytes) -> bool:
         try:
@@ -147,6 +157,12 @@ class RemoteFolder:
                 "Check the credentials, and that they may list, read and write there.",
             ) from None
         except Exception as error:  # Each driver has errors of its own.
+            if is_out_of_room(error):
+                raise DraftcacheError(
+                    f"Could not write {self._shown}/{name}: {self._words(error)}.",
+                    "Free some space there, or in TMPDIR if its driver keeps files in that. "
+                    "Then run the same command again; finished work is kept.",
+                ) from None
             raise DraftcacheError(
                 f"Could not reach {self._shown}/{name}: {self._words(error)}.",
                 "Check the address, the credentials and the network, then run the command again.",

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .errors import DraftcacheError
+from .exhaustion import tmpdir_error
 from .store import write_error
 
 # A shard of the default size fits, for an 8B verifier with three taps.
@@ -31,13 +32,7 @@ def explaining_temporary_files(folder: Path | None = None) -> Iterator[None]:
 def temporary_file_error(error: Exception, folder: Path | None = None) -> DraftcacheError:
     if folder and isinstance(error, OSError):
         return write_error(f"a temporary file in {folder}", error)
-    # Not `gettempdir`, which itself fails when no folder has room.
-    where = tempfile.tempdir or os.environ.get("TMPDIR", "/tmp")
-    why = getattr(error, "strerror", None) or error
-    return DraftcacheError(
-        f"Could not write a temporary file in {where}: {why}.",
-        "Free some space there, or set TMPDIR to a folder that has more.",
-    )
+    return tmpdir_error(error)
 
 
 class ScratchFile:

@@ -8,8 +8,8 @@ import torch
 import transformers
 from transformers.utils import logging
 
-from ..core.devices import is_out_of_memory
 from ..core.errors import DraftcacheError
+from ..core.exhaustion import is_out_of_memory, out_of_room_error
 from .files import ModelFiles
 
 Model = Any
@@ -62,6 +62,8 @@ def explained(model: str) -> Iterator[None]:
     except DraftcacheError:
         raise
     except Exception as error:
+        if no_room := out_of_room_error(error):
+            raise no_room from error
         if is_out_of_memory(error):
             remedy = "Free some memory, make more GPUs visible, or use a quantised checkpoint."
         elif "trust_remote_code" in str(error):

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...core.console import console
 from ...core.errors import DraftcacheError
+from ...core.exhaustion import out_of_room_error
 from ...core.store import Store
 from ...verifier.files import ModelNotFound
 
@@ -49,6 +50,10 @@ class Worker:
             value, error = getattr(self, method)(*arguments), None
         except DraftcacheError as raised:
             value, error = None, raised
+        except Exception as raised:
+            value, error = None, out_of_room_error(raised)  # Another worker would fare no better.
+            if error is None:
+                raise
         return Reply(value, error, self._messages.take())
 
     def introduce(self, wanted_version: str) -> str:

@@ -14,6 +14,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ...core.exhaustion import is_out_of_room, tmpdir_error
+from ...core.scratch import explaining_temporary_files
+
 _STDERR = 2
 _SECONDS_TO_LEAVE = 10
 
@@ -28,7 +31,8 @@ class ChildProcess:
     def __init__(
         self, script: Path, setup: Mapping[str, Any], environment: Mapping[str, str], timeout: float
     ) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix=f"draftcache-{script.parent.name}-"))
+        with explaining_temporary_files():
+            self.folder = Path(tempfile.mkdtemp(prefix=f"draftcache-{script.parent.name}-"))
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -66,7 +70,9 @@ class ChildProcess:
             reply = {"error": "its process died"}
         if "error" in reply:
             self.close(patient=False)
-            raise EngineLost(" ".join(reply["error"].split()).rstrip("."))
+            lost = EngineLost(" ".join(reply["error"].split()).rstrip("."))
+            # No restart would mend that, and no sample is to blame.
+            raise tmpdir_error(lost) if is_out_of_room(lost) else lost
         return reply
 
     def close(self, patient: bool = True) -> None:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ...core.console import warn
-from ...core.devices import compute_dtype, is_out_of_memory, name_of, pick_device
+from ...core.devices import compute_dtype, name_of, pick_device
+from ...core.exhaustion import is_out_of_memory
 from ...core.parallel import batched_by
 from ...verifier.files import context_length, resolve_model
 from ...verifier.identity import version1_ids

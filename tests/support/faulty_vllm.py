@@ -4,6 +4,7 @@ It writes as vLLM's GPU connector does: after `generate` returns, from a thread,
 prompt's last token picks its fault. tests/interop runs the real vLLM.
 """
 
+import errno
 import fcntl
 import json
 import os
@@ -16,7 +17,7 @@ from types import SimpleNamespace
 import numpy as np
 from safetensors.numpy import save_file
 
-HANG, CRASH, OTHER_TOKENS, FEW_ROWS, NO_FILE, CUT_FILE, STUCK_LOCK = range(1000, 1007)
+HANG, CRASH, OTHER_TOKENS, FEW_ROWS, NO_FILE, CUT_FILE, STUCK_LOCK, DISK_FULL = range(1000, 1008)
 LONGEST = 63
 
 SamplingParams = KVTransferConfig = SimpleNamespace
@@ -56,6 +57,8 @@ class LLM:
             time.sleep(600)
         if tokens[-1] == CRASH:
             os._exit(1)
+        if tokens[-1] == DISK_FULL:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         self._count += 1
         path = self._folder / f"{self._count}.safetensors"
         lock = os.open(f"{path}.lock", os.O_CREAT | os.O_WRONLY)

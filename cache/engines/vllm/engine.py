@@ -1,5 +1,7 @@
 """Runs the verifier in vLLM, through its `extract_hidden_states` method."""
 
+import math
+import shutil
 from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from ....core.console import note, warn
 from ....core.errors import DraftcacheError
+from ....core.exhaustion import tmpdir_error
 from ....core.parallel import batched_by
 from ....verifier.info import VerifierInfo
 from ....verifier.read_weights import weights_of_checkpoint
@@ -137,6 +140,9 @@ class VllmEngine:
         try:
             tensors = safetensors.torch.load_file(path)
         except (OSError, safetensors.SafetensorError) as error:
+            # On a GPU, vLLM writes from a thread whose errors it only logs.
+            if shutil.disk_usage(path.parent).free < 2 * len(prompt) * math.prod(self._row):
+                raise tmpdir_error("it has no room for vLLM's states") from error
             return EngineFailure(f"vLLM left no readable states in {path.parent} ({error})")
         finally:
             path.unlink(missing_ok=True)

@@ -4,6 +4,7 @@ import json
 import shutil
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -97,6 +98,20 @@ def test_a_vllm_that_keeps_dying_stops_the_run(vllm):
     segments = [Segment(np.array([token, faulty_vllm.CRASH]), None) for token in range(50)]
     with vllm.open() as engine, pytest.raises(DraftcacheError, match="5 times in a row"):
         list(engine.states(segments))
+
+
+@pytest.mark.parametrize("fault", [faulty_vllm.DISK_FULL, faulty_vllm.CUT_FILE])
+def test_a_full_tmpdir_stops_the_run_and_no_sample_is_blamed(vllm, fault, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    with vllm.open() as engine, pytest.raises(DraftcacheError, match="set TMPDIR"):
+        list(engine.states([Segment(np.array([5, fault]), None)]))
+    assert len(vllm.events("started")) == 1
+
+
+def test_a_tmpdir_that_cannot_be_used_is_named(vllm, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
+    with pytest.raises(DraftcacheError, match=r"temporary file in .*gone"):
+        vllm.open()
 
 
 def test_an_abandoned_round_is_not_taken_for_the_next(vllm, llama, monkeypatch):

@@ -36,7 +36,10 @@ class Engine(Protocol):
     def weights(self) -> VerifierWeights: ...
 
     def check(self, tokens: NDArray[Any]) -> None:
-        """Raise unless `weights().logits(final)` gives the model's own logits on this sample."""
+        """Raise unless `weights().logits(final)` gives the model's own logits on this sample.
+
+        After it, `states` raises if a fast path disagrees with the plain one on its first batch.
+        """
 
     def states(self, segments: Sequence[Segment]) -> Iterator[Result]:
         """Each segment's index once, in any order, with its states or a failure.

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ...core.console import warn
-from ...core.devices import compute_dtype, is_out_of_memory
+from ...core.devices import compute_dtype
 from ...core.errors import DraftcacheError
+from ...core.exhaustion import is_out_of_memory
 from ...core.parallel import batched_by, ordered_map
 from ...core.records import checksum
 from ...core.scratch import Bytes, SpillBuffer
@@ -32,6 +33,10 @@ Result = TypeVar("Result")
 _CPU = torch.device("cpu")
 _CALIBRATION_TOKENS = 2048
 _KL_TOKENS, _KL_TOKENS_AT_ONCE = 512, 128
+_MOST_ERROR_OVER_CPU = 1.25
+
+_checked: set[tuple[str, torch.device]] = set()
+"""The caches, by origin, for which this process has compared a device's encoding with the CPU's."""
 
 
 def encode(
@@ -140,9 +145,43 @@ class _Encoder:
     ) -> list[Bytes]:
         codec, moved = self._codec(device), [each.to(device) for each in segments]
         pieces = codec.encode(moved, input_ids)
+        if device != _CPU and (self._manifest.origin, device) not in _checked:
+            self._check_against_cpu(segments, input_ids, pieces, device)
+            _checked.add((self._manifest.origin, device))
         decoded = codec.decode(np.concatenate(pieces), [len(each) for each in pieces], input_ids)
         self._measure(torch.cat(moved), decoded)
         return pieces
+
+    def _check_against_cpu(
+        self,
+        segments: list[Tensor],
+        input_ids: list[Tensor],
+        pieces: list[Bytes],
+        device: torch.device,
+    ) -> None:
+        """A group's two ends, decoded on either side, must be as near as the CPU gets them.
+
+        The bytes themselves may differ, where a value rounds the other way.
+        """
+        readers = self._codec(_CPU), self._codec(device)
+        plain = (
+            readers[0] if self._shared else open_codec(self._manifest, self._calibrate(_CPU), _CPU)
+        )
+
+        def error(codec: Codec, piece: Bytes, place: int) -> Tensor:
+            decoded = codec.decode(piece, [len(piece)], [input_ids[place]])
+            return relative_errors(segments[place], decoded.cpu()).mean(0)
+
+        for place in {0, len(segments) - 1}:
+            expected = error(plain, plain.encode([segments[place]], [input_ids[place]])[0], place)
+            found = torch.stack([error(reader, pieces[place], place) for reader in readers])
+            bound = _MOST_ERROR_OVER_CPU * expected + self._entry.noise / 4
+            if expected.isfinite().all() and not (found <= bound).all():
+                raise DraftcacheError(
+                    f"On {device}, {self._manifest.codec} loses {found.max():.1%} of a state, "
+                    f"and on the CPU {expected.max():.1%}. Nothing that it encoded was stored.",
+                    "Extract with --codec lossless, then `recode` that with --device cpu.",
+                )
 
     def _measure(self, exact: Tensor, decoded: Tensor) -> None:
         step = 1024 if exact.device == _CPU else 8192

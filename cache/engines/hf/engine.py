@@ -9,15 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ....core.console import note, warn
-from ....core.devices import (
-    Download,
-    compute_dtype,
-    is_out_of_memory,
-    name_of,
-    pick_device,
-    release_memory,
-)
-from ....core.errors import DraftcacheError
+from ....core.devices import Download, compute_dtype, name_of, pick_device, release_memory
+from ....core.errors import DraftcacheError, UsageError
+from ....core.exhaustion import is_out_of_memory, out_of_room_error
 from ....verifier.capture import capture
 from ....verifier.info import VerifierInfo
 from ....verifier.loading import load_model, load_skeleton
@@ -28,12 +22,15 @@ from ..base import EngineFailure, EngineSettings, Result, refuse_arguments
 from ..checks import check_head, check_same_states
 from .batching import Batcher, Forward, input_device
 from .methods import choose_method, one_at_a_time
+from .spot_check import SpotCheck
 
 # A CPU is fastest while a batch's activations fit in its cache; a GPU, with large products.
 _CPU_BATCH_TOKENS = 1024
 _GPU_BATCH_TOKENS = 16384
 _FEWEST_TOKENS = 16
 _CHECKED_TOKENS = 32  # A fault in the norm or the head shows on any token.
+# What a CPU computes again to check its fast paths: this share of a shard, or these few tokens.
+_SPOT_CHECKED_SHARE, _FEWEST_SPOT_CHECKED = 1 / 64, 192
 _RESERVED = (
     *("model", "revision", "subfolder", "variant", "gguf_file", "config", "quantization_config"),
     *("use_safetensors", "key_mapping", "adapter_kwargs", "device", "trust_remote_code"),
@@ -42,18 +39,21 @@ _RESERVED = (
 
 class TorchEngine:
     def __init__(self, info: VerifierInfo, layers: Sequence[int], settings: EngineSettings) -> None:
-        _check_arguments(info, settings)
+        arguments = dict(settings.engine_args)
+        fast_paths = arguments.pop("fast_paths", True)
+        _check_arguments(info, arguments, fast_paths, settings.trust_remote_code)
         device = pick_device(settings.device)
         dtype = compute_dtype(
             device, info.dtype, stored=settings.stored_dtype, asked=settings.compute_dtype
         )
         self._info, self._layers = info, layers
-        self._model = load_model(
-            info.files, device, dtype, settings.trust_remote_code, **settings.engine_args
-        )
+        self._model = load_model(info.files, device, dtype, settings.trust_remote_code, **arguments)
         self._weights = weights_of_model(self._model, info, settings.trust_remote_code)
         self._stock = Forward(self._model, layers)
-        self.method, objection = choose_method(self._stock, info.vocab_size)
+        self.method, objection = one_at_a_time(self._stock), None
+        if fast_paths:
+            self.method, objection = choose_method(self._stock, info.vocab_size)
+        self._owes_spot_check = False
         why = f" It can't be packed: {objection}." if objection else ""
         note(f"The verifier runs on {device} in {name_of(dtype)}, {self.method.name}.{why}")
         default = _CPU_BATCH_TOKENS if device.type == "cpu" else _GPU_BATCH_TOKENS
@@ -75,15 +75,42 @@ class TorchEngine:
         self._reset_rope(len(tokens))
         expected = seen.states[0].cpu()
         check_head(self._info.model, self._weights, expected[:, -1], logits)
-        [(_, found)] = self.states([Segment(tokens, None)])
+        [(_, found)] = self._segments(PrefixTree([Segment(tokens, None)]))
         if isinstance(found, EngineFailure):
             raise DraftcacheError(f"The first sample failed: {found.reason}.", "Free some memory.")
         remedy = "Try --compute-dtype float32, or --engine vllm."
         check_same_states(self._info.model, found, expected, remedy)
+        self._owes_spot_check = not self.method.is_plain
 
     def states(self, segments: Sequence[Segment]) -> Iterator[Result]:
         tree = PrefixTree(segments)
-        pending: dict[int, list[Tensor]] = {index: [] for index in range(len(segments))}
+        batched = self._batched_leaves(tree)
+        if self._owes_spot_check and batched:
+            return self._spot_checked(tree, batched)
+        return self._segments(tree)
+
+    def close(self) -> None:
+        del self._model, self._stock, self.method
+        release_memory()
+
+    def _spot_checked(self, tree: PrefixTree, leaves: list[int]) -> Iterator[Result]:
+        allowance = 3 * self._budget
+        if input_device(self._model).type == "cpu":
+            share = int(_SPOT_CHECKED_SHARE * sum(len(each.tokens) for each in tree.segments))
+            allowance = min(allowance, max(share, _FEWEST_SPOT_CHECKED))
+        check = SpotCheck(tree, leaves, self._budget, allowance)
+        for index, states in self._segments(tree):
+            if isinstance(states, Tensor) and not check.agrees(index, states, self._stock):
+                raise DraftcacheError(
+                    f"On the first batch, {self._info.model} gives other states when it runs "
+                    f"{self.method.name} than in a plain pass. None of them was stored.",
+                    "Add --engine-arg fast_paths=false to run it plainly, or use --engine vllm.",
+                )
+            yield index, states
+        self._owes_spot_check = not check.compared
+
+    def _segments(self, tree: PrefixTree) -> Iterator[Result]:
+        pending: dict[int, list[Tensor]] = {index: [] for index in range(len(tree.segments))}
         for index, part in self._parts(tree):
             if index not in pending:  # A long sample runs alone, and brings its prefix again.
                 continue
@@ -96,16 +123,14 @@ class TorchEngine:
                 parts = pending.pop(index)
                 yield index, parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def close(self) -> None:
-        del self._model, self._stock, self.method
-        release_memory()
+    def _batched_leaves(self, tree: PrefixTree) -> list[int]:
+        limit = self._longest_batched
+        return [leaf for leaf in tree.leaves if not limit or tree.end(leaf) <= limit]
 
     def _parts(self, tree: PrefixTree) -> Iterator[Result]:
-        limit = self._longest_batched
-        long = [leaf for leaf in tree.leaves if limit and tree.end(leaf) > limit]
-        if short := sorted(set(tree.leaves) - set(long)):
-            yield from self._run_batches(self.method.batcher(tree, short))
-        for leaf in long:
+        if batched := self._batched_leaves(tree):
+            yield from self._run_batches(self.method.batcher(tree, batched))
+        for leaf in sorted(set(tree.leaves) - set(batched)):
             try:
                 yield from self._run_batches(one_at_a_time(self._stock).batcher(tree, [leaf]))
             finally:
@@ -128,7 +153,9 @@ class TorchEngine:
                 states, pieces = batcher.step(self._budget)
             except Exception as error:  # The model's own code, or the device.
                 if not is_out_of_memory(error):
-                    raise _batch_error(self._info.model, error) from error
+                    raise out_of_room_error(error) or _batch_error(
+                        self._info.model, error
+                    ) from error
             else:
                 return _when_ready(Download(states), pieces)
             release_memory()  # Out here, where no traceback holds the batch's tensors.
@@ -146,12 +173,16 @@ class TorchEngine:
             self._stock(np.zeros((1, 1), dtype=np.int64))
 
 
-def _check_arguments(info: VerifierInfo, settings: EngineSettings) -> None:
-    if settings.engine_args:
+def _check_arguments(
+    info: VerifierInfo, arguments: dict[str, Any], fast_paths: object, trust_remote_code: bool
+) -> None:
+    if not isinstance(fast_paths, bool):
+        raise UsageError(f"--engine-arg fast_paths can't be {fast_paths!r}.", "Give true or false.")
+    if arguments:
         # `from_pretrained` writes over the config any argument that shares a name with its fields.
-        config = load_skeleton(info.files, settings.trust_remote_code).config
-        fields = [name for name in settings.engine_args if hasattr(config, name)]
-        refuse_arguments(settings.engine_args, [*_RESERVED, *fields])
+        config = load_skeleton(info.files, trust_remote_code).config
+        fields = [name for name in arguments if hasattr(config, name)]
+        refuse_arguments(arguments, [*_RESERVED, *fields])
 
 
 def _when_ready(download: Download, pieces: list[tuple[int, slice]]) -> Iterator[Result]:

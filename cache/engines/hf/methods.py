@@ -24,10 +24,13 @@ _BUDGET = 20
 class Method:
     name: str
     batcher: Callable[[PrefixTree, list[int]], Batcher]
+    is_plain: bool = False
 
 
 def one_at_a_time(forward: Forward) -> Method:
-    return Method("one sample at a time", partial(PaddedBatcher, forward, alone=True))
+    return Method(
+        "one sample at a time", partial(PaddedBatcher, forward, alone=True), is_plain=True
+    )
 
 
 def choose_method(stock: Forward, vocab_size: int) -> tuple[Method, str | None]:

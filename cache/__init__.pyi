@@ -1,5 +1,7 @@
 from .exports.export import CacheExport as CacheExport
 from .exports.export import export_cache as export_cache
+from .exports.inspect import inspect_cache_export as inspect_cache_export
+from .exports.inspect import verify_cache_export as verify_cache_export
 from .exports.options import CacheExportOptions as CacheExportOptions
 from .extraction import extract as extract
 from .inspect import CacheSummary as CacheSummary

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from ..core.console import printable
+from ..core.console import one_line
 from ..core.store import expanded
 from .flags import json_flag
 from .output import print_json
@@ -21,7 +21,7 @@ from .output import print_json
 )
 @json_flag
 def inspect_command(path: str, sample: int | None, html: Path | None, as_json: bool) -> None:
-    """Show what a selection, prepared data, a cache or a run holds."""
+    """Show what a selection, prepared data, a cache, a run or an export holds."""
     from .kinds import kind_at
     from .kinds.base import Supervised
 
@@ -34,7 +34,7 @@ def inspect_command(path: str, sample: int | None, html: Path | None, as_json: b
         print_json(view.fields)
         return
     for line in view.lines:
-        shown = printable(line)
+        shown = one_line(line)
         if isinstance(line, Supervised) and not os.environ.get("NO_COLOR"):
             shown = click.style(shown, fg="green", bold=True)
         click.echo(shown)

@@ -2,6 +2,7 @@
 
 import click
 
+from ..core.console import one_line
 from ..core.errors import DamageError, UsageError
 from .flags import json_flag
 from .output import finish
@@ -22,7 +23,7 @@ def verify_command(
     trust_remote_code: bool,
     as_json: bool,
 ) -> None:
-    """Check a selection, prepared data, a cache, a run or an exported drafter."""
+    """Check a selection, prepared data, a cache, a run or an export."""
     from .kinds import kind_at
     from .kinds.base import Verdict
 
@@ -37,6 +38,6 @@ def verify_command(
             verdict = kind.verify_deep(path, model, device, trust_remote_code)
         else:
             raise UsageError(f"--deep is for caches, and {path} is not one.", "Leave it out.")
-    finish(verdict.summary, verdict.damage or ["No damage found."], as_json=as_json)
+    finish(verdict.summary, map(one_line, verdict.damage or ["No damage found."]), as_json=as_json)
     if count := len(verdict.damage):
         raise DamageError(f"Found {count:,} fault{'s' * (count > 1)}.", verdict.remedy)

@@ -23,6 +23,11 @@ def printable(text: str) -> str:
     return _CONTROL_CODES.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def one_line(text: str) -> str:
+    """`printable`, with line breaks spelt out too, so that data can't forge a line."""
+    return re.sub(r"[\n\u2028\u2029]", lambda match: ascii(match[0])[1:-1], printable(text))
+
+
 def note(message: str) -> None:
     console.print(printable(message))
 

@@ -69,6 +69,10 @@ class Store:
         """The files that match, sorted within each pattern. A wildcard never matches a `/`."""
         return [name for pattern in patterns for name in sorted(self._matches(pattern))]
 
+    def walk(self) -> Iterator[str]:
+        """Every file at any depth, in no order. On disk, millions take no more memory than one."""
+        return _files_in(self.folder) if self.folder else self._remote.walk()
+
     def read(self, name: str, start: int = 0, stop: int | None = None) -> bytes:
         """A file's bytes, or those of a range that it has. A missing one: FileNotFoundError."""
         if self.folder:
@@ -125,6 +129,18 @@ class Store:
         return RemoteFolder(self.location)
 
 
+def _files_in(folder: Path, *, recursive: bool = True) -> Iterator[str]:
+    with (
+        suppress(FileNotFoundError, NotADirectoryError, PermissionError),
+        os.scandir(folder) as entries,
+    ):
+        for entry in entries:
+            if entry.is_file():
+                yield entry.name
+            elif recursive and entry.is_dir(follow_symlinks=False):
+                yield from (f"{entry.name}/{name}" for name in _files_in(Path(entry)))
+
+
 def write_error(target: object, error: OSError) -> DraftcacheError:
     remedy = _REMEDIES.get(error.errno or 0, "Choose an output location that you can write to.")
     return DraftcacheError(f"Could not write {target}: {error.strerror or error}.", remedy)
@@ -173,7 +189,8 @@ def _move_if_absent(partial: Path, path: Path) -> None:
 
 def remove_abandoned(folder: Path, *, recursive: bool = True) -> None:
     """Delete the partial files of writers that were killed, and spare those of live ones."""
-    for path in folder.glob("**/.*.partial" if recursive else ".*.partial"):
+    names = _files_in(folder, recursive=recursive)
+    for path in (folder / name for name in names if name.endswith(".partial")):
         writer = _PARTIAL.fullmatch(path.name)
         with suppress(OSError):
             if writer and not _may_be_in_use(path, writer["space"], int(writer["pid"])):

@@ -2,7 +2,7 @@
 
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -18,51 +18,78 @@ from ...verifier.weights import VerifierWeights
 from ..reader import Cache, Sample
 from ..vocabulary import commonest, token_counts
 
+Taken = NDArray[np.bool_]
+"""For each of the cache's samples, whether it is meant."""
+
+_ID_AND_MASK_BYTES = 16
+_FILE_OVERHEAD_BYTES = 4096
+
 
 @dataclass
 class CacheFormat(ABC):
     """One trainer's offline format. All of them hold a sample a file, unshifted."""
 
-    FILES: ClassVar[tuple[str, ...]]
-    """Glob patterns for all that it writes, the samples first."""
-    ID_OFFSET: ClassVar[int]
+    SAMPLES: ClassVar[str]
+    """A glob pattern for the samples' files."""
+    OTHER_FILES: ClassVar[tuple[str, ...]] = ()
+    """The names of those that describe the samples as a whole, with {draft_vocab} filled in."""
+    LOADS_EVERY: ClassVar[tuple[str, ...]] = ()
+    """The trainer takes any file with one of these endings, at any depth, for a sample."""
+    FOREIGN: ClassVar[tuple[str, ...]] = ()
+    """Glob patterns for what else it would read, if other data had left that in the folder."""
+    ID_OFFSET: ClassVar[int] = 0
     """Added to a tap's number to give the trainer's own layer id."""
 
     cache: Cache
     store: Store
     layers: tuple[int, ...]
     draft_vocab: int
+    cache_name: str
+    """The fingerprint by which this export knows its cache."""
+
+    @staticmethod
+    @abstractmethod
+    def sample_name(index: int) -> str:
+        """The last number in it is `index`."""
 
     @abstractmethod
-    def sample_name(self, index: int) -> str: ...
+    def encode(self, sample: Sample) -> bytes:
+        """Several threads call this at once."""
 
-    @abstractmethod
-    def encode(self, sample: Sample) -> bytes: ...
-
-    @abstractmethod
-    def finish(self) -> None:
-        """Write what describes the samples as a whole."""
+    def other_files(self) -> Iterable[bytes | Iterable[bytes]]:
+        """What each of `OTHER_FILES` holds, whole or in pieces."""
+        return ()
 
     @abstractmethod
     def settings(self) -> list[str]:
         """What the trainer must be told, in its own words. The files don't record it."""
 
-    def samples_taken(self) -> list[int]:
-        return list(range(len(self.cache)))
+    def samples_taken(self) -> Taken:
+        return np.ones(len(self.cache), np.bool_)
 
-    def caveats(self) -> Iterator[str]:
-        """Where the trainer will see something other than what the verifier computed."""
-        weights = self.weights
+    def caveats(self) -> Iterable[str]:
+        return ()
+
+    def missed(self) -> list[str]:
+        """What the trainer leaves out when it rebuilds the logits: by default, all but the head."""
         extras = {
-            "soft cap": weights.soft_cap is not None,
-            "logit scale": weights.logit_scale != 1,
-            "head bias": weights.head_bias is not None,
+            "soft cap": self.weights.soft_cap is not None,
+            "logit scale": self.weights.logit_scale != 1,
+            "head bias": self.weights.head_bias is not None,
         }
-        if names := [name for name, present in extras.items() if present]:
-            yield (
-                f"The verifier's logits depend on its {' and '.join(names)}. A trainer that "
-                "rebuilds them from the head's weights alone learns another distribution."
-            )
+        return [name for name, is_present in extras.items() if is_present]
+
+    def logit_fault(self, name: str) -> str | None:
+        if not (missed := self.missed()):
+            return None
+        return (
+            f"{name} would train on wrong targets: it rebuilds the logits of "
+            f"{self.cache.manifest.verifier.model} without its {' and '.join(missed)}."
+        )
+
+    def right_use(self, name: str) -> str | None:
+        """How to ask for this format so that the trainer learns from the right logits."""
+        return None if self.missed() else f"--format {name}"
 
     @cached_property
     def weights(self) -> VerifierWeights:
@@ -75,6 +102,13 @@ class CacheFormat(ABC):
     @property
     def states_per_token(self) -> int:
         return len(self.layers) + 1
+
+    def size_of(self, samples: Taken) -> int:
+        """About how many bytes their files take."""
+        state_bytes = self.cache.manifest.verifier.hidden_size * self.cache.dtype.itemsize
+        token_bytes = self.states_per_token * state_bytes + _ID_AND_MASK_BYTES
+        tokens = int(self.cache.lengths[samples].sum(dtype=np.int64))
+        return tokens * token_bytes + int(samples.sum()) * _FILE_OVERHEAD_BYTES
 
     def taps(self, sample: Sample) -> Tensor:
         """[T, K, H], in memory of its own."""
@@ -99,7 +133,7 @@ def offsets(token_ids: Tensor) -> Tensor:
 
 
 def compact_copy(tensor: Tensor) -> Tensor:
-    """A compact copy, since torch.save stores all the memory that lies behind a view."""
+    """torch.save stores all the memory that lies behind a view."""
     return tensor.clone(memory_format=torch.contiguous_format)
 
 

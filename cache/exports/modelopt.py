@@ -1,4 +1,7 @@
-"""ModelOpt's layout: a `torch.save` file for each sample."""
+"""ModelOpt's format: a `torch.save` file for each sample."""
+
+import json
+from collections.abc import Iterator
 
 from ..reader import Sample
 from ..vocabulary import commonest
@@ -9,10 +12,13 @@ _VOCABULARY = "d2t.pth"
 
 
 class ModelOpt(CacheFormat):
-    FILES = ("sample_[0-9]*.pt", _VOCABULARY)
+    SAMPLES = f"sample_{'[0-9]' * 8}.pt"
+    OTHER_FILES = (_VOCABULARY,)
+    LOADS_EVERY = (".pt",)
     ID_OFFSET = -1
 
-    def sample_name(self, index: int) -> str:
+    @staticmethod
+    def sample_name(index: int) -> str:
         return f"sample_{index:08}.pt"
 
     def encode(self, sample: Sample) -> bytes:
@@ -27,16 +33,28 @@ class ModelOpt(CacheFormat):
             }
         )
 
-    def finish(self) -> None:
+    def other_files(self) -> Iterator[bytes]:
         # As in ModelOpt's own map, prompts count too, and tokens stay in order of frequency.
         kept = commonest(self.count_tokens(supervised_only=False), self.draft_vocab)
-        self.store.write(_VOCABULARY, torch_file(offsets(kept)))
+        yield torch_file(offsets(kept))
+
+    def missed(self) -> list[str]:
+        """It applies the verifier's own head, but for a model with a vision tower a bare copy.
+
+        A logit scale can't go into the last state, which its first EAGLE also drafts from.
+        """
+        config = json.loads(self.cache.verifier_files()["config.json"])
+        is_nested = "text_config" in config or "llm_config" in config
+        is_bare = is_nested or "vl" in self.cache.manifest.verifier.model_type
+        return [name for name in super().missed() if is_bare or name != "head bias"]
 
     def settings(self) -> list[str]:
         eagle = "eagle.eagle_architecture_config"
+        own_head = ["model.use_fake_base_for_offline: false  # or it drops the head's bias"]
         return [
             f"data.offline_data_path: {self.store}",
             f"model.model_name_or_path: {self.cache.manifest.verifier.model}",
+            *(own_head if self.weights.head_bias is not None else []),
             "training.answer_only_loss: true  # or it ignores the loss masks",
             f"dflash.dflash_architecture_config.target_layer_ids: {self.layer_ids}  # DFlash",
             f"{eagle}.eagle_aux_hidden_state_layer_ids: {self.layer_ids}  # EAGLE-3",

@@ -1,17 +1,21 @@
-"""SpecForge's layout: a `torch.save` file for each sample, in folders of 2,000."""
+"""SpecForge's format: a `torch.save` file for each sample, in folders of 2,000."""
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from ...core.console import Progress
 from ..reader import Sample
-from .base import CacheFormat, compact_copy, torch_file
+from .base import CacheFormat, Taken, compact_copy, torch_file
 
 _FILES_PER_FOLDER = 2000
 _VOCABULARY = "vocab_mapping/vocab_mapping.pt"
 
 
 class SpecForge(CacheFormat):
-    FILES = ("rows_[0-9]*/data_[0-9]*.ckpt", _VOCABULARY)
+    SAMPLES = "rows_[0-9]*/data_[0-9]*.ckpt"
+    OTHER_FILES = (_VOCABULARY,)
+    LOADS_EVERY = (".ckpt", ".ckpt.gz")
     ID_OFFSET = -1
 
     @property
@@ -22,13 +26,14 @@ class SpecForge(CacheFormat):
     def states_per_token(self) -> int:
         return len(self.layers) + self._suits_eagle3
 
-    def samples_taken(self) -> list[int]:
+    def samples_taken(self) -> Taken:
         """Its DFlash loader raises on a sample without two supervised tokens in a row."""
         with Progress("Reading masks", len(self.cache), "samples") as progress:
             masks = (self.cache.tokens(i)[1] for i in progress.track(range(len(self.cache))))
-            return [i for i, mask in enumerate(masks) if (mask[1:] & mask[:-1]).any()]
+            return np.fromiter((bool((mask[1:] & mask[:-1]).any()) for mask in masks), np.bool_)
 
-    def sample_name(self, index: int) -> str:
+    @staticmethod
+    def sample_name(index: int) -> str:
         first = index - index % _FILES_PER_FOLDER
         return f"rows_{first}-{first + _FILES_PER_FOLDER}/data_{index}.ckpt"
 
@@ -40,13 +45,24 @@ class SpecForge(CacheFormat):
             "hidden_states": taps,
         }
         if self._suits_eagle3:
+            # This state goes only into the head, so it can carry the logit scale.
+            final = compact_copy(sample.final) * self.weights.logit_scale
             # DFlash and EAGLE-3 have different names for the taps, whose bytes are stored once.
-            tensors |= {"aux_hidden_state": taps, "hidden_state": compact_copy(sample.final)[None]}
+            tensors |= {"aux_hidden_state": taps, "hidden_state": final[None]}
         return torch_file(tensors)
 
-    def finish(self) -> None:
-        maps = self.vocabulary_maps(self.count_tokens(supervised_only=True))
-        self.store.write(_VOCABULARY, torch_file(maps))
+    def other_files(self) -> Iterator[bytes]:
+        yield torch_file(self.vocabulary_maps(self.count_tokens(supervised_only=True)))
+
+    def missed(self) -> list[str]:
+        """Its DFlash learns the data's tokens, and rebuilds no logits."""
+        return [name for name in super().missed() if self._suits_eagle3 and name != "logit scale"]
+
+    def right_use(self, name: str) -> str | None:
+        if not self._suits_eagle3:
+            return f"--format {name} (for DFlash only)"
+        other_taps = f"--format {name} with other than three --layers (for DFlash only)"
+        return super().right_use(name) or other_taps
 
     def settings(self) -> list[str]:
         settings = [
@@ -64,9 +80,7 @@ class SpecForge(CacheFormat):
         return settings
 
     def caveats(self) -> Iterator[str]:
-        if self._suits_eagle3:
-            yield from super().caveats()
-        else:
+        if not self._suits_eagle3:
             yield (
                 f"With {len(self.layers)} taps this export serves DFlash only. SpecForge's "
                 "EAGLE-3 takes exactly three, which --layers can pick."

@@ -1,7 +1,9 @@
-"""speculators' layout: a saved `datasets` folder, with a safetensors file for each row."""
+"""speculators' format: a saved `datasets` folder, with a safetensors file for each row."""
 
+import io
 import itertools
 import json
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -21,32 +23,24 @@ _SCHEMA = pa.schema(
 _ROWS_PER_BATCH = 256
 _NOTABLE_ERROR = 0.02
 
-# Families whose checkpoints store the final norm's factor less one.
-_OFFSET_NORMS_IN_DFLASH = {
-    "gemma",
-    "gemma2",
-    "gemma3",
-    "gemma3_text",
-    "recurrent_gemma",
-    "qwen3_5",
-    "qwen3_5_text",
-}
-_OFFSET_NORMS_UNHANDLED = ("qwen3_5_moe", "qwen3_next", "minimax_m3")
+# Model types whose checkpoints store the final norm's factor less one. speculators loads that as
+# the factor itself for EAGLE-3, and no state can make up for it, because a norm undoes any size.
+_OFFSET_NORMS = re.compile(
+    r"(gemma[23]?|recurrent_gemma|vaultgemma|nemotron|qwen3_next|qwen3_5.*|minimax_m3.*"
+    r"|step3p[57])(_text)?"
+)
 
 
 class Speculators(CacheFormat):
-    FILES = (
-        "hidden_states/hs_[0-9]*.safetensors",
-        "token_freq.pt",
-        "d2t-[0-9]*.npy",
-        "t2d-[0-9]*.npy",
-        _TABLE,
-        "dataset_info.json",
-        "state.json",
+    SAMPLES = "hidden_states/hs_[0-9]*.safetensors"
+    OTHER_FILES = (
+        *("token_freq.pt", "d2t-{draft_vocab}.npy", "t2d-{draft_vocab}.npy"),
+        *(_TABLE, "dataset_info.json", "state.json"),
     )
-    ID_OFFSET = 0
+    FOREIGN = ("d2t*.npy", "t2d*.npy")  # It saves maps of other sizes here, and uses them again.
 
-    def sample_name(self, index: int) -> str:
+    @staticmethod
+    def sample_name(index: int) -> str:
         return f"hidden_states/hs_{index}.safetensors"
 
     def encode(self, sample: Sample) -> bytes:
@@ -56,14 +50,23 @@ class Speculators(CacheFormat):
             {"token_ids": sample.input_ids.contiguous(), "hidden_states": states}
         )
 
-    def finish(self) -> None:
+    def other_files(self) -> Iterator[bytes | Iterator[bytes]]:
         counts = self.count_tokens(supervised_only=True)
-        seen = {token: count for token, count in enumerate(counts.tolist()) if count}
-        self.store.write("token_freq.pt", torch_file(seen))
-        for name, table in self.vocabulary_maps(counts).items():
-            with self.store.writing(f"{name}-{self.draft_vocab}.npy") as file:
-                np.save(file, table.numpy())
-        self._write_dataset()
+        yield torch_file({token: count for token, count in enumerate(counts.tolist()) if count})
+        for table in self.vocabulary_maps(counts).values():
+            np.save(buffer := io.BytesIO(), table.numpy())
+            yield buffer.getvalue()
+        # What `Dataset.save_to_disk` writes, but streamed.
+        yield from (self._table(), b"{}\n", self._dataset_state())
+
+    def missed(self) -> list[str]:
+        """It also applies the final norm, as a plain RMSNorm with the checkpoint's weight."""
+        family = self.cache.manifest.verifier.model_type
+        of_norm = {
+            "final norm's factor of 1 + w": _OFFSET_NORMS.fullmatch(family),
+            "final norm's bias": self.weights.norm_bias is not None,
+        }
+        return [*super().missed(), *(name for name, is_present in of_norm.items() if is_present)]
 
     def settings(self) -> list[str]:
         return [
@@ -75,16 +78,6 @@ class Speculators(CacheFormat):
         ]
 
     def caveats(self) -> Iterator[str]:
-        yield from super().caveats()
-        family = self.cache.manifest.verifier.model_type
-        if family in _OFFSET_NORMS_IN_DFLASH or family.startswith(_OFFSET_NORMS_UNHANDLED):
-            drafters = "EAGLE-3" if family in _OFFSET_NORMS_IN_DFLASH else "EAGLE-3 and DFlash"
-            yield (
-                f"The final norm of {family} multiplies by 1 + w, but for {drafters} "
-                "speculators 0.9 multiplies by w, and so trains on wrong targets."
-            )
-        if self.weights.norm_bias is not None:
-            yield "The verifier's final norm has a bias, which speculators leaves out."
         final = self.cache[0].final
         error = self.weights.normalize(before_norm(final, self.weights)).float() - final.float()
         if (share := float(error.norm() / final.float().norm())) > _NOTABLE_ERROR:
@@ -93,23 +86,27 @@ class Speculators(CacheFormat):
                 "since undoing the norm magnifies rounding. A finer codec would lessen that."
             )
 
-    def _write_dataset(self) -> None:
-        """What `Dataset.save_to_disk` writes, but streamed, and whole or not at all."""
-        rows = map(self._row, range(len(self.cache)))
-        with self.store.writing(_TABLE) as file, pa.ipc.new_stream(file, _SCHEMA) as table:
+    def _table(self) -> Iterator[bytes]:
+        rows, buffer = map(self._row, range(len(self.cache))), io.BytesIO()
+        with pa.ipc.new_stream(buffer, _SCHEMA) as table:
             while batch := list(itertools.islice(rows, _ROWS_PER_BATCH)):
                 table.write_batch(pa.RecordBatch.from_pylist(batch, _SCHEMA))
+                yield buffer.getvalue()
+                buffer.seek(0)
+                buffer.truncate()
+        yield buffer.getvalue()
+
+    def _dataset_state(self) -> bytes:
         state: dict[str, object] = {
             "_data_files": [{"filename": _TABLE}],
-            "_fingerprint": self.cache.fingerprint[:16],
+            "_fingerprint": self.cache_name[:16],
             "_format_columns": None,
             "_format_kwargs": {},
             "_format_type": "torch",  # The loader takes it that rows hold tensors.
             "_output_all_columns": False,
             "_split": None,
         }
-        self.store.write("dataset_info.json", b"{}\n")
-        self.store.write("state.json", json.dumps(state, indent=2).encode())
+        return json.dumps(state, indent=2).encode()
 
     def _row(self, index: int) -> dict[str, object]:
         input_ids, loss_mask = self.cache.tokens(index)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...core.errors import DraftcacheError
 from ...core.manifest import kind_of
 from ...core.store import Store
-from . import cache, prepared, run, selection
+from . import cache, exports, prepared, run, selection
 from .base import Verdict, View
 
 
@@ -27,7 +27,8 @@ OUTPUT_KINDS = {
     "prepared": OutputKind(prepared.view, prepared.verify),
     "cache": OutputKind(cache.view, cache.verify, cache.verify_deep),
     "run": OutputKind(run.view, run.verify),
-    "run-export": OutputKind(run.view, run.verify),
+    "cache-export": OutputKind(exports.view_cache, exports.verify_cache),
+    "run-export": OutputKind(exports.view_run, exports.verify_run),
 }
 
 

@@ -64,6 +64,8 @@ def _report_lines(store: Store, report: "CacheReport") -> Iterator[str]:
         f"States: taps {', '.join(map(str, report.layers))} and final, "
         f"{report.hidden_size:,} wide, in {report.dtype}"
     )
+    for drafter, taps in report.drafters.items():
+        yield f"Made for {drafter}, with taps {', '.join(map(str, taps))}."
     yield f"Samples: {report.samples:,}. Shards: {report.shards:,}."
     yield (
         f"Tokens: {report.tokens:,}, of which {report.supervised_tokens:,} are supervised. "

@@ -44,8 +44,12 @@ def rerun(output, *more):
 
 
 def data_files(folder="."):
-    """All but the manifests, which take the new path of a verifier that has moved."""
+    """All but the manifests, which take the new path of a verifier that has moved.
+
+    The records of checksums that an exported cache gains are left out too.
+    """
     files = (each for each in Path(folder).rglob("*") if each.is_file())
+    files = (each for each in files if each.parent != Path("exports/speculators/checksums"))
     return {
         str(file): file.read_bytes()
         for file in files
@@ -87,8 +91,10 @@ def test_an_output_is_verified_and_inspected(output):
     assert {field: report[field] for field in expected} == expected
 
 
-def test_an_exported_drafter_is_verified():
-    assert summary("verify", "exports/hf")["damage"] == []
+@pytest.mark.parametrize("format", ["hf", "speculators"])
+def test_an_export_is_verified_and_inspected(format):
+    assert summary("verify", f"exports/{format}")["damage"] == []
+    assert summary("inspect", f"exports/{format}")["format"] == format
 
 
 @pytest.mark.parametrize(
@@ -99,6 +105,7 @@ def test_an_exported_drafter_is_verified():
         "caches/q4/shards/*.safetensors",
         "runs/dflash/checkpoints/*.optimizer.safetensors",
         "exports/hf/model.safetensors",
+        "exports/speculators/hidden_states/*.safetensors",
     ],
 )
 def test_a_changed_byte_is_still_found(pattern):

@@ -11,13 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftcache.cache import CacheExportOptions, export_cache, open_cache
-from draftcache.cache.exports import CACHE_FORMATS
-from draftcache.cache.exports.export import format_class
 from draftcache.cache.exports.speculators import before_norm
 from draftcache.core import DamageError, DraftcacheError
 from draftcache.core.store import Store
 from draftcache.verifier.weights import VerifierWeights
-from support import tiny, verifiers
+from support import tiny
 from support.commands import run, summary
 from support.corpora import CHECKOUT
 
@@ -175,6 +173,7 @@ def test_odd_samples(tiny_verifier, tmp_path):
 
     run("export", cache, "--format", "modelopt", "--out", out, "--layers", "2,4,6")
     names = {"manifest.json", "d2t.pth", "sample_00000000.pt", "sample_00000001.pt"}
+    names |= {"checksums/0000000.json", "checksums/other-files.json"}
     assert contents(tmp_path / "deep").keys() == {f"er/out/{name}" for name in names}
     assert load(out / "sample_00000000.pt")["hidden_states"].dtype == torch.bfloat16
 
@@ -183,37 +182,14 @@ def test_odd_samples(tiny_verifier, tmp_path):
     assert (done["samples"], done["left_out"], done["tokens"]) == (1, 1, 4)
 
 
-def test_what_the_trainer_would_get_wrong_is_said(tmp_path):
-    model = verifiers.save(tmp_path / "model", "gemma2")
-    cache = cache_of(tiny.conversations(2), model, tmp_path, "--layers", "1,2,3")
-    result = run("export", cache, "--format", "speculators", "--out", tmp_path / "out")
-    assert "soft cap" in result.stderr
-    assert "multiplies by 1 + w" in result.stderr
-
-
-@pytest.mark.parametrize("format", CACHE_FORMATS)
-def test_a_rerun_writes_only_what_is_missing(format, tiny_cache, tmp_path):
-    export_cache(tiny_cache, tmp_path, format)
-    whole = contents(tmp_path)
-    kept, *lost = sorted(tmp_path.glob(format_class(format).FILES[0]))[:4]
-    inodes = {path: path.stat().st_ino for path in tmp_path.rglob("*")}
-    export_cache(tiny_cache, tmp_path, format)
-    assert inodes == {path: path.stat().st_ino for path in tmp_path.rglob("*")}
-    for path in (*lost, tmp_path / format_class(format).FILES[-1]):
-        path.unlink()
-    export_cache(tiny_cache, tmp_path, format)
-    assert contents(tmp_path) == whole
-    assert kept.stat().st_ino == inodes[kept]
-
-
 def test_other_inputs_are_refused_and_overwrite_spares_foreign_files(tiny_cache, tmp_path):
     export_cache(tiny_cache, tmp_path, "specforge")
-    (tmp_path / "token_freq.pt").write_text("mine")
+    (tmp_path / "state.json").write_text("mine")
     with pytest.raises(DraftcacheError, match='layout was "specforge", and is now "modelopt"'):
         export_cache(tiny_cache, tmp_path, "modelopt")
     export_cache(tiny_cache, tmp_path, "modelopt", overwrite=True)
     assert not list(tmp_path.rglob("*.ckpt"))
-    assert (tmp_path / "token_freq.pt").read_text() == "mine"
+    assert (tmp_path / "state.json").read_text() == "mine"
 
 
 def test_a_disk_that_is_too_small_is_noticed_first(tiny_cache, tmp_path, monkeypatch):
@@ -222,7 +198,7 @@ def test_a_disk_that_is_too_small_is_noticed_first(tiny_cache, tmp_path, monkeyp
     monkeypatch.setattr(Store, "free_bytes", lambda _: size - 1)
     with pytest.raises(DraftcacheError, match="free"):
         export_cache(tiny_cache, tmp_path / "full", "speculators")
-    assert contents(tmp_path / "full").keys() == {"manifest.json"}
+    assert not (tmp_path / "full").exists()
     monkeypatch.setattr(Store, "free_bytes", lambda _: int(1.1 * size))
     export_cache(tiny_cache, tmp_path / "full", "speculators")
 

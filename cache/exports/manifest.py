@@ -1,0 +1,94 @@
+"""What made an export, and the records that hold its files' checksums."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import ClassVar
+
+from ...core.manifest import Manifest
+from ...core.records import CheckedFile
+from ...core.store import Store
+from ..format.records import Commit
+from . import format_class
+
+SAMPLES_PER_CHUNK = 1000
+"""Of the cache's, whether or not the trainer takes them all. A chunk has one record."""
+OTHER_FILES_RECORD = "checksums/other-files.json"
+
+
+def chunks(cache_samples: int) -> Iterator[tuple[str, slice]]:
+    """Each one's record, and its samples' places in the cache."""
+    for number, start in enumerate(range(0, cache_samples, SAMPLES_PER_CHUNK)):
+        yield f"checksums/{number:07}.json", slice(start, start + SAMPLES_PER_CHUNK)
+
+
+class ExportRecord(Commit, frozen=True, kw_only=True):
+    KIND: ClassVar[str] = "cache-export.files"
+
+    files: list[CheckedFile]
+
+
+class CacheExportManifest(Manifest, frozen=True, kw_only=True):
+    KIND: ClassVar[str] = "cache-export"
+    VERSION: ClassVar[int] = 2
+    RECORDS: ClassVar[tuple[str, ...]] = (OTHER_FILES_RECORD, f"checksums/{'[0-9]' * 7}.json")
+    INFORMATIVE: ClassVar[tuple[str, ...]] = (
+        *("source", "model", "finished", "origin"),
+        *("cache_samples", "samples", "tokens", "bytes"),
+    )
+
+    layout: str
+    """The format's name."""
+    source: str
+    cache: str
+    """The cache's fingerprint, as it was when the export was begun."""
+    model: str
+    layers: tuple[int, ...]
+    layer_ids: list[int]
+    """The same taps, in the trainer's numbering."""
+    draft_vocab: int
+    finished: bool = False
+    origin: str | None = None
+    """A fingerprint of the inputs, which every record repeats. Version 1 has no records, and
+    none of the fields from here on."""
+    cache_samples: int | None = None
+    samples: int | None = None
+    tokens: int | None = None
+    bytes: int | None = None
+    """Once it is finished."""
+
+    @property
+    def FILES(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (*self.RECORDS, *self.other_files, format_class(self.layout).SAMPLES)
+
+    @property
+    def FOREIGN(self) -> tuple[str, ...]:  # type: ignore[override]
+        format = format_class(self.layout)
+        loaded = (f"{folders}*{end}" for end in format.LOADS_EVERY for folders in ("", "**/"))
+        return (*format.FOREIGN, *loaded)
+
+    @property
+    def other_files(self) -> list[str]:
+        names = format_class(self.layout).OTHER_FILES
+        return [name.format(draft_vocab=self.draft_vocab) for name in names]
+
+    def own_files(self, store: Store) -> list[str]:
+        samples = (name for name in store.walk() if self.sample_index(name) is not None)
+        return [*store.glob(*self.RECORDS, *self.other_files), *samples]
+
+    def sample_index(self, name: str) -> int | None:
+        """The place in the cache of the sample that has this file's name, if one has."""
+        index = int(["0", *re.findall("[0-9]+", name)][-1])
+        is_held = self.cache_samples is None or index < self.cache_samples
+        return index if is_held and format_class(self.layout).sample_name(index) == name else None
+
+    def strays(self, store: Store, is_exported: Callable[[int], object]) -> Iterator[str]:
+        """A sentence for each of others' files that the trainer would load as a sample."""
+        endings, other_files = format_class(self.layout).LOADS_EVERY, self.other_files
+        for name in store.walk() if endings else ():
+            if name.endswith(endings) and name not in other_files:
+                index = self.sample_index(name)
+                if index is None or not is_exported(index):
+                    yield (
+                        f"{store} holds {name}, which draftcache did not write, "
+                        f"and which {self.layout} would load as a sample."
+                    )

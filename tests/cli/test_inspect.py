@@ -1,0 +1,75 @@
+"""What `inspect` and `verify` print for each kind of output."""
+
+import json
+import shutil
+
+import pytest
+
+from draftcache.cache.engines.base import EngineFailure
+from draftcache.cli.kinds import OUTPUT_KINDS
+from draftcache.core.records import KINDS
+from draftcache.train import inspect_run_export, verify_run_export
+from support import tiny
+from support.caches import FakeEngine, flip_bit
+from support.commands import run, summary
+from support.corpora import CHECKOUT
+
+FORGERY = "x\nFORGED\u2028FORGED\rFORGED"
+
+
+def test_every_kind_of_output_has_a_row():
+    assert OUTPUT_KINDS.keys() == KINDS.keys()
+
+
+def test_no_name_id_or_reason_forges_a_line(tiny_verifier, tmp_path, monkeypatch):
+    folder = tmp_path / FORGERY
+    model, rows = shutil.copytree(tiny_verifier, folder / "model"), tiny.conversations(6)
+    for row in rows:
+        row["id"] += FORGERY
+        row["messages"][-1]["content"] += FORGERY
+    engine = FakeEngine().install(monkeypatch)
+
+    def fail_one(prefix, states):
+        return EngineFailure(FORGERY) if len(prefix) == longest else states
+
+    monkeypatch.chdir(folder)
+    run("select", tiny.write_jsonl(folder / "in.jsonl", rows), "--out", "rows.jsonl")
+    run("prepare", folder / "rows.jsonl", "--model", model, "--out", "prepared", "--workers", 1)
+    longest, engine.spoil = summary("inspect", "prepared")["lengths"]["longest"], fail_one
+    assert summary("extract", folder / "prepared", "--out", "cache")["set_aside"]
+    run("train", folder / "cache", "--out", "run", "--max-steps", 1, "--held-out", 0)
+    run("export", folder / "cache", "--format", "modelopt", "--out", "cache-export")
+    run("export", folder / "run", "--format", "hf", "--out", "run-export")
+
+    with_samples = ["rows.jsonl", "prepared", "cache"]
+    shown = [run("inspect", folder / name, "--sample", 0).stdout for name in with_samples]
+    for name in [*with_samples, "run", "cache-export", "run-export"]:
+        shown.append(run("inspect", folder / name).stdout)
+    (folder / "cache-export/d2t.pth").unlink()
+    shown.append(run("verify", folder / "cache-export", status=1).stderr)
+    for text in shown:
+        assert "FORGED" in text
+        assert not any(line.startswith("FORGED") for line in text.splitlines())
+
+
+def test_a_cache_shows_the_drafters_that_it_was_made_for(tiny_prepared, tmp_path, monkeypatch):
+    FakeEngine().install(monkeypatch)
+    run("extract", tiny_prepared, "--out", tmp_path, "--drafter", "dflash", "--drafter", "eagle3")
+    lines = [line for line in run("inspect", tmp_path).stdout.splitlines() if "Made for" in line]
+    assert lines == [
+        "Made for dflash, with taps 2, 3, 4, 5, 6.",
+        "Made for eagle3, with taps 2, 4, 5.",
+    ]
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "manifest.json"])
+def test_an_exported_drafter_is_inspected_and_verified(name, tmp_path):
+    out = shutil.copytree(CHECKOUT / "tests/released/version1/exports/hf", tmp_path / "hf")
+    assert "the eagle3 drafter of step 4 of runs/eagle3" in run("inspect", out).stdout
+    assert summary("inspect", out)["config"] == json.loads((out / "config.json").read_text())
+    assert inspect_run_export(out).bytes == (out / "model.safetensors").stat().st_size
+    assert verify_run_export(out) == []
+    flip_bit(out / name, 100)
+    (fault,) = verify_run_export(out)
+    assert name in fault
+    assert fault in run("verify", out, status=1).stderr

@@ -243,7 +243,7 @@ def _check_training_against_the_cpu(device, work):
     cache, cpu = work / "cache", torch.device("cpu")
     extract(_prepare(_make_samples(SMALL), work, "prepared"), cache, ExtractOptions(codec="q4"))
     for name, title in DRAFTERS.items():
-        drafter = _random_drafter(name, cache, work / name)
+        drafter = _random_drafter(name, cache)
         expected = _loss_and_gradients(drafter, cache, cpu, torch.float32)
         for dtype, limit in WORST_TRAINING_ERRORS.items():
             found = _loss_and_gradients(drafter, cache, device, getattr(torch, dtype))
@@ -254,17 +254,19 @@ def _check_training_against_the_cpu(device, work):
                 sys.exit(f"{title} learns otherwise on {device} than in float32 on the CPU.")
 
 
-def _random_drafter(name, cache, out):
+def _random_drafter(name, cache):
     """A new drafter's blocks are the identity, which would leave most gradients at zero."""
     import torch
 
-    from draftcache.core.store import Store
     from draftcache.train import TrainOptions
-    from draftcache.train.distributed import join_ranks
-    from draftcache.train.training import Setup
+    from draftcache.train.data import Corpus
+    from draftcache.train.drafters import drafter_class
+    from draftcache.train.drafters.build import config_for, new_drafter
 
-    with join_ranks(torch.device("cpu")) as ranks:
-        drafter = Setup([cache], Store(out), TrainOptions(drafter=name), ranks).drafter
+    corpus = Corpus([cache], None, torch.device("cpu"))
+    config = config_for(name, TrainOptions(), corpus, None)
+    verifier, vocabulary = corpus.caches[0].verifier_weights(), torch.arange(config.vocab_size)
+    drafter = new_drafter(drafter_class(name), config, verifier, vocabulary, seed=0)
     for weight in drafter.trained_weights().values():
         weight.data += 0.02 * torch.randn_like(weight)
     return drafter

@@ -6,9 +6,9 @@ from ..cache.exports import CACHE_FORMATS
 from ..cache.exports.options import CacheExportOptions
 from ..core.console import warn
 from ..core.errors import DraftcacheError, UsageError
-from ..core.manifest import kind_of
 from ..core.store import Store
 from ..train.formats import RUN_FORMATS
+from ..train.run import output_kind
 from .flags import TableChoice, flags_of, json_flag, overwrite_flag
 from .output import finish
 
@@ -22,16 +22,25 @@ from .output import finish
     help=f"For a run: {', '.join(RUN_FORMATS)}. For a cache: {', '.join(CACHE_FORMATS)}.",
 )
 @click.option("--out", required=True, metavar="DIR", help="The folder to write.")
+@click.option("--model", help="For a run: its verifier, if that has moved. A hub id or a folder.")
 @flags_of(CacheExportOptions)
 @overwrite_flag
 @json_flag
 def export_command(
-    path: str, format: str, out: str, options: CacheExportOptions, overwrite: bool, as_json: bool
+    path: str,
+    format: str,
+    out: str,
+    model: str | None,
+    options: CacheExportOptions,
+    overwrite: bool,
+    as_json: bool,
 ) -> None:
     """Write a run for a server, or a cache for another trainer."""
     store = Store(path)
-    match kind_of(store):
+    match output_kind(store):
         case "cache":
+            if model is not None:
+                raise UsageError("--model is for a run, and this is a cache.", "Leave it out.")
             _export_cache(path, format, out, options, overwrite, as_json)
         case "run":
             if options != CacheExportOptions():
@@ -39,7 +48,7 @@ def export_command(
                     "--layers and --draft-vocab are for a cache: a run's were fixed in training.",
                     "Leave them out.",
                 )
-            _export_run(path, format, out, overwrite, as_json)
+            _export_run(path, format, out, model, overwrite, as_json)
         case _:
             raise DraftcacheError(
                 f"{store} is neither a cache nor a training run.",
@@ -47,15 +56,18 @@ def export_command(
             )
 
 
-def _export_run(path: str, format: str, out: str, overwrite: bool, as_json: bool) -> None:
+def _export_run(
+    path: str, format: str, out: str, model: str | None, overwrite: bool, as_json: bool
+) -> None:
     from ..train import export_run
 
-    done = export_run(path, out, format, overwrite=overwrite)
+    done = export_run(path, out, format, model=model, overwrite=overwrite)
     for caveat in done.caveats:
         warn(caveat)
     lines = [
         f"Exported the {done.drafter} drafter of step {done.step:,} to {done.out}.",
         *(f"Serve it with {server}:\n  {line}" for server, line in done.commands.items()),
+        *(f"There is no command for {server}. {why}" for server, why in done.unserved.items()),
     ]
     finish(done, lines, as_json=as_json)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 import msgspec
+from click.core import ParameterSource
 from msgspec import inspect as types
 
 from ..core.options import Options, flag_of, meta_of
@@ -38,8 +39,11 @@ def flags_of(options: type[Options], argument: str = "options") -> Callable[[Com
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def gather(**values: Any) -> None:
-            given = {field.name: values.pop(field.name) for field in fields}
-            chosen = options(**{name: value for name, value in given.items() if value is not None})
+            source = click.get_current_context().get_parameter_source
+            found = {field.name: values.pop(field.name) for field in fields}
+            chosen = options(
+                **{n: v for n, v in found.items() if source(n) != ParameterSource.DEFAULT}
+            )
             command(**values, **{argument: chosen})
 
         for field in reversed(fields):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ..core.console import one_line
 from ..core.errors import DraftcacheError
 from ..prep.options import SelectOptions
 from ..train.formats import RUN_FORMATS
@@ -95,7 +96,9 @@ def _eval_lines(summary: "EvalSummary") -> Iterator[str]:
     if summary.matches_verifier:
         ties = f", but for {summary.near_ties:,} near-ties" if summary.near_ties else ""
         yield f"The output is identical to the verifier's own{ties}."
+    if summary.made_for_verifier is False:
+        yield "The drafter was trained for another verifier than this one."
     yield f"Accepted by position: {' '.join(f'{x:.1%}' for x in summary.acceptance_by_position)}"
     for category, length in summary.acceptance_by_category.items():
-        yield f"  {category}: {length:.2f}"
+        yield f"  {one_line(category)}: {length:.2f}"
     yield f"Acceptance length: {summary.acceptance_length:.2f}"

@@ -57,7 +57,14 @@ TemplateArgs = Annotated[
 ]
 
 
-class Options(msgspec.Struct, frozen=True, kw_only=True):
+class _NotingNames(msgspec.StructMeta):
+    def __call__(cls, *positional: Any, **values: Any) -> Any:
+        options = super().__call__(*positional, **values)
+        vars(options)["named"] = set(values)
+        return options
+
+
+class Options(msgspec.Struct, metaclass=_NotingNames, frozen=True, kw_only=True, dict=True):
     """Checked on construction, so Python callers meet the same errors as the command line."""
 
     def __post_init__(self) -> None:
@@ -65,6 +72,16 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             msgspec.structs.force_setattr(
                 self, field.name, _checked(field, getattr(self, field.name))
             )
+
+    def given(self) -> set[str]:
+        """The fields that were named, even at their defaults, or that differ from those."""
+        named = vars(self).get("named", ())
+        values = ((field, getattr(self, field.name)) for field in _fields(type(self)))
+        return {
+            field.name
+            for field, value in values
+            if value not in (None, {}) and (field.name in named or value != field.default)
+        }
 
 
 def _checked(field: msgspec.structs.FieldInfo, given: object) -> Any:

@@ -16,6 +16,7 @@ from ..core.console import Progress, warn
 from ..core.errors import DraftcacheError
 from ..core.parallel import ordered_map
 from ..core.store import Location, Store
+from ..prep.templates.spec import TemplateSpec
 from .batch import Batch
 from .distributed import Ranks
 from .options import Hyperparameters
@@ -97,15 +98,61 @@ class Corpus:
         self.lengths = np.concatenate([cache.lengths for cache in self.caches]).astype(np.int64)
         self._starts = np.cumsum([0, *map(len, self.caches)])
 
+    @property
+    def template(self) -> TemplateSpec:
+        templates = [cache.manifest.template for cache in self.caches]
+        return next((each for each in templates if each.text is not None), templates[0])
+
+    def known_as(self, recorded: tuple[str, ...]) -> tuple[str, ...]:
+        """What a run recorded of its caches, if these are they. Otherwise their fingerprints."""
+        pairs = zip(self.caches, recorded, strict=False)
+        are_they = len(recorded) == len(self.caches) and all(c.is_known_as(n) for c, n in pairs)
+        return recorded if are_they else self.fingerprints
+
+    def check_one_template(self) -> None:
+        templates = zip(self.names, (each.manifest.template for each in self.caches), strict=True)
+        rendered = [(name, template) for name, template in templates if template.text is not None]
+        for (name, template), (other, its_template) in pairwise(rendered):
+            if not template.has_text_of(its_template):
+                raise DraftcacheError(
+                    f"{name} and {other} were made under different chat templates.",
+                    "A server has only one. Prepare both with the same --chat-template, and "
+                    "extract again. Their --template-arg may differ.",
+                )
+
+    def check_has_drafts(self, samples: Numbers) -> None:
+        masks = (self.tokens(number)[1] for number in samples)
+        if not any((mask[1:-1] & mask[2:]).any() for mask in masks):
+            raise DraftcacheError(
+                "No training sample has two supervised tokens in a row: there is nothing to draft.",
+                "Look at the masks with `draftcache inspect --sample 0`, or use more data.",
+            )
+
     def split(self, share: float) -> tuple[Numbers, Numbers]:
         """Training and held-out samples. It goes by conversation, and no seed changes it."""
-        keys = np.concatenate([cache.conversation_keys for cache in self.caches])
+        keys = self._conversation_keys()
         conversations = np.unique(keys)  # They are hashes, so the lowest are a fair draw.
         count = max(round(share * len(conversations)), 1 if share else 0)
         count = min(count, _MOST_HELD_OUT, len(conversations) - 1)
         held_out = np.isin(keys, conversations[:count])
         unseen = np.flatnonzero(held_out)  # In hash order, any first few are a fair draw too.
         return np.flatnonzero(~held_out), unseen[np.argsort(keys[unseen], kind="stable")]
+
+    def split_as(self, held_out: Sequence[tuple[int | None, str]]) -> tuple[Numbers, Numbers]:
+        """The split that a run stored, as the number and the id of each held-out sample."""
+        numbers = np.array([number for number, _ in held_out if number is not None], np.int64)
+        if len(numbers) < len(held_out):  # Version 1 held out the lowest hashes, in their order.
+            numbers = np.argsort(self._conversation_keys(), kind="stable")[: len(held_out)]
+        if list(ordered_map(self.id_of, numbers, _READS_AT_ONCE)) != [id_ for _, id_ in held_out]:
+            raise DraftcacheError(
+                "The run's held-out samples are not in their places in these caches.",
+                "Give the caches that it was begun with, or choose another --out.",
+            )
+        return np.setdiff1d(np.arange(len(self.lengths)), numbers, assume_unique=True), numbers
+
+    def first_of_each_cache(self, samples: Numbers) -> list[Numbers]:
+        by_cache = np.split(samples, np.searchsorted(samples, self._starts[1:-1]))
+        return [numbers[:1] for numbers in by_cache if len(numbers)]
 
     def tokens(self, number: int) -> tuple[Tensor, Tensor]:
         cache, index = self._locate(number)
@@ -115,11 +162,11 @@ class Corpus:
         cache, index = self._locate(number)
         return cache.id_of(index)
 
-    def batch(self, planned: Planned) -> Batch:
+    def batch(self, planned: Planned, device: torch.device | None = None) -> Batch:
         parts, numbers = [], planned.samples
         for cache, (start, stop) in zip(self.caches, pairwise(self._starts), strict=True):
             part = cache.packed(
-                numbers[(numbers >= start) & (numbers < stop)] - start, self._device
+                numbers[(numbers >= start) & (numbers < stop)] - start, device or self._device
             )
             if (stored := cache.manifest.layers) != self.taps:
                 part = part._replace(taps=part.taps[:, [stored.index(tap) for tap in self.taps]])
@@ -128,6 +175,9 @@ class Corpus:
 
     def batches(self, plan: Iterable[Planned]) -> Iterator[Batch]:
         return ordered_map(self.batch, plan, _BATCHES_AHEAD)
+
+    def _conversation_keys(self) -> NDArray[np.uint64]:
+        return np.concatenate([cache.conversation_keys for cache in self.caches])
 
     def _locate(self, number: int) -> tuple[Cache, int]:
         which = int(np.searchsorted(self._starts, number, side="right")) - 1

@@ -22,11 +22,14 @@ class Target(NamedTuple):
     best: Tensor  # [N]: its top token among the draft's, or -1 where that lies outside them
 
 
-Divergence = Callable[[Tensor, Target], tuple[Tensor, Tensor]]
-"""From the draft's logits: each row's loss, and its gradient with respect to them.
+class Divergence(NamedTuple):
+    with_gradient: Callable[[Tensor, Target], tuple[Tensor, Tensor]]
+    """From the draft's logits: each row's loss, and its gradient with respect to them.
 
-The gradients are written out because autograd would keep several more copies of the logits.
-"""
+    The gradients are written out because autograd would keep several more copies of the logits.
+    """
+    plain: Callable[[Tensor, Tensor], Tensor]
+    """Each row's loss from log q and p, for autograd to check those gradients by."""
 
 
 def forward_kl(logits: Tensor, target: Target) -> tuple[Tensor, Tensor]:
@@ -52,7 +55,24 @@ def lk_hybrid(logits: Tensor, target: Target) -> tuple[Tensor, Tensor]:
     return tv.lerp(kl, share_of_kl), tv_gradient.lerp_(kl_gradient, share_of_kl[:, None])
 
 
-DIVERGENCES: dict[str, Divergence] = {"kl": forward_kl, "tv": total_variation, "lk": lk_hybrid}
+def _plain_kl(log_q: Tensor, p: Tensor) -> Tensor:
+    return F.kl_div(log_q, p, reduction="none").sum(-1)
+
+
+def _plain_tv(log_q: Tensor, p: Tensor) -> Tensor:
+    return (log_q.exp() - p).relu().sum(-1)
+
+
+def _plain_lk(log_q: Tensor, p: Tensor) -> Tensor:
+    tv = _plain_tv(log_q, p)
+    return tv.lerp(_plain_kl(log_q, p), torch.exp(-_LK_SHARPNESS * (1 - tv.detach())))
+
+
+DIVERGENCES = {
+    "kl": Divergence(forward_kl, _plain_kl),
+    "tv": Divergence(total_variation, _plain_tv),
+    "lk": Divergence(lk_hybrid, _plain_lk),
+}
 
 
 class Score(NamedTuple):
@@ -104,7 +124,7 @@ class Teacher:
         rows, order = (anchors[draft] + position).sort(stable=True)
         draft, position = draft[order], position[order]
         with torch.autocast(drafted.device.type, enabled=False):
-            loss, hits = self._chunked(
+            loss, hits = self._loss_and_hits(
                 drafted[draft, position], head, batch, rows, weights[position]
             )
 
@@ -112,7 +132,7 @@ class Teacher:
         total = F.pad(correct[:, :-1], (1, 0), value=1) * counted
         return Score(loss, weights[position].sum(), total.sum(0).float(), correct.sum(0).float())
 
-    def _chunked(
+    def _loss_and_hits(
         self, hidden: Tensor, head: Tensor, batch: Batch, rows: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Each chunk's gradients are taken at once, so that its logits need not be kept."""
@@ -127,7 +147,7 @@ class Teacher:
             target = self._target(batch, rows[chunk], exact=not learning)
             logits = inputs[chunk] @ matrix.T
             hits[chunk] = _top(logits) == target.best
-            losses, gradient = self._divergence(logits, target)
+            losses, gradient = self._divergence.with_gradient(logits, target)
             summed += losses @ weights[chunk]
             if learning:
                 gradient, weight = gradient.to(self._dtype), weights[chunk, None]
@@ -153,6 +173,17 @@ class Teacher:
         return Target(
             p.index_select(0, repeats), -torch.linalg.vecdot(p, log_p)[repeats], best[repeats]
         )
+
+
+class PlainTeacher(Teacher):
+    """Keeps all the logits at once, and leaves their gradients to autograd."""
+
+    def _loss_and_hits(
+        self, hidden: Tensor, head: Tensor, batch: Batch, rows: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        p = self._narrow.logits(batch.final[rows].float()).softmax(-1)
+        log_q = F.linear(hidden.float(), head.float()).log_softmax(-1)
+        return self._divergence.plain(log_q, p) @ weights, log_q.argmax(-1) == p.argmax(-1)
 
 
 def _top(logits: Tensor) -> Tensor:

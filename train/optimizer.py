@@ -82,6 +82,10 @@ class Optimizer:
             for key, tensor in entries.items()
         }
 
+    def made(self, state: Mapping[str, Tensor]) -> bool:
+        """Whether that is the state of an optimizer of this kind."""
+        return {path.partition("/")[0] for path in state} == self._parts.keys()
+
     def load_state(self, tensors: Mapping[str, Tensor]) -> None:
         states: dict[str, dict[int, Any]] = {name: {} for name in self._parts}
         for path, tensor in tensors.items():

@@ -1,11 +1,11 @@
-"""The settings of `train` and `evaluate`."""
+"""The options of `train` and `evaluate`, and the hyperparameters that a run stores."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from ..core.drafters import DEFAULT_DRAFTER, DRAFTERS
+from ..core.drafters import DRAFTERS
 from ..core.options import (
     ChatTemplateFile,
     ComputeDtype,
@@ -23,7 +23,9 @@ DEFAULT_EPOCHS = 3
 class TrainOptions(Options, frozen=True, kw_only=True):
     drafter: Annotated[
         str | None,
-        option(f"Default: {DEFAULT_DRAFTER}, or that of --init.", choices=DRAFTERS),
+        option(
+            "Default: the one that the cache was made for, or that of --init.", choices=DRAFTERS
+        ),
     ] = None
     init: Annotated[
         str | None,
@@ -33,8 +35,8 @@ class TrainOptions(Options, frozen=True, kw_only=True):
     draft_vocab: Annotated[
         int | None,
         option(
-            "Draft from this many frequent tokens. Default: for eagle3 those seen ten times, "
-            "from 8,192 to 32,000; for dflash all.",
+            "Draft from this many frequent tokens. Default: by the drafter, either all or those "
+            "seen ten times, from 8,192 to 32,000.",
             ge=2,
         ),
     ] = None
@@ -88,6 +90,10 @@ class EvalOptions(Options, frozen=True, kw_only=True):
     model: Annotated[
         str | None, option("The verifier, if it has moved or the checkpoint doesn't name it.")
     ] = None
+    layers: Annotated[
+        tuple[int, ...] | None,
+        option("A checkpoint's taps, where its config leaves them in doubt.", metavar="2,15,27"),
+    ] = None
     chat_template: ChatTemplateFile = None
     template_args: TemplateArgs = msgspec.field(default_factory=dict)
     max_new_tokens: Annotated[int, option("The longest answer to generate.", ge=2)] = 128
@@ -105,7 +111,10 @@ class EvalOptions(Options, frozen=True, kw_only=True):
 
 
 class Hyperparameters(msgspec.Struct, frozen=True, kw_only=True):
-    """The options that decide the weights, with their defaults worked out."""
+    """The options that decide the weights, with their defaults worked out.
+
+    Runs store them, so a new field needs `WhenAbsent`.
+    """
 
     loss: str
     train_head: bool

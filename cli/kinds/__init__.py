@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...core.errors import DraftcacheError
-from ...core.manifest import kind_of
 from ...core.store import Store
+from ...train.run import output_kind
 from . import cache, exports, prepared, run, selection
 from .base import Verdict, View
 
@@ -34,7 +34,7 @@ OUTPUT_KINDS = {
 
 def kind_at(path: str) -> OutputKind:
     store = Store(path)
-    name = "selection" if store.folder and store.folder.is_file() else kind_of(store)
+    name = "selection" if store.folder and store.folder.is_file() else output_kind(store)
     if name not in OUTPUT_KINDS:
         raise DraftcacheError(
             f"{store} holds an output of the kind {name!r}, which this draftcache doesn't know.",

@@ -32,7 +32,7 @@ def on_cuda(batch):
 @pytest.mark.parametrize("loss", ["kl", "lk"])
 def test_a_drafter_learns_and_then_speculates(tiny_cache, tmp_path, name, loss):
     train(tiny_cache, tmp_path / "run", options(name, loss=loss, epochs=2))
-    assert Run(Store(tmp_path / "run")).manifest.recipe.precision == "bfloat16"
+    assert Run(Store(tmp_path / "run")).manifest.hyperparameters.precision == "bfloat16"
     first, last = (each for each in read_metrics(tmp_path / "run") if each.split == "held_out")
     assert last.loss < first.loss
     run("export", tmp_path / "run", "--format", "hf", "--out", tmp_path / "hf")

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from draftcache.train import EvalOptions, TrainOptions, evaluate, export_run, train
 from draftcache.train.eval.decode import Greedy, Speculator
-from draftcache.train.eval.evaluate import Pairing
+from draftcache.train.eval.pair import load_pair, open_pair
 from support import tiny
 from support.commands import run
 from support.corpora import CHECKOUT
@@ -112,8 +112,9 @@ class Recording(Greedy):
 @each_case
 def test_draft_logits_are_ours_in_every_round(world, served, case):
     name, _, count = case
-    pairing, rule = Pairing(world.folder / name, EvalOptions()), Recording()
-    speculator = Speculator(*pairing.load(), rule, count, pairing.template.stop_token_ids)
+    pair, rule = open_pair(world.folder / name, EvalOptions()), Recording()
+    loaded = load_pair(pair, EvalOptions(), torch.device("cpu"))
+    speculator = Speculator(*loaded, rule, count, pair.template.stop_token_ids)
     rounds = len(speculator.answer(world.prompts[0], NEW_TOKENS).accepted)
     assert rounds > 5
     theirs = served[case]["logits"][: rounds * count]

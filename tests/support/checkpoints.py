@@ -16,7 +16,7 @@ from .drafters import SHAPE, verifier_weights
 VERIFIER = VerifierInfo(
     model="maker/verifier",
     revision="abc123",
-    weights="",
+    weights="0" * 64,
     model_type="llama",
     dtype="bfloat16",
     num_layers=SHAPE["verifier_layers"],
@@ -48,8 +48,8 @@ def save(folder, config, tensors=None):
     return folder
 
 
-def load(location, verifier=VERIFIER, weights=None):
-    saved = open_drafter(location, verifier)
+def load(location, verifier=VERIFIER, weights=None, layers=None):
+    saved = open_drafter(location, verifier, layers)
     kind = drafter_class(saved.drafter)
     return kind.restored(saved.config, saved.tensors, weights or verifier_weights())
 

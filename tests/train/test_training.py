@@ -25,6 +25,7 @@ from draftcache.train.run.folder import Run
 from draftcache.train.trainer import Trainer
 from support import tiny
 from support.commands import run, summary
+from support.runs import cache_of, weights
 
 SMALL_DFLASH = {"num_hidden_layers": 2, "block_size": 4, "max_anchors": 16}
 DRAFTERS = [{"drafter": "eagle3"}, {"drafter": "dflash", "settings": SMALL_DFLASH}]
@@ -35,18 +36,6 @@ def options(**changes):
     return TrainOptions(
         **{"batch_tokens": 400, "max_steps": 3, "compute_dtype": "float32"} | changes
     )
-
-
-def weights(folder):
-    return Run(Store(folder)).drafter()[0].tensors
-
-
-def cache_of(folder, rows, verifier, *flags):
-    folder.mkdir()
-    chats = tiny.write_jsonl(folder / "chats.jsonl", rows)
-    run("prepare", chats, "--model", verifier, "--out", folder / "prepared", "--workers", 1)
-    run("extract", folder / "prepared", "--out", folder / "cache", *flags)
-    return folder / "cache"
 
 
 @each_drafter
@@ -65,7 +54,7 @@ def test_training_needs_no_verifier_and_a_rerun_does_nothing(tiny_verifier, tmp_
     command = ("train", cache, "--out", tmp_path / "run", "--max-steps", 2)
     assert summary(*command)["resumed_from"] == 0
     assert summary(*command)["resumed_from"] == 2
-    assert "recipe.seed was 0, and is now 1" in run(*command, "--seed", 1, status=1).stderr
+    assert "--seed was 0, and is now 1" in run(*command, "--seed", 1, status=1).stderr
     mine = ("notes.txt", "config.json", "verifier/model.safetensors", "checkpoints/step-500.pt")
     for name in mine:
         (tmp_path / "run" / name).write_text("mine")
@@ -277,12 +266,20 @@ def test_init_for_another_verifier_takes_that_ones_embedding_and_head(tiny_cache
     train(tiny_cache, tmp_path / "first", options(max_steps=1))
     other = tiny.save_verifier(tmp_path / "verifier", seed=1)
     cache = cache_of(tmp_path / "data", tiny.conversations(3), other)
-    train(cache, tmp_path / "second", options(init=str(tmp_path / "first"), max_steps=1))
-    found, verifier = weights(tmp_path / "second"), open_cache(cache).verifier_weights()
-    assert torch.equal(found["embed_tokens.weight"], verifier.embedding)
-    assert torch.equal(found["lm_head.weight"], verifier.head)
-
     run("export", tmp_path / "first", "--format", "hf", "--out", tmp_path / "export")
+    for init in ("first", "export"):
+        out = tmp_path / f"from-{init}"
+        said = run("train", cache, "--out", out, "--init", tmp_path / init, "--max-steps", 1).stderr
+        assert f"{other} is another verifier" in said
+        found, verifier = weights(out), open_cache(cache).verifier_weights()
+        assert torch.equal(found["embed_tokens.weight"], verifier.embedding)
+        assert torch.equal(found["lm_head.weight"], verifier.head)
+
+    # Others' checkpoints don't say whose head they ship.
+    config = json.loads((tmp_path / "export" / "config.json").read_text())
+    del config["draftcache"]
+    (tmp_path / "export" / "config.json").write_text(json.dumps(config))
+    (tmp_path / "export" / "checksums.json").unlink()
     flags = ("--init", tmp_path / "export", "--max-steps", 1)
     assert "Add --train-head" in run("train", cache, "--out", tmp_path / "third", *flags).stderr
     said = run("train", cache, "--out", tmp_path / "fourth", *flags, "--train-head").stderr
@@ -332,10 +329,11 @@ def test_a_run_that_is_stopped_while_plotting_still_gets_its_plot(tiny_cache, tm
 
 
 def test_running_out_of_memory_names_the_remedy(tiny_cache, tmp_path, monkeypatch):
-    def exhausted(*_):
-        raise torch.OutOfMemoryError
-
-    monkeypatch.setattr(Trainer, "train_step", exhausted)
+    huge = ("--set", f"intermediate_size={2**50}")
+    said = run("train", tiny_cache, "--out", tmp_path, *huge, status=1).stderr
+    assert "out of memory" in said
+    assert "a smaller drafter" in said
+    monkeypatch.setattr(Trainer, "train_step", lambda *_: torch.empty(2**56))
     assert "--batch-tokens" in run("train", tiny_cache, "--out", tmp_path, status=1).stderr
 
 

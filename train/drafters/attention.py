@@ -5,6 +5,8 @@ the *context* (the rows of its own sample before the anchor) and the draft's *ow
 softmax. They never see another draft.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -75,6 +77,7 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(config.head_dim, config.rms_norm_eps) if head_norms else nn.Identity()
         self.rotate = Rotary(config)
         self.head_dim, self.window, self.causal = config.head_dim, window, causal
+        self.kernels, self.queries_per_group = _KERNELS, 0
 
     def keys_values(self, x: Tensor, positions: Tensor) -> KeysValues:
         keys = self.rotate(self.k_norm(self._heads(self.k_proj(x))), positions)
@@ -87,7 +90,8 @@ class Attention(nn.Module):
         """x: [A, S, inputs], each draft's newest S rows. own: [A, M, ...], from its anchor on."""
         queries = self.rotate(self.q_norm(self._heads(self.q_proj(x))), positions)
         queries = queries.to(context.keys.dtype)
-        size = max(_QUERIES_PER_GROUP["cpu" if x.is_cpu else "accelerator"] // x.shape[1], 1)
+        usual = _QUERIES_PER_GROUP["cpu" if x.is_cpu else "accelerator"]
+        size = max((self.queries_per_group or usual) // x.shape[1], 1)
         groups = zip(queries.split(size), *(part.split(size) for part in own), strict=True)
         mixed = [
             self._attend_group(group, KeysValues(*group_own), anchors, number * size, context)
@@ -112,7 +116,8 @@ class Attention(nn.Module):
             mask = self._visible(group, range(start, end), queries.shape[1], own.keys.shape[1])
             seen = KeysValues(*(part[start:end] for part in context))
             seen = seen.followed_by(KeysValues(*(part.flatten(0, 1) for part in own)))
-            return _masked_attention(queries.flatten(0, 1), seen, mask).view_as(queries)
+            with sdpa_kernel(self.kernels):
+                return _masked_attention(queries.flatten(0, 1), seen, mask).view_as(queries)
 
         if torch.is_grad_enabled() and end - start > _MOST_KEYS_KEPT_FOR_BACKWARD:
             recomputed: Tensor = checkpoint(attend, use_reentrant=False, preserve_rng_state=False)
@@ -139,6 +144,20 @@ class Attention(nn.Module):
         return torch.cat([sees_context, sees_own], dim=2).flatten(0, 1)
 
 
+@contextmanager
+def attending(drafter: nn.Module, *, queries_per_group: int, fused: bool = True) -> Iterator[None]:
+    """For a while, attend in groups of another size, and perhaps without fused kernels."""
+    layers = [each for each in drafter.modules() if isinstance(each, Attention)]
+    for layer in layers:
+        layer.kernels = _KERNELS if fused else [SDPBackend.MATH]
+        layer.queries_per_group = queries_per_group
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.kernels, layer.queries_per_group = _KERNELS, 0
+
+
 def _masked_attention(queries: Tensor, seen: KeysValues, mask: Tensor) -> Tensor:
     """[queries, heads, head_dim] in and out."""
     dtype = torch.float32 if queries.is_cpu else queries.dtype  # On a CPU, that kernel is faster.
@@ -146,6 +165,6 @@ def _masked_attention(queries: Tensor, seen: KeysValues, mask: Tensor) -> Tensor
     share = queries.shape[1] // seen.keys.shape[1]
     keys, values = (part.repeat_interleave(share, dim=1) for part in seen)
     q, k, v = (part.to(dtype).transpose(0, 1)[None] for part in (queries, keys, values))
-    with sdpa_kernel(_KERNELS), torch.autocast(queries.device.type, enabled=False):
+    with torch.autocast(queries.device.type, enabled=False):
         mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
     return mixed[0].transpose(0, 1).to(queries.dtype)

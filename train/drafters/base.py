@@ -132,6 +132,13 @@ class Drafter(nn.Module, ABC, Generic[Config]):
     def trained_weights(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
+    def frozen_tensors(self) -> dict[str, Tensor]:
+        trained = self.trained_weights()
+        return {name: tensor for name, tensor in self.state_dict().items() if name not in trained}
+
+    def unfreeze_head(self) -> None:
+        self.lm_head.weight = nn.Parameter(self.lm_head.weight.to(torch.float32, copy=True))
+
     def own_ends(self, verifier: VerifierWeights) -> tuple[str, ...]:
         """The embedding and head, where a server can't just take the verifier's in their place."""
         ours = dict(self.named_parameters())

@@ -1,17 +1,15 @@
-"""The drafter that a run starts from: a new one shaped like its verifier, or a saved one."""
+"""A run's drafter: its config, from the verifier's and the options, and its first weights."""
 
 import json
 import tomllib
-from collections.abc import Callable
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...core.drafters import DEFAULT_DRAFTER
 from ...core.errors import DraftcacheError, UsageError
 from ...core.store import expanded
 from ...verifier.tokenizer import tokenizer_from_files
@@ -20,46 +18,35 @@ from ..data import Corpus
 from ..options import TrainOptions
 from . import drafter_class
 from .base import Drafter
-from .config import FIXED, shape_like
+from .config import FIXED, DrafterConfig, shape_like
 from .saved import SavedDrafter
 
 
-def drafter_name(options: TrainOptions, init: SavedDrafter | None) -> str:
-    return init.drafter if init else options.drafter or DEFAULT_DRAFTER
+def config_for(
+    name: str, options: TrainOptions, corpus: Corpus, saved: DrafterConfig | None
+) -> DrafterConfig:
+    """The saved config, or else one shaped like the verifier, under the options' overrides."""
+    kind, overrides = drafter_class(name), _overrides(options)
+    fields = msgspec.to_builtins(saved) if saved else _fields_for(kind, corpus, options)
+    return kind.config_class.checked(reduce(_merged, overrides, fields | {"taps": corpus.taps}))
 
 
-def build_drafter(
-    options: TrainOptions,
-    init: SavedDrafter | None,
-    corpus: Corpus,
+def new_drafter(
+    kind: type[Drafter[Any]],
+    config: DrafterConfig,
     verifier: VerifierWeights,
-    frequent_tokens: Callable[[], Tensor],
+    vocabulary: Tensor,
+    seed: int,
 ) -> Drafter[Any]:
-    kind, overrides = drafter_class(drafter_name(options, init)), _overrides(options)
-    if init:
-        _check_agrees(options, init)
-        fields = reduce(_merged, overrides, msgspec.to_builtins(init.config))
-        config = kind.config_class.checked(fields)
-        drafter = kind.restored(config, init.tensors, verifier)
-    else:
-        fields = reduce(_merged, overrides, _fields_for(kind, corpus, options))
-        config = kind.config_class.checked(fields)  # Before the slow count, to fail early.
-        asked, whole = options.draft_vocab, config.vocab_size
-        narrows = asked < whole if asked else kind.narrows_vocabulary
-        vocabulary = frequent_tokens() if narrows else torch.arange(whole)
-        config = msgspec.structs.replace(config, draft_vocab_size=len(vocabulary))
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(options.seed)
-            drafter = kind.fresh(config, verifier, vocabulary)
-    if options.train_head:
-        drafter.lm_head.weight = nn.Parameter(drafter.lm_head.weight.to(torch.float32, copy=True))
-    return drafter
+    config = msgspec.structs.replace(config, draft_vocab_size=len(vocabulary))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return kind.fresh(config, verifier, vocabulary)
 
 
 def _fields_for(kind: type[Drafter[Any]], corpus: Corpus, options: TrainOptions) -> dict[str, Any]:
     info, files = corpus.verifier, corpus.caches[0].verifier_files()
     return {
-        "taps": corpus.taps,
         "verifier_layers": info.num_layers,
         "hidden_size": info.hidden_size,
         "vocab_size": info.vocab_size,
@@ -72,10 +59,9 @@ def _fields_for(kind: type[Drafter[Any]], corpus: Corpus, options: TrainOptions)
     }
 
 
-def _check_agrees(options: TrainOptions, init: SavedDrafter) -> None:
+def check_agrees(options: TrainOptions, init: SavedDrafter) -> None:
     for flag, given, own in (
         ("--drafter", options.drafter, init.drafter),
-        ("--layers", options.layers and tuple(sorted(set(options.layers))), init.config.taps),
         ("--draft-vocab", options.draft_vocab, init.config.draft_vocab_size),
     ):
         if given not in (None, own):

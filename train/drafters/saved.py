@@ -17,6 +17,13 @@ class SavedDrafter:
     config: DrafterConfig
     tensors: dict[str, Tensor] = field(repr=False)
     """Named as in the drafter's state dict. The embedding and head may be left to the verifier."""
+    verifier: VerifierInfo | None = None
+    """The one that it was trained for. Only runs and our own exports say."""
+    own_ends: tuple[str, ...] = ()
+    """The embedding and head, where they are not that verifier's."""
+
+    def was_made_for(self, verifier: VerifierInfo) -> bool | None:
+        return None if self.verifier is None else self.verifier.is_same(verifier)
 
     def check_fits(self, verifier: VerifierInfo) -> None:
         config = self.config

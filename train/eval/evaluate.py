@@ -4,34 +4,22 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
 import torch
 
 from ...core.console import Progress, warn
-from ...core.devices import compute_dtype, explaining_out_of_memory, name_of, pick_device
+from ...core.devices import explaining_out_of_memory, name_of, pick_device
 from ...core.errors import DraftcacheError, UsageError
 from ...core.store import Location
 from ...prep.options import SelectOptions
 from ...prep.row_stream import Sources, open_rows
 from ...prep.rows import Rejected
 from ...prep.templates.chat import ChatTemplate
-from ...prep.templates.spec import overridden, template_spec
-from ...verifier.describe import describe_verifier
-from ...verifier.files import ModelNotFound, resolve_model
-from ...verifier.info import VerifierInfo
-from ...verifier.loading import load_model
-from ...verifier.read_weights import weights_of_model
-from ...verifier.tokenizer import load_tokenizer, tokenizer_from_files
-from ..drafters import drafter_class
-from ..drafters.base import Drafter
-from ..formats.load import named_verifier, open_drafter, open_run
 from ..options import EvalOptions
-from ..run.folder import Run
 from .decode import Greedy, Rule, Sampling, Speculator, retrace
+from .pair import Pair, load_pair, open_pair
 from .prompts import Dialogue, held_out_dialogues, source_dialogues
-from .verifier import Verifier
 
 _HELD_OUT_SAMPLES = 50
 
@@ -44,6 +32,8 @@ class EvalSummary(msgspec.Struct, frozen=True, kw_only=True):
     acceptance_by_category: dict[str, float]
     matches_verifier: bool | None
     """Whether greedy output is the verifier's own, near-ties apart. None above temperature 0."""
+    made_for_verifier: bool | None
+    """Whether the drafter was trained for this very verifier. None if it doesn't say."""
     near_ties: int
     """Tokens where 16-bit rounding chose between two all but equal logits."""
     faults: tuple[str, ...]
@@ -72,71 +62,40 @@ def evaluate(
             "Held-out prompts are stored as the run's own template rendered them.",
             "Give --prompts, or leave out --chat-template and --template-arg.",
         )
-    pairing = Pairing(drafter, options)
-    dialogues = _dialogues(pairing, prompts, selection)
-    verifier, module = pairing.load()
+    device = pick_device(options.device)
+    with explaining_out_of_memory("Free some memory, or make more GPUs visible."):
+        # All that is quick to find out comes first, so that a mistake shows before weights load.
+        pair = open_pair(drafter, options)
+        dialogues = _dialogues(pair, prompts, selection)
+        verifier, module = load_pair(pair, options, device)
     rule: Rule = Greedy()
     if options.temperature:
         generator = torch.Generator(verifier.device).manual_seed(options.sampling_seed)
         rule = Sampling(options.temperature, generator)
-    count, stops = options.draft_tokens or module.depth, pairing.template.stop_token_ids
-    trial = _Trial(Speculator(verifier, module, rule, count, stops), options.max_new_tokens)
+    count, stops = options.draft_tokens or module.depth, pair.template.stop_token_ids
     with (
         Progress("Decoding", len(dialogues), "conversations") as progress,
-        explaining_out_of_memory("Use shorter prompts, or make more GPUs visible."),
+        explaining_out_of_memory(
+            "Use shorter prompts, free some memory, or make more GPUs visible."
+        ),
     ):
+        trial = _Trial(Speculator(verifier, module, rule, count, stops), options.max_new_tokens)
         for dialogue in dialogues:
             trial.run(dialogue, strict=selection.strict)
             progress.advance(detail=f"acceptance length {_length(trial.accepted):.2f}")
-    return trial.summary()
+    return trial.summary(pair.saved.was_made_for(pair.verifier))
 
 
-class Pairing:
-    """All that is quick to find out comes first, so that a mistake shows before weights load."""
-
-    def __init__(self, location: Location, options: EvalOptions) -> None:
-        self._options = options
-        self._device = pick_device(options.device)
-        self.run = open_run(location)
-        trust = options.trust_remote_code
-        if self.run:
-            self.info = _verifier_of(self.run, options)
-            self.tokenizer = tokenizer_from_files(
-                self.run.verifier_files(), trust_remote_code=trust
-            )
-            self.template = self.run.manifest.template
-        else:
-            model = resolve_model(_verifier_named(location, options))
-            self.info = describe_verifier(model, trust)[0]
-            self.tokenizer = load_tokenizer(model, trust_remote_code=trust)
-            self.template = template_spec(self.tokenizer, model)
-        self.template = overridden(self.template, options.chat_template, options.template_args)
-        self.saved = open_drafter(location, self.info)
-
-    def load(self) -> tuple[Verifier, Drafter[Any]]:
-        device, saved = self._device, self.saved
-        precision = self._options.compute_dtype or ("float32" if device.type == "cpu" else None)
-        dtype = compute_dtype(device, self.info.dtype, asked=precision)
-        trust = self._options.trust_remote_code
-        model = load_model(self.info.files, device, dtype, trust)
-        verifier = Verifier(model, saved.config.taps)
-        shared = None if self.run else weights_of_model(model, self.info, trust)
-        drafter = drafter_class(saved.drafter).restored(saved.config, saved.tensors, shared)
-        return verifier, drafter.to(verifier.device, dtype).requires_grad_(False)
-
-
-def _dialogues(
-    pairing: Pairing, prompts: Sources | None, selection: SelectOptions
-) -> list[Dialogue]:
+def _dialogues(pair: Pair, prompts: Sources | None, selection: SelectOptions) -> list[Dialogue]:
     if prompts:
-        template = ChatTemplate(pairing.tokenizer, pairing.template)
-        return source_dialogues(open_rows(prompts, selection), template, pairing.tokenizer)
+        template = ChatTemplate(pair.tokenizer, pair.template)
+        return source_dialogues(open_rows(prompts, selection), template, pair.tokenizer)
     remedy = "Give a file or a data set with --prompts."
     if selection != SelectOptions(limit=selection.limit):
         raise UsageError(
             "Of the options that select rows, held-out prompts take only --limit.", remedy
         )
-    samples = pairing.run.held_out() if pairing.run else []
+    samples = pair.run.held_out() if pair.run else []
     if not samples:
         raise UsageError("This drafter comes with no held-out prompts.", remedy)
     return held_out_dialogues(samples[: selection.limit or _HELD_OUT_SAMPLES])
@@ -194,7 +153,7 @@ class _Trial:
             )
         return answer.tokens
 
-    def summary(self) -> EvalSummary:
+    def summary(self, made_for_verifier: bool | None) -> EvalSummary:
         rounds = len(self.accepted)
         if not rounds:
             raise DraftcacheError(
@@ -211,6 +170,7 @@ class _Trial:
                 category: _length(counts) for category, counts in sorted(self.by_category.items())
             },
             matches_verifier=not self.faults if isinstance(self.speculator.rule, Greedy) else None,
+            made_for_verifier=made_for_verifier,
             near_ties=self.near_ties,
             faults=tuple(self.faults),
             prompts=self.prompts,
@@ -225,31 +185,3 @@ class _Trial:
 
 def _length(accepted: Sequence[int]) -> float:
     return 1 + sum(accepted) / max(len(accepted), 1)
-
-
-def _verifier_named(location: Location, options: EvalOptions) -> str:
-    if model := named_verifier(location) if options.model is None else options.model:
-        return model
-    raise UsageError(f"{location} doesn't name its verifier.", "Give it with --model.")
-
-
-def _verifier_of(run: Run, options: EvalOptions) -> VerifierInfo:
-    recorded = run.manifest.verifier
-    model = resolve_model(options.model) if options.model else recorded.files
-    name = model.name
-    try:
-        found = describe_verifier(model, options.trust_remote_code)[0]
-    except ModelNotFound as error:
-        remedy = (
-            error.remedy if options.model else "If the verifier has moved, give it with --model."
-        )
-        raise ModelNotFound(error.cause, remedy) from error
-    if found.is_same(recorded):
-        return found
-    if not options.model:
-        raise DraftcacheError(
-            f"{name} has changed since {run.store} was trained on its states.",
-            "Give the verifier with --model: the original, or this one to go on regardless.",
-        )
-    warn(f"{name} may not be the verifier that {run.store} was trained for: {recorded.model}.")
-    return found

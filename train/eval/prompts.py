@@ -10,7 +10,7 @@ from ...prep.row_stream import RowStream
 from ...prep.rows import Tally
 from ...prep.templates.chat import ChatTemplate
 from ...verifier.tokenizer import Tokenizer
-from ..run.folder import HeldOut
+from ..run.base import HeldOut
 
 Ask = Callable[[list[int]], list[int]]
 """Gives the verifier's answer to a prompt."""

@@ -12,6 +12,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ...core.devices import name_of
 from ...core.errors import DraftcacheError
+from ...core.exhaustion import is_out_of_memory
 from ...verifier.capture import capture
 from ...verifier.loading import Model
 
@@ -86,6 +87,8 @@ class Verifier:
             self.rollback(keep=2)
             found = self.verify(tokens[9:]).logits
         except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
             raise refusal from error
         if (found - expected).norm() > max(8 * torch.finfo(self.dtype).eps, 1e-3) * expected.norm():
             raise refusal

@@ -5,17 +5,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import msgspec
 from torch import Tensor
 
-from ...core.console import warn
+from ...core.drafters import DRAFTERS
 from ...verifier.info import VerifierInfo
-from ...verifier.taps import default_taps
 from ..drafters.base import EMBEDDING, HEAD, Drafter
 from .hf_config import Json, Key, Unreadable, check_neutral, lookup, nested, read_block, write_block
 from .servers import VLLM, vllm_command
 from .vocabulary import write_vocabulary
 
 Settings = Iterator[tuple[str, Any]]
+
+# In config.json, so that it goes wherever the servers' files are copied.
+_TRAINED_FOR, _OWN_ENDS = "draftcache.verifier", "draftcache.own_ends"
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Format:
     """The table of config.json that describes the blocks, if it is not the top level."""
     KEYS: ClassVar[tuple[Key, ...]]
     TAPS: ClassVar[Mapping[str, int]]
-    """Each list of layer ids, and what it adds to a tap. The first that is there is read."""
+    """Each list of layer ids, and what it adds to a tap. All that are there must agree."""
     NEUTRAL: ClassVar[Mapping[str, Any]] = {}
     """Settings that we lack, and the value at which each changes nothing."""
     TENSORS: ClassVar[Mapping[str, str]] = {}
@@ -62,7 +65,11 @@ class Format:
         return None
 
     def caveats(self, trained: Trained) -> Iterator[str]:
-        """What some reader of this format would ignore or change."""
+        """What a server needs to serve it as trained, or what another trainer would change."""
+        return iter(())
+
+    def changes(self, trained: Trained) -> Iterator[tuple[str, str]]:
+        """Each server that reads this format but would not serve it as trained, and why."""
         return iter(())
 
     def commands(self, trained: Trained, folder: str) -> dict[str, list[str]]:
@@ -70,9 +77,15 @@ class Format:
         return {VLLM: vllm_command(trained.verifier, folder, self.drafter, trained.drafter.depth)}
 
     def serve_commands(self, trained: Trained, folder: str) -> dict[str, str]:
-        return {
-            server: shlex.join(words) for server, words in self.commands(trained, folder).items()
-        }
+        """For each server that serves it as trained."""
+        commands, unserved = self.commands(trained, folder), self.unserved(trained)
+        return {name: shlex.join(words) for name, words in commands.items() if name not in unserved}
+
+    def unserved(self, trained: Trained) -> dict[str, str]:
+        reasons: dict[str, list[str]] = {}
+        for server, reason in self.changes(trained):
+            reasons.setdefault(server, []).append(f"{server} {reason}.")
+        return {server: " ".join(sentences) for server, sentences in reasons.items()}
 
     def write_config(self, trained: Trained) -> Json:
         return nested(self.settings(trained))
@@ -82,6 +95,8 @@ class Format:
         yield "architectures", [self.ARCHITECTURE]
         yield "base_model_name_or_path", verifier.model
         yield "base_model_revision", verifier.revision
+        yield _TRAINED_FOR, msgspec.to_builtins(verifier)
+        yield _OWN_ENDS, list(trained.own_ends)
         # The tensors stay in float32. This is the dtype that a server is to cast them to.
         for name in ("dtype", "torch_dtype"):
             yield name, verifier.dtype
@@ -101,14 +116,13 @@ class Format:
         return f"{self.BLOCK}.{name}" if self.BLOCK else name
 
     def read_config(self, config: Json, verifier: VerifierInfo) -> Json:
-        """The fields of the drafter's config."""
+        """The fields of the drafter's config, but for its taps."""
         check_neutral(config, self.NEUTRAL)
         block = lookup(config, self.BLOCK) if self.BLOCK else config
         if not isinstance(block, dict):
             raise Unreadable(f"its config has no {self.BLOCK}")
         fields = read_block(block, self.MODEL_TYPE)
         check_neutral(config, {"target_hidden_size": fields["hidden_size"]})
-        fields["taps"] = self._read_taps(config, verifier.num_layers)
         fields["verifier_layers"] = verifier.num_layers
         fields["draft_vocab_size"] = fields["vocab_size"]
         found = {key.field: key.read(config) for key in self.KEYS}
@@ -126,23 +140,24 @@ class Format:
     def left_to_the_verifier(self, trained: Trained) -> list[str]:
         return [] if EMBEDDING in trained.own_ends else [EMBEDDING]
 
-    def _read_taps(self, config: Json, depth: int) -> list[int]:
+    def read_origin(self, config: Json) -> tuple[VerifierInfo | None, tuple[str, ...]]:
+        """The verifier that it was trained for and its own ends, if draftcache exported it."""
+        verifier = msgspec.convert(lookup(config, _TRAINED_FOR), VerifierInfo | None)
+        return verifier, tuple(lookup(config, _OWN_ENDS) or ())
+
+    def named_taps(self, config: Json) -> dict[str, list[int]]:
+        """By the key that names them."""
         found = {}
         for path, offset in self.TAPS.items():
             if ids := lookup(config, path):
                 if not isinstance(ids, list) or not all(type(each) is int for each in ids):
                     raise Unreadable(f"its {path} is not a list of layers")
                 found[path] = [each - offset for each in ids]
-        if not found:
-            taps = list(default_taps(self.drafter, depth))
-            warn(f"The checkpoint names no layers, so it is given the usual taps, {taps}.")
-            return taps
-        (path, taps), *others = found.items()
-        for other in (other for other, its_taps in others if its_taps != taps):
-            warn(f"The checkpoint's {path} and {other} name different taps. Using {taps}.")
-        if not all(0 <= tap < depth for tap in taps):
-            raise Unreadable(f"it reads the taps {taps}, and this verifier has 0 to {depth - 1}")
-        return taps
+        return found
+
+    def default_taps(self, fields: Json, blocks: int) -> list[int]:
+        """What this format's readers take where a checkpoint names none."""
+        return DRAFTERS[self.drafter].usual_taps(blocks)
 
 
 def renamed(tensors: Mapping[str, Tensor], prefixes: Mapping[str, str]) -> dict[str, Tensor]:

@@ -1,50 +1,77 @@
 """An exported drafter's model card."""
 
 import json
+import re
 import shlex
 
+from ...core.console import one_line
 from ..run.manifest import RunManifest
 from .base import Format, Trained
 
 
 def model_card(format: Format, trained: Trained, run: RunManifest, step: int) -> str:
-    config, verifier, settings = trained.drafter.config, trained.verifier, run.recipe
-    trained_weights = trained.drafter.trained_weights().values()
-    facts = {
-        "Verifier": verifier.model + (f" at {verifier.revision}" if verifier.revision else ""),
-        "Format": format.name,
-        "Taps (the residual stream after this many blocks)": ", ".join(map(str, config.taps)),
-        "Layers": config.num_hidden_layers,
-        "Weights, without the embedding and head": f"{sum(w.numel() for w in trained_weights):,}",
-        "Draft vocabulary": f"{config.draft_vocab_size:,} of {config.vocab_size:,} tokens",
-        "Tokens drafted in a round": trained.drafter.depth,
-        "Training": f"{step:,} steps, {settings.loss} loss, {settings.optimizer}"
-        + (", from an earlier drafter" if run.init else ""),
-    }
-    if run.template.arguments:
-        facts["Chat template arguments"] = f"`{json.dumps(run.template.arguments)}`"
-    commands = format.serve_commands(trained, "THIS_FOLDER")
+    commands, unserved = format.serve_commands(trained, "THIS_FOLDER"), format.unserved(trained)
+    caveats = [f"- {caveat}" for caveat in format.caveats(trained)]
     measure = ["draftcache", "eval", "THIS_FOLDER", "--prompts", "PROMPTS.jsonl"]
     for name, value in run.template.arguments.items():
         measure += ["--template-arg", f"{name}={json.dumps(value)}"]
-    caveats = [f"- {caveat}" for caveat in format.caveats(trained)]
     sections = [
         _front_matter(format, trained),
-        f"# {format.drafter} drafter for {verifier.model.rpartition('/')[2]}",
+        f"# {format.drafter} drafter for {_code(trained.verifier.model.rpartition('/')[2])}",
         "A drafter for speculative decoding, trained with draftcache. It works only beside its "
         "verifier, which checks each token that it drafts.",
-        "\n".join(
-            ["| | |", "|---|---|", *(f"| {name} | {fact} |" for name, fact in facts.items())]
-        ),
-        *(f"## Serve with {server}\n\n```sh\n{line}\n```" for server, line in commands.items()),
+        _table(_facts(format, trained, run, step)),
+        *(f"## Serve with {server}\n\n{_shell(line)}" for server, line in commands.items()),
+        *(f"## Not for {server}\n\n{reason}" for server, reason in unserved.items()),
         *(["## Caveats", "\n".join(caveats)] if caveats else []),
-        f"## Measure\n\n```sh\n{shlex.join(measure)}\n```",
+        f"## Measure\n\n{_shell(shlex.join(measure))}",
     ]
     return "\n\n".join(sections) + "\n"
 
 
 def _front_matter(format: Format, trained: Trained) -> str:
     verifier = trained.verifier
-    on_hub = [f"base_model: {verifier.model}"] if verifier.revision else []
+    on_hub = [f"base_model: {json.dumps(verifier.model)}"] if verifier.revision else []
     tags = f"tags: [speculative-decoding, {format.drafter}, draftcache]"
     return "\n".join(["---", *on_hub, tags, "---"])
+
+
+def _facts(format: Format, trained: Trained, run: RunManifest, step: int) -> dict[str, object]:
+    config, verifier, settings = trained.drafter.config, trained.verifier, run.hyperparameters
+    size = sum(weight.numel() for weight in trained.drafter.trained_weights().values())
+    commit = f" at {_code(verifier.revision)}" if verifier.revision else ""
+    facts = {
+        "Verifier": _code(verifier.model) + commit,
+        "Format": format.name,
+        "Taps (the residual stream after this many blocks)": ", ".join(map(str, config.taps)),
+        "Layers": config.num_hidden_layers,
+        "Weights, without the embedding and head": f"{size:,}",
+        "Draft vocabulary": f"{config.draft_vocab_size:,} of {config.vocab_size:,} tokens",
+        "Tokens drafted in a round": trained.drafter.depth,
+        "Training": f"{step:,} steps, {settings.loss} loss, {settings.optimizer}"
+        + (", from an earlier drafter" if run.init else ""),
+    }
+    if run.template.arguments:
+        facts["Chat template arguments"] = _code(json.dumps(run.template.arguments))
+    return facts
+
+
+def _table(facts: dict[str, object]) -> str:
+    cells = {name: str(fact).replace("|", r"\|") for name, fact in facts.items()}
+    return "\n".join(["| | |", "|---|---|", *(f"| {n} | {cell} |" for n, cell in cells.items())])
+
+
+def _code(text: str) -> str:
+    fence = _fence_for(text, 1)
+    space = " " if "`" in text else ""
+    return f"{fence}{space}{one_line(text)}{space}{fence}"
+
+
+def _shell(command: str) -> str:
+    fence = _fence_for(command, 3)
+    return f"{fence}sh\n{command}\n{fence}"
+
+
+def _fence_for(text: str, shortest: int) -> str:
+    """More backticks than the text has in a row, so that nothing in it ends the quotation."""
+    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])

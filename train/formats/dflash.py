@@ -36,7 +36,7 @@ class DFlashHf(DFlashFormat):
     KEYS = (
         Key("draft_vocab_size", ("draft_vocab_size",)),
         Key("verifier_layers", ("num_target_layers",)),
-        Key("block_size", ("block_size", "dflash_config.block_size")),
+        Key("block_size", ("block_size", "dflash_config.block_size"), 16),
         Key("mask_token_id", ("dflash_config.mask_token_id", "mask_token_id")),
         Key("is_causal", ("is_causal", "dflash_config.causal")),
     )
@@ -59,6 +59,12 @@ class DFlashHf(DFlashFormat):
             fields[window.field] = window.read(config)
         return fields
 
+    def default_taps(self, fields: Json, blocks: int) -> list[int]:
+        gaps = fields["num_hidden_layers"] - 1
+        if not gaps:
+            return [blocks // 2 + 1]
+        return [round(1 + layer * (blocks - 4) / gaps) + 1 for layer in range(gaps + 1)]
+
     def _refuse_variants(self, config: Json) -> None:
         """DFlash's relatives keep its architecture's name, and add to `dflash_config`."""
         known = {*self.TAPS, *self.NEUTRAL, *(path for key in self.KEYS for path in key.paths)}
@@ -74,17 +80,13 @@ class DFlashHf(DFlashFormat):
             return "it has an embedding of its own, and this format always takes the verifier's"
         return None
 
-    def caveats(self, trained: Trained) -> Iterator[str]:
-        yield from super().caveats(trained)
+    def changes(self, trained: Trained) -> Iterator[tuple[str, str]]:
         if not _drafts_any_token(trained):
-            yield "SGLang ignores the draft vocabulary, and drafts tokens that were never trained."
+            yield SGLANG, "ignores the draft vocabulary, and drafts tokens that were never trained"
         if trained.verifier.model_type.startswith("gemma"):
-            yield (
-                "SGLang can give DFlash Gemma's scaled embeddings. This drafter was trained on "
-                "unscaled ones, as vLLM gives them."
-            )
+            yield SGLANG, "can give DFlash Gemma's scaled embeddings, unlike training and vLLM"
         if trained.drafter.config.taps[0] == 0:
-            yield "Tap 0 is written as layer -1, which SGLang may refuse."
+            yield SGLANG, "refuses tap 0, whose layer id is -1"
 
     def commands(self, trained: Trained, folder: str) -> dict[str, list[str]]:
         sglang = sglang_command(

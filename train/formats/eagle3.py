@@ -11,6 +11,7 @@ from .servers import SGLANG, sglang_command
 from .speculators import SpeculatorsFormat, speculative_tokens
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+_LIKE_DEEPSEEK = ("deepseek", "kimi_k2")
 
 
 class Eagle3Format(Format):
@@ -63,21 +64,21 @@ class Eagle3Hf(Eagle3Format):
         # SpecForge takes an explicit `norm_output: false` to mean no norm before the head.
         return value is not key.absent
 
-    def caveats(self, trained: Trained) -> Iterator[str]:
+    def changes(self, trained: Trained) -> Iterator[tuple[str, str]]:
         config = trained.drafter.config
         if config.norm_before_residual:
-            yield "SGLang ignores norm_before_residual, and will accept fewer drafts."
+            yield SGLANG, "ignores norm_before_residual"
         if config.window(0):
-            yield "SGLang ignores the sliding window without --speculative-draft-window-size."
+            yield SGLANG, "applies a sliding window otherwise than training does"
         if EMBEDDING in trained.own_ends:
-            yield "SGLang replaces this drafter's own embedding with the verifier's."
+            yield SGLANG, "replaces this drafter's own embedding with the verifier's"
         if len(config.taps) == 1:
-            yield "SGLang skips `fc` when it is given a single tap, and will draft badly."
-        if trained.verifier.model_type.startswith("deepseek") and config.taps[0] != 2:
-            yield "SGLang reads a DeepSeek verifier one layer early unless the first tap is 2."
+            yield SGLANG, "skips fc when it is given a single tap"
+        if trained.verifier.model_type.startswith(_LIKE_DEEPSEEK) and config.taps[0] != 2:
+            yield SGLANG, "reads this verifier one layer early unless the first tap is 2"
 
     def commands(self, trained: Trained, folder: str) -> dict[str, list[str]]:
-        steps, window = trained.drafter.depth, trained.drafter.config.window(0)
+        steps = trained.drafter.depth
         sglang = sglang_command(
             trained.verifier,
             folder,
@@ -85,7 +86,6 @@ class Eagle3Hf(Eagle3Format):
             f"--speculative-num-steps={steps}",
             "--speculative-eagle-topk=1",
             f"--speculative-num-draft-tokens={steps + 1}",
-            *([f"--speculative-draft-window-size={window}"] if window else []),
         )
         return super().commands(trained, folder) | {SGLANG: sglang}
 

@@ -1,22 +1,26 @@
 """`export` for a run: writes its drafter as a server's checkpoint."""
 
 import json
+from pathlib import Path
 
 import msgspec
 import safetensors.torch
+from msgspec.structs import replace
 
 from ...core.errors import DraftcacheError, UsageError
-from ...core.manifest import MANIFEST, claim
+from ...core.manifest import check_destination, claim
 from ...core.records import Checksums, damage_in, fingerprint
 from ...core.store import Location, Store
+from ...verifier.files import resolve_model
+from ...verifier.identity import version1_ids, weights_fingerprint
+from ...verifier.info import VerifierInfo
+from ...verifier.loading import explained
 from ..drafters import drafter_class
 from ..run.folder import Run
 from ..run.manifest import CARD, CHECKSUMS, CONFIG, WEIGHTS, RunExportManifest
 from . import RUN_FORMATS, run_formats
 from .base import Format, Trained
 from .card import model_card
-
-_FILES_THAT_SERVERS_LOAD = ("*.safetensors", "*.safetensors.index.json", "*.bin", "*.pt")
 
 
 class RunExport(msgspec.Struct, frozen=True, kw_only=True):
@@ -25,43 +29,58 @@ class RunExport(msgspec.Struct, frozen=True, kw_only=True):
     drafter: str
     step: int
     commands: dict[str, str]
-    """How to start each server that reads this format."""
+    """How to start each server that serves it as trained."""
+    unserved: dict[str, str]
+    """Each other server that reads this format, and what it would change."""
     caveats: list[str]
-    """What a server would ignore or change without saying so."""
+    """What a server needs, or what another trainer would change."""
 
 
-def export_run(run: Location, out: Location, format: str, *, overwrite: bool = False) -> RunExport:
-    """Write a run's newest checkpoint in a format that servers read."""
+def export_run(
+    run: Location,
+    out: Location,
+    format: str,
+    *,
+    model: Location | None = None,
+    overwrite: bool = False,
+) -> RunExport:
+    """Write a run's newest checkpoint for servers. `model` is its verifier, if that has moved."""
     if format not in RUN_FORMATS:
         raise UsageError(
             f"A run can't be exported as {format!r}.", f"Use --format {' or '.join(RUN_FORMATS)}."
         )
-    opened, store = Run(Store(run)), Store(out)
+    store = Store(out)
+    check_destination(store, RunExportManifest, inputs=[run])
+    opened = Run(Store(run))
+    recorded = opened.manifest.verifier
+    verifier = recorded if model is None else _moved(opened, model)
     saved, step = opened.drafter()
     trained = Trained(
         drafter_class(saved.drafter).restored(saved.config, saved.tensors),
-        opened.manifest.verifier,
+        verifier,
         json.loads(opened.verifier_files()[CONFIG]).get("architectures") or [],
         opened.manifest.own_ends,
     )
     chosen = _format_for(saved.drafter, format, trained)
-    config = chosen.write_config(trained)
     manifest = RunExportManifest(
         layout=format,
         source=str(opened.store),
         drafter=saved.drafter,
         step=step,
         weights=saved.fingerprint(),
-        config=fingerprint(config),
+        config=fingerprint(opened.manifest.config),
+        model=None if verifier.files == recorded.files else str(verifier),
     )
-    _check_holds_no_other_model(store)
     claim(store, manifest, overwrite=overwrite)
     if not store.exists(CARD):  # People edit the card, so it has no checksum.
         store.write(CARD, model_card(chosen, trained, opened.manifest, step).encode())
     if damage_in(store, CHECKSUMS):
         weights = safetensors.torch.save(chosen.write_tensors(trained), metadata={"format": "pt"})
         # The config comes second: a server that finds it finds whole weights too.
-        files = {WEIGHTS: weights, CONFIG: json.dumps(config, indent=2).encode() + b"\n"}
+        files = {
+            WEIGHTS: weights,
+            CONFIG: json.dumps(chosen.write_config(trained), indent=2).encode() + b"\n",
+        }
         Checksums.commit(store, CHECKSUMS, files)
     folder = str(store.folder.absolute() if store.folder else store)
     return RunExport(
@@ -70,7 +89,8 @@ def export_run(run: Location, out: Location, format: str, *, overwrite: bool = F
         drafter=saved.drafter,
         step=step,
         commands=chosen.serve_commands(trained, folder),
-        caveats=list(chosen.caveats(trained)),
+        unserved=chosen.unserved(trained),
+        caveats=[*chosen.caveats(trained), *_caveat_on(verifier)],
     )
 
 
@@ -88,12 +108,21 @@ def _format_for(drafter: str, name: str, trained: Trained) -> Format:
     )
 
 
-def _check_holds_no_other_model(store: Store) -> None:
-    """Not even --overwrite may mix the drafter into one, or replace one."""
-    found = store.glob(*_FILES_THAT_SERVERS_LOAD)
-    others = [name for name in found if not (name == WEIGHTS and store.exists(MANIFEST))]
-    if others:
-        raise DraftcacheError(
-            f"{store} holds {others[0]}, which belongs to another model.",
-            "Give --out a folder of its own.",
-        )
+def _moved(run: Run, model: Location) -> VerifierInfo:
+    """The run's verifier, under the name that it has now."""
+    recorded, files = run.manifest.verifier, resolve_model(model)
+    with explained(files.name):
+        identity = {"weights": weights_fingerprint(files), "version1_ids": version1_ids(files)}
+    found = replace(recorded, model=files.name, revision=files.revision, **identity)
+    recorded.require_same(found, run.store, "Give --model the verifier that it was trained for.")
+    return found
+
+
+def _caveat_on(verifier: VerifierInfo) -> list[str]:
+    """No error: people export on one machine, and serve on another."""
+    if verifier.revision or Path(verifier.model, CONFIG).exists():
+        return []
+    return [
+        f"The export names its verifier as {verifier.model}, which is not on this machine. "
+        "If it has moved, export again with --model and --overwrite."
+    ]

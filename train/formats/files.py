@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...core.errors import DamageError, DraftcacheError
+from ...core.exhaustion import is_out_of_memory
 from ...core.records import damage_in
 from ...core.store import Location, Store
 from ...verifier.files import ModelFiles, ModelNotFound, resolve_model
@@ -90,6 +91,8 @@ class CheckpointFiles:
                 "Use a copy of the checkpoint in safetensors.",
             ) from error
         except Exception as error:  # Each decoder has errors of its own.
+            if is_out_of_memory(error):
+                raise
             raise DamageError(f"{where} is damaged: {error}.", _FETCH_AGAIN) from error
         if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
             raise DraftcacheError(f"{where} is not a table of tensors.", _WHAT_TO_GIVE)

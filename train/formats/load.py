@@ -1,21 +1,26 @@
 """Reads any run or server's checkpoint as one of our drafters, exactly or not at all."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import msgspec
 from torch import Tensor
 
 from ...core.console import warn
-from ...core.errors import DraftcacheError
+from ...core.errors import DraftcacheError, UsageError
 from ...core.manifest import MANIFEST
 from ...core.store import Location, Store
 from ...verifier.info import VerifierInfo
+from ...verifier.taps import checked_taps
+from ..added_fields import absent_values
 from ..drafters import drafter_class
 from ..drafters.base import EMBEDDING, HEAD
 from ..drafters.config import DrafterConfig
 from ..drafters.saved import SavedDrafter
+from ..run import holds_a_run
 from ..run.folder import Run
-from ..run.manifest import BASE, CONFIG
+from ..run.manifest import CONFIG
 from . import run_formats
 from .base import Format, renamed
 from .files import CheckpointFiles
@@ -23,28 +28,53 @@ from .hf_config import Json, Key, Unreadable
 from .vocabulary import read_vocabulary
 
 
+class _TapsInDoubt(Exception):
+    """Why a checkpoint's config doesn't settle its taps, as the end of a sentence."""
+
+
 def open_run(location: Location) -> Run | None:
     """None for a server's checkpoint. Any other stage's output is refused by name."""
     store = Store(location)
-    is_checkpoint = store.exists(CONFIG) and not store.exists(BASE)
-    return Run(store) if store.exists(MANIFEST) and not is_checkpoint else None
+    if holds_a_run(store) or (store.exists(MANIFEST) and not store.exists(CONFIG)):
+        return Run(store)
+    return None
 
 
-def open_drafter(location: Location, verifier: VerifierInfo) -> SavedDrafter:
-    run = open_run(location)
-    saved = run.drafter()[0] if run else read_checkpoint(location, verifier)
+def open_drafter(
+    location: Location, verifier: VerifierInfo, layers: Sequence[int] | None = None
+) -> SavedDrafter:
+    """`layers` gives the taps of a checkpoint that leaves them in doubt."""
+    run, taps = open_run(location), tuple(sorted(set(layers or ())))
+    saved = run.drafter()[0] if run else _read_checkpoint(location, verifier, taps)
     saved.check_fits(verifier)
+    if taps and taps != saved.config.taps:
+        raise UsageError(
+            f"--layers is {_listed(taps)}, but {Store(location)} was made with "
+            f"{_listed(saved.config.taps)}.",
+            "Leave --layers out.",
+        )
+    if saved.was_made_for(verifier) is False:
+        warn(f"{Store(location)} was trained for {saved.verifier}. {verifier} is another verifier.")
     return saved
 
 
-def open_to_tune(location: Location, verifier: VerifierInfo) -> SavedDrafter:
-    """What a run only borrowed from its verifier is borrowed anew, since this may be another."""
-    saved, run = open_drafter(location, verifier), open_run(location)
-    if run is None or run.manifest.verifier.is_same(verifier):
+def open_to_tune(
+    location: Location, verifier: VerifierInfo, layers: Sequence[int] | None
+) -> SavedDrafter:
+    """What it only borrowed from another verifier is borrowed anew, from this one."""
+    saved = open_drafter(location, verifier, layers)
+    if saved.was_made_for(verifier) is not False:
         return saved
-    warn(f"{run.store} was trained for another verifier, {run.manifest.verifier.model}.")
-    borrowed = {EMBEDDING, HEAD} - {*run.manifest.own_ends}
+    borrowed = {EMBEDDING, HEAD} - {*saved.own_ends}
     return replace(saved, tensors={k: v for k, v in saved.tensors.items() if k not in borrowed})
+
+
+def trained_for(location: Location) -> VerifierInfo | None:
+    """The verifier of a checkpoint that draftcache exported."""
+    files = CheckpointFiles(location)
+    config = files.config()
+    with _explained(files):
+        return _format_of(config, files).read_origin(config)[0]
 
 
 def named_verifier(location: Location) -> str | None:
@@ -56,18 +86,69 @@ def named_verifier(location: Location) -> str | None:
     return name and (f"{name}@{revision}" if revision else str(name))
 
 
-def read_checkpoint(location: Location, verifier: VerifierInfo) -> SavedDrafter:
+def _read_checkpoint(
+    location: Location, verifier: VerifierInfo, given: tuple[int, ...]
+) -> SavedDrafter:
     files = CheckpointFiles(location)
     config = files.config()
     format = _format_of(config, files)
+    kind = drafter_class(format.drafter).config_class
+    with _explained(files):
+        fields = absent_values(kind) | format.read_config(config, verifier)
+        named = format.named_taps(config)
+        taps = _taps(named, given, format.default_taps(fields, verifier.num_layers), verifier)
+        shape = msgspec.convert(fields | {"taps": taps}, kind)
+        tensors = _drafter_tensors(format, files, shape)
+        fc = tensors.get("fc.weight")
+        if fc is not None and (count := fc.shape[-1] / shape.hidden_size) != len(taps):
+            reads = f"its fc reads {count:g} taps"
+            if _agree(named):
+                raise Unreadable(f"{reads}, and its layer ids come to {taps}")
+            source = "--layers gives" if given else "it names none, so servers would take"
+            raise _TapsInDoubt(f"{reads}, and {source} {_listed(taps)}")
+        return SavedDrafter(format.drafter, shape, tensors, *format.read_origin(config))
+
+
+@contextmanager
+def _explained(files: CheckpointFiles) -> Iterator[None]:
+    remedy = "If its config.json is wrong, correct it; otherwise use another drafter."
     try:
-        shape = _drafter_config(format, config, verifier)
-        return SavedDrafter(format.drafter, shape, _drafter_tensors(format, files, shape))
-    except Unreadable as error:
+        yield
+    except _TapsInDoubt as error:
         raise DraftcacheError(
-            f"{files} can't be used with {verifier.model}: {error}.",
-            "If its config.json is wrong, correct it; otherwise use another drafter.",
+            f"The taps of {files} are in doubt: {error}.",
+            "Give those that it was trained on with --layers. Tap s is the stream after s blocks.",
         ) from error
+    except Unreadable as error:
+        raise DraftcacheError(f"{files} can't be used: {error}.", remedy) from error
+    except (msgspec.ValidationError, AttributeError, TypeError) as error:  # JSON of any shape.
+        raise DraftcacheError(f"The config of {files} is not valid: {error}.", remedy) from error
+
+
+def _taps(
+    named: dict[str, list[int]], given: tuple[int, ...], default: list[int], verifier: VerifierInfo
+) -> list[int]:
+    depth = verifier.num_layers
+    if _agree(named):
+        taps = next(iter(named.values()))
+        if not all(0 <= tap < depth for tap in taps):
+            raise Unreadable(f"it reads the taps {taps}, and {verifier.model} has 0 to {depth - 1}")
+        return taps
+    if given:
+        return list(checked_taps(given, depth))
+    if named:
+        raise _TapsInDoubt(", and ".join(f"{k} means {_listed(v)}" for k, v in named.items()))
+    if default != sorted(set(default) & set(range(depth))):
+        raise _TapsInDoubt(f"it names none, and servers have no default for {depth} blocks")
+    return default
+
+
+def _agree(named: dict[str, list[int]]) -> bool:
+    return len(set(map(tuple, named.values()))) == 1
+
+
+def _listed(taps: Sequence[int]) -> str:
+    return ",".join(map(str, taps))
 
 
 def _format_of(config: Json, files: CheckpointFiles) -> Format:
@@ -82,14 +163,6 @@ def _format_of(config: Json, files: CheckpointFiles) -> Format:
         f"{files} holds {kind}, which is not a drafter that draftcache reads.",
         f"Give a training run, or a checkpoint of {drafters}.",
     )
-
-
-def _drafter_config(format: Format, config: Json, verifier: VerifierInfo) -> DrafterConfig:
-    try:
-        fields = format.read_config(config, verifier)
-        return msgspec.convert(fields, drafter_class(format.drafter).config_class)
-    except (msgspec.ValidationError, AttributeError, TypeError) as error:  # JSON of any shape.
-        raise Unreadable(f"its config is not valid: {error}") from error
 
 
 def _drafter_tensors(
@@ -112,8 +185,4 @@ def _drafter_tensors(
             raise Unreadable(f"its {name} is quantised")
         if not tensor.isfinite().all():
             raise Unreadable(f"its {name} is not finite")
-    fc, taps = tensors.get("fc.weight"), list(config.taps)
-    if fc is not None and fc.shape[-1] != len(taps) * config.hidden_size:
-        count = fc.shape[-1] / config.hidden_size
-        raise Unreadable(f"its fc reads {count:g} taps, and its layer ids come to {taps}")
     return tensors | read_vocabulary(d2t, t2d, config.draft_vocab_size, config.vocab_size)

@@ -16,6 +16,9 @@ class SpeculatorsFormat(Format):
     def recognises(self, config: Json) -> bool:
         return config.get(self.MARK) == self.drafter
 
+    def default_taps(self, fields: Json, blocks: int) -> list[int]:
+        return [2, blocks // 2, blocks - 3]  # Whatever the drafter.
+
     def settings(self, trained: Trained) -> Settings:
         yield from super().settings(trained)
         proposal = {"proposal_type": "greedy", "speculative_tokens": trained.drafter.depth}

@@ -1,6 +1,6 @@
 """A run's checkpoints. The two newest are kept, so that one can stand in for the other."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 import safetensors.torch
@@ -10,7 +10,7 @@ from ...core.console import warn
 from ...core.errors import DamageError
 from ...core.records import Checksums, damage_in
 from ...core.store import Store
-from .manifest import CHECKPOINT_FILES, tensor_bytes
+from .manifest import CHECKPOINT_FILES
 
 _KEPT = 2
 
@@ -62,6 +62,14 @@ def newest(store: Store, *, with_optimizer: bool) -> Checkpoint | None:
         except DamageError as error:
             warn(f"{error.cause} Passing over the checkpoint of step {step:,}.")
     return None
+
+
+def tensor_bytes(tensors: Mapping[str, Tensor]) -> bytes:
+    # Cloned, because safetensors refuses tensors that share memory, as a tied head does.
+    copies = {
+        name: each.detach().to("cpu", copy=True).contiguous() for name, each in tensors.items()
+    }
+    return safetensors.torch.save(copies)
 
 
 def _keep_only(store: Store, steps: Container[int]) -> None:

@@ -3,44 +3,30 @@
 from typing import Any
 
 import msgspec
-import safetensors.torch
 
 from ...core.console import warn
 from ...core.errors import DamageError, DraftcacheError
-from ...core.manifest import kind_of
-from ...core.records import Checksums, damage_in
+from ...core.records import damage_in
 from ...core.store import Location, Store
-from ..drafters import drafter_class
 from ..drafters.saved import SavedDrafter
 from ..metrics import Metrics, read_metrics
 from ..options import Hyperparameters
-from . import checkpoints
+from . import BASE, MANIFEST_COPY, checkpoints, output_kind
+from .base import BaseFiles
 from .checkpoints import record_name, saved_steps
-from .manifest import (
-    BASE,
-    CHECKSUMS,
-    FROZEN,
-    HELD_OUT,
-    VERIFIER_FOLDER,
-    RunExportManifest,
-    RunManifest,
-)
+from .manifest import CHECKSUMS, ManifestLost, RunExportManifest, RunManifest
 
 
-class HeldOut(msgspec.Struct, frozen=True):
-    """A sample that training never saw."""
-
-    id: str
-    input_ids: list[int]
-    answer_starts: list[int]
-
-
-class Run:
-    """Reads what `train` wrote."""
-
+class Run(BaseFiles):
     def __init__(self, store: Store) -> None:
-        self.store = store
-        self.manifest = RunManifest.read(store)
+        super().__init__(store)
+        try:
+            self.manifest = RunManifest.read(store)
+        except ManifestLost as error:
+            if (copy := RunManifest.read_copy(store)) is None:
+                raise
+            warn(f"{error.cause} Using its copy, {MANIFEST_COPY}.")
+            self.manifest = copy
 
     def drafter(self) -> tuple[SavedDrafter, int]:
         """The newest whole checkpoint, and its step."""
@@ -53,24 +39,11 @@ class Run:
             )
         if checkpoint.step < manifest.steps:
             warn(f"{self.store} is unfinished: using step {checkpoint.step} of {manifest.steps}.")
-        config = drafter_class(manifest.drafter).config_class.checked(manifest.config)
-        tensors = safetensors.torch.load(self._read(FROZEN)) | checkpoint.weights
-        return SavedDrafter(manifest.drafter, config, tensors), checkpoint.step
-
-    def verifier_files(self) -> dict[str, bytes]:
-        """Its config and tokenizer, by file name."""
-        paths = Checksums.at(self.store, BASE).checksums
-        return {
-            path.removeprefix(VERIFIER_FOLDER): self._read(path)
-            for path in paths
-            if path.startswith(VERIFIER_FOLDER)
-        }
-
-    def held_out(self) -> list[HeldOut]:
-        return msgspec.json.decode(self._read(HELD_OUT), type=list[HeldOut])
-
-    def _read(self, path: str) -> bytes:
-        return Checksums.at(self.store, BASE).read(self.store, path)
+        config, tensors = manifest.drafter_config, self.frozen() | checkpoint.weights
+        saved = SavedDrafter(
+            manifest.drafter, config, tensors, manifest.verifier, manifest.own_ends
+        )
+        return saved, checkpoint.step
 
 
 class RunReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -88,7 +61,7 @@ class RunReport(msgspec.Struct, frozen=True, kw_only=True):
 
 def inspect_run(location: Location) -> RunReport:
     store = Store(location)
-    manifest = RunManifest.read(store)
+    manifest = Run(store).manifest
     latest = {entry.split: entry for entry in read_metrics(store.folder)} if store.folder else {}
     return RunReport(
         drafter=manifest.drafter,
@@ -97,7 +70,7 @@ def inspect_run(location: Location) -> RunReport:
         step=max(saved_steps(store), default=0),
         steps=manifest.steps,
         config=manifest.config,
-        recipe=manifest.recipe,
+        recipe=manifest.hyperparameters,
         train=latest.get("train"),
         held_out=latest.get("held_out"),
     )
@@ -107,13 +80,15 @@ def verify_run(location: Location) -> list[str]:
     """The damage found in a run or in its export, a sentence a file."""
     store = Store(location)
     try:
-        if kind_of(store) == RunExportManifest.KIND:
+        if output_kind(store) == RunExportManifest.KIND:
             return damage_in(store, CHECKSUMS)
         steps = RunManifest.read(store).steps
     except DamageError as error:
         return [error.cause]
     saved = saved_steps(store)
     damage = [each for name in (BASE, *map(record_name, saved)) for each in damage_in(store, name)]
+    if store.exists(MANIFEST_COPY) and not RunManifest.read_copy(store):
+        damage.append(f"{store.describe(MANIFEST_COPY)} is damaged.")
     if steps not in saved:
         damage.append(f"{store} is unfinished: it has {max(saved, default=0)} of {steps} steps.")
     return damage

@@ -1,36 +1,42 @@
-"""A run's folder: its manifest, and the checksummed files that outlive the cache."""
+"""What made a run or its export, and the names of their files."""
 
-from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, ClassVar, Self
 
-import safetensors.torch
 from msgspec.structs import replace
-from torch import Tensor
 
 from ...cache.format.manifest import SAVED_BY_TRANSFORMERS
-from ...core.manifest import Manifest
+from ...core.errors import DamageError, DraftcacheError
+from ...core.manifest import MANIFEST, Manifest, kind_of
+from ...core.store import Store
 from ...prep.templates.spec import TemplateSpec
 from ...verifier.info import VerifierInfo
+from ..added_fields import from_stored
+from ..drafters import drafter_class
+from ..drafters.config import DrafterConfig
 from ..options import Hyperparameters
+from . import BASE, MANIFEST_COPY, holds_a_run
 
-BASE = "base.json"
 FROZEN = "frozen.safetensors"
 HELD_OUT = "held-out.json"
 VERIFIER_FOLDER = "verifier/"
-# An export's files.
-CONFIG, WEIGHTS, CHECKSUMS, CARD = "config.json", "model.safetensors", "checksums.json", "README.md"
-
 # A record comes before its tensors, so that it is also deleted before them.
 CHECKPOINT_FILES = tuple(
     f"checkpoints/step-{'[0-9]' * 8}.{ending}"
     for ending in ("json", "weights.safetensors", "optimizer.safetensors")
 )
+# An export's files.
+CONFIG, WEIGHTS, CHECKSUMS, CARD = "config.json", "model.safetensors", "checksums.json", "README.md"
+
+
+class ManifestLost(DamageError):
+    """A run's manifest is damaged or missing, and its other files are still there."""
 
 
 class RunManifest(Manifest, frozen=True, kw_only=True):
     KIND: ClassVar[str] = "run"
     VERSION: ClassVar[int] = 2
-    RECORDS: ClassVar[tuple[str, ...]] = (BASE, CHECKPOINT_FILES[0])
+    RECORDS: ClassVar[tuple[str, ...]] = (MANIFEST_COPY, BASE, CHECKPOINT_FILES[0])
     FILES: ClassVar[tuple[str, ...]] = (
         BASE,
         FROZEN,
@@ -40,17 +46,18 @@ class RunManifest(Manifest, frozen=True, kw_only=True):
         "metrics.jsonl",
         "metrics.png",
         "tensorboard/events.out.tfevents.*",
+        MANIFEST_COPY,
     )
     INFORMATIVE: ClassVar[tuple[str, ...]] = (
-        "cache_locations",
-        "verifier.model",
-        "verifier.version1_ids",
-        "steps",
+        *("cache_locations", "verifier.model", "verifier.version1_ids", "template"),
+        *("steps", "own_ends", "config.draft_vocab_size"),  # These follow from the others.
     )
 
     drafter: str
     config: dict[str, Any]
-    recipe: Hyperparameters
+    """As it was stored. Read it through `drafter_config`."""
+    recipe: dict[str, Any]
+    """As it was stored. Read it through `hyperparameters`."""
     steps: int
     init: str | None
     """A fingerprint of the weights that training started from."""
@@ -62,6 +69,35 @@ class RunManifest(Manifest, frozen=True, kw_only=True):
     verifier: VerifierInfo
     template: TemplateSpec
 
+    @property
+    def drafter_config(self) -> DrafterConfig:
+        return from_stored(drafter_class(self.drafter).config_class, self.config)
+
+    @property
+    def hyperparameters(self) -> Hyperparameters:
+        return from_stored(Hyperparameters, self.recipe)
+
+    @classmethod
+    def read(cls, store: Store) -> Self:
+        try:
+            kind_of(store)
+        except DraftcacheError as error:
+            if not holds_a_run(store):
+                raise
+            raise ManifestLost(
+                error.cause,
+                "Run the `draftcache train` command that made it, without --overwrite: "
+                "that restores the manifest, and keeps the checkpoints.",
+            ) from error
+        return cls.from_bytes(store.read(MANIFEST), store.describe(MANIFEST))
+
+    @classmethod
+    def read_copy(cls, store: Store) -> Self | None:
+        """None if it is damaged, or if version 1 wrote the run."""
+        with suppress(DraftcacheError, FileNotFoundError):
+            return cls.from_bytes(store.read(MANIFEST_COPY), store.describe(MANIFEST_COPY))
+        return None
+
     def aligned_with(self, found: Self) -> Self:
         return replace(self, verifier=self.verifier.aligned_with(found.verifier))
 
@@ -70,19 +106,11 @@ class RunManifest(Manifest, frozen=True, kw_only=True):
         return fields | {"verifier": VerifierInfo.upgraded(fields["verifier"])}
 
 
-def tensor_bytes(tensors: Mapping[str, Tensor]) -> bytes:
-    # Cloned, because safetensors refuses tensors that share memory, as a tied head does.
-    copies = {
-        name: each.detach().to("cpu", copy=True).contiguous() for name, each in tensors.items()
-    }
-    return safetensors.torch.save(copies)
-
-
 class RunExportManifest(Manifest, frozen=True, kw_only=True):
     KIND: ClassVar[str] = "run-export"
-    FILES: ClassVar[tuple[str, ...]] = (CHECKSUMS, CONFIG, WEIGHTS, CARD)
-
+    VERSION: ClassVar[int] = 2
     RECORDS: ClassVar[tuple[str, ...]] = (CHECKSUMS,)
+    FILES: ClassVar[tuple[str, ...]] = (CHECKSUMS, CONFIG, WEIGHTS, CARD)
     FOREIGN: ClassVar[tuple[str, ...]] = ("*.safetensors", "*.index.json", "*.bin", "*.pt")
     INFORMATIVE: ClassVar[tuple[str, ...]] = ("source",)
 
@@ -92,4 +120,13 @@ class RunExportManifest(Manifest, frozen=True, kw_only=True):
     step: int
     weights: str
     config: str
-    """Fingerprints, like `weights`."""
+    """Fingerprints of the run's weights and config. The second is empty if version 1 wrote this."""
+    model: str | None = None
+    """What the export calls the verifier, if not what the run does."""
+
+    def aligned_with(self, found: Self) -> Self:
+        return self if found.config else replace(self, config="")
+
+    @classmethod
+    def upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return fields | {"config": ""}  # It was of config.json, which gains keys with each release.

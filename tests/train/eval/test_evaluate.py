@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from draftcache.core.store import Store
@@ -142,9 +143,33 @@ def test_an_export_is_checked_too(trained, tmp_path):
 
 
 def test_mistakes_are_named_before_the_verifier_loads(trained, tiny_cache, tmp_path, monkeypatch):
-    monkeypatch.delattr("draftcache.train.eval.evaluate.load_model")
+    monkeypatch.delattr("draftcache.train.eval.pair.load_model")
     assert "describes a cache" in run("eval", tiny_cache, status=1).stderr
     assert (
         "gone.jsonl" in run("eval", trained, "--prompts", tmp_path / "gone.jsonl", status=1).stderr
     )
     assert "--prompts" in run("eval", trained, "--split", "test", status=2).stderr
+
+
+def test_a_category_stays_on_its_own_line(trained, tmp_path):
+    category = "a|b\nAcceptance length: 9"
+    prompts = tiny.write_jsonl(tmp_path / "p.jsonl", [{"category": category, "prompt": "tea"}])
+    result = run("eval", trained, "--prompts", prompts, *SHORT, "--json")
+    length = json.loads(result.stdout)["acceptance_by_category"][category]
+    assert f"  a|b\\nAcceptance length: 9: {length:.2f}" in result.stderr.splitlines()
+
+
+@pytest.mark.parametrize(
+    "step",
+    ["run.base.BaseFiles.frozen", "drafters.base.Drafter._adopt", "eval.decode.Speculator.answer"],
+)
+def test_running_out_of_memory_names_the_remedy(trained, monkeypatch, step):
+    monkeypatch.setattr(f"draftcache.train.{step}", lambda *_: torch.empty(2**56))
+    said = run("eval", trained, *SHORT, status=1).stderr
+    assert "out of memory" in said
+    assert "more GPUs" in said
+
+
+def test_a_typed_argument_that_the_template_never_reads_is_refused(trained, tiny_chats):
+    flags = ("--prompts", tiny_chats, "--template-arg", "enable_thinkng=false")
+    assert "never reads enable_thinkng" in run("eval", trained, *flags, status=2).stderr

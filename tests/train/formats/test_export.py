@@ -1,17 +1,23 @@
 import json
+import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
 from msgspec.structs import replace
 from torch.testing import assert_close
 
 from draftcache.cache import open_cache
 from draftcache.core.store import Store
+from draftcache.train import export_run
 from draftcache.train.formats import RUN_FORMATS
 from draftcache.train.run.folder import Run
-from support.caches import flip_bit
+from support import tiny
+from support.caches import files_of, flip_bit
 from support.checkpoints import decoded_logits, load
 from support.commands import run, summary
 
@@ -58,18 +64,107 @@ def test_eval_takes_an_export_as_it_is(runs, tiny_cache, tiny_chats, name, forma
     assert len(result["acceptance_by_position"]) == 3
 
 
-def test_it_prints_commands_and_caveats_and_writes_them_in_a_card(runs, tiny_verifier, tmp_path):
-    result = run("export", runs / "eagle3", "--format", "hf", "--out", tmp_path, "--json")
+@pytest.mark.parametrize(
+    ("name", "servers"), [("dflash", ["vLLM", "SGLang"]), ("eagle3", ["vLLM"])]
+)
+def test_the_summary_and_the_card_have_each_servers_command_or_the_reason(
+    runs, tiny_verifier, tmp_path, name, servers
+):
+    result = run("export", runs / name, "--format", "hf", "--out", tmp_path, "--json")
     done, card = json.loads(result.stdout), (tmp_path / "README.md").read_text()
-    assert list(done["commands"]) == ["vLLM", "SGLang"]
+    assert list(done["commands"]) == servers
     for command in done["commands"].values():
         assert str(tiny_verifier) in command
         assert command in result.stderr
         assert command.replace(str(tmp_path), "THIS_FOLDER") in card
-    (caveat,) = done["caveats"]
-    assert f"Warning: {caveat}" in result.stderr
-    assert caveat in card
-    assert "| 60 of 384 tokens |" in card
+    assert "Warning" not in result.stderr
+    assert done["caveats"] == []
+    if name == "eagle3":
+        assert done["unserved"] == {"SGLang": "SGLang ignores norm_before_residual."}
+        for text in (card, result.stderr):
+            assert done["unserved"]["SGLang"] in text
+            assert "launch_server" not in text
+        assert "| 60 of 384 tokens |" in card
+
+
+@pytest.mark.parametrize(
+    "text", ["a`b", "`a``", "a|b", "a\n```\n# b", "a: [b\n---\n", "<b>*a*</b>", "a\\|b"]
+)
+def test_names_and_template_arguments_stay_text_in_the_card(runs, tmp_path, text):
+    store = Store(shutil.copytree(runs / "dflash", tmp_path / "run"))
+    manifest = Run(store).manifest
+
+    def card_for(name):
+        verifier = replace(manifest.verifier, model=name, revision="abc")
+        template = replace(manifest.template, arguments={name: name})
+        replace(manifest, verifier=verifier, template=template).write(store)
+        shutil.rmtree(tmp_path / "export", ignore_errors=True)
+        export(store, "hf", tmp_path / "export")
+        card = ModelCard.load(tmp_path / "export" / "README.md")
+        assert card.data.base_model == name
+        return MarkdownIt("commonmark").enable("table").parse(card.text)
+
+    def structure(tokens):
+        return [(each.type, [child.type for child in each.children or ()]) for each in tokens]
+
+    plain, odd = card_for("plain"), card_for(text)
+    assert structure(odd) == structure(plain)
+    spans = [child.content for each in odd for child in each.children or ()]
+    assert text.replace("\n", "\\n") in spans
+    vllm, _, measure = (shlex.split(each.content) for each in odd if each.type == "fence")
+    assert (vllm[2], measure[-1]) == (text, f"{text}={json.dumps(text)}")
+
+
+@each_format
+def test_an_export_knows_its_verifier_from_the_servers_files_alone(
+    runs, tiny_chats, tmp_path, format
+):
+    verifier = tiny.save_verifier(tmp_path / "verifier")
+    export(runs / "dflash", format, tmp_path / "export", "--model", verifier)
+    for name in ("manifest.json", "checksums.json", "README.md"):
+        (tmp_path / "export" / name).unlink()
+    flags = ("--prompts", tiny_chats, "--limit", 1, "--max-new-tokens", 3)
+    assert summary("eval", tmp_path / "export", *flags)["made_for_verifier"] is True
+    tiny.save_verifier(verifier, seed=1)
+    assert "has changed since" in run("eval", tmp_path / "export", *flags, status=1).stderr
+    for drafter in (tmp_path / "export", runs / "dflash"):
+        result = run("eval", drafter, *flags, "--model", verifier, "--json")
+        assert f"{verifier} is another verifier" in result.stderr
+        assert json.loads(result.stdout)["made_for_verifier"] is False
+
+
+@pytest.mark.usefixtures("version1")
+def test_a_verifier_that_has_moved_is_given_with_model():
+    command = ("export", "runs/eagle3", "--format", "speculators", "--out", "new")
+    (caveat,) = summary(*command)["caveats"]
+    assert "/tmp/draftcache-fixtures/verifier, which is not on this machine" in caveat
+    assert "--overwrite" in run(*command, "--model", "verifier", status=1).stderr
+
+    done = export_run("runs/eagle3", "new", "speculators", model=Path("verifier"), overwrite=True)
+    assert done.caveats == []
+    assert str(Path("verifier").resolve()) in done.commands["vLLM"]
+    assert not any(b"draftcache-fixtures" in data for data in files_of("new").values())
+    flags = ("--prompts", "chats.jsonl", "--limit", 1, "--max-new-tokens", 3)
+    assert summary("eval", "new", *flags)["made_for_verifier"] is True
+
+    flip_bit(Path("verifier/model.safetensors"), 20_000)
+    refusal = run(*command, "--model", "verifier", "--overwrite", status=1)
+    assert "is another verifier" in refusal.stderr
+
+
+def test_layers_settles_taps_in_doubt_for_eval_and_init(runs, tiny_cache, tiny_chats, tmp_path):
+    export(runs / "eagle3", "hf", tmp_path / "export")
+    config = json.loads((tmp_path / "export" / "config.json").read_text())
+    config["eagle_aux_hidden_state_layer_ids"] = [1, 4]
+    (tmp_path / "export" / "config.json").write_text(json.dumps(config))
+    (tmp_path / "export" / "checksums.json").unlink()
+    tune = ("train", tiny_cache, "--out", tmp_path / "tuned", "--init", tmp_path / "export", *BRIEF)
+    flags = ("--prompts", tiny_chats, "--limit", 1, "--max-new-tokens", 3)
+    for command in (tune, ("eval", tmp_path / "export", *flags)):
+        assert "--layers" in run(*command, status=1).stderr
+        run(*command, "--layers", "2,5")
+    assert summary("inspect", tmp_path / "tuned")["config"]["taps"] == [2, 5]
+    assert summary(*tune)["resumed_from"] == 2
 
 
 @each_format
@@ -132,12 +227,13 @@ def test_damage_is_named_and_a_rerun_restores_the_same_bytes(runs, tiny_cache, t
     assert weights.read_bytes() == whole
 
 
-def test_other_models_and_runs_are_never_written_over(runs, tiny_verifier, tmp_path):
+def test_other_models_and_runs_are_never_written_over(runs, tiny_verifier, tmp_path, monkeypatch):
+    monkeypatch.delattr(Run, "drafter")  # The refusal comes before any work.
     source = runs / "eagle3"
     export(source, "hf", source, "--overwrite", status=1)
     for model in (tiny_verifier, shutil.copytree(tiny_verifier, tmp_path / "copy")):
         before = stamps(model)
-        assert "another model" in export(source, "hf", model, "--overwrite", status=1)
+        assert "holds a model" in export(source, "hf", model, "--overwrite", status=1)
         assert stamps(model) == before
     safetensors.torch.save_file({"x": torch.ones(1)}, tmp_path / "model-1.safetensors")
     assert "model-1.safetensors" in export(source, "hf", tmp_path, "--overwrite", status=1)

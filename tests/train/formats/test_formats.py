@@ -8,6 +8,7 @@ from transformers import AutoConfig
 
 from draftcache.train.drafters.config import shape_like
 from draftcache.train.formats.load import named_verifier
+from draftcache.verifier.taps import default_taps
 from support.checkpoints import VERIFIER, decoded_logits, exported, format_of, load, save, trained
 from support.drafters import VOCABULARY, batch_of, random_drafter, sample
 
@@ -139,19 +140,50 @@ def test_an_export_names_its_verifier(name, format, tmp_path):
         ("dflash", "hf", SLIDING, "llama", None),
         ("eagle3", "speculators", {"norm_before_residual": True}, "llama", None),
         ("eagle3", "hf", {"norm_before_residual": True}, "llama", "norm_before_residual"),
+        ("dflash", "hf", {"taps": (0, 2)}, "llama", "tap 0"),
         ("eagle3", "hf", SLIDING_EAGLE, "llama", "sliding window"),
         ("eagle3", "hf", {"taps": (2,)}, "llama", "single tap"),
         ("eagle3", "hf", {}, "deepseek_v3", "one layer early"),
         ("dflash", "hf", {"draft_vocab_size": 40}, "llama", "draft vocabulary"),
         ("dflash", "hf", {}, "gemma3_text", "scaled embeddings"),
-        ("dflash", "hf", MIXED, "llama", "V2"),
-        ("dflash", "speculators", {"is_causal": True}, "llama", "causal"),
+        ("eagle3", "hf", {"taps": (2, 3)}, "deepseek_v3", None),
     ],
 )
-def test_caveats(name, format, changes, model_type, word):
+def test_sglang_gets_no_command_for_a_drafter_that_it_would_change(
+    name, format, changes, model_type, word
+):
     verifier = msgspec.structs.replace(VERIFIER, model_type=model_type)
-    caveats = format_of(name, format).caveats(trained(random_drafter(name, **changes), verifier))
-    assert [word in caveat for caveat in caveats] == ([True] if word else [])
+    chosen, drafter = format_of(name, format), trained(random_drafter(name, **changes), verifier)
+    servers = ["vLLM"] + ["SGLang"] * (format == "hf" and not word)
+    assert list(chosen.serve_commands(drafter, "folder")) == servers
+    unserved = {server: word in why for server, why in chosen.unserved(drafter).items()}
+    assert unserved == ({"SGLang": True} if word else {})
+    assert not list(chosen.caveats(drafter))
+
+
+def test_sglang_gets_no_command_for_an_embedding_that_it_would_replace():
+    drafter = random_drafter("eagle3")
+    drafter.embed_tokens.weight.data += 1
+    assert "own embedding" in format_of("eagle3", "hf").unserved(trained(drafter))["SGLang"]
+
+
+@each_drafter
+@pytest.mark.parametrize("model_type", ["llama", "deepseek_v3", "gemma3_text"])
+def test_a_default_drafter_is_served_wherever_a_server_allows_it(name, model_type):
+    verifier = msgspec.structs.replace(VERIFIER, model_type=model_type)
+    for blocks in (16, 27, 61, 126):
+        drafter = random_drafter(name, taps=default_taps(name, blocks), verifier_layers=blocks)
+        unserved = format_of(name, "hf").unserved(trained(drafter, verifier))
+        assert list(unserved) == ["SGLang"] * ((name, model_type) == ("dflash", "gemma3_text"))
+
+
+@pytest.mark.parametrize(
+    ("format", "changes", "word"),
+    [("hf", MIXED, "V2"), ("speculators", {"is_causal": True}, "causal")],
+)
+def test_caveats(format, changes, word):
+    (caveat,) = format_of("dflash", format).caveats(trained(random_drafter("dflash", **changes)))
+    assert word in caveat
 
 
 def test_serve_commands():

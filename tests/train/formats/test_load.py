@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch.testing import assert_close
 
-from draftcache.core import DamageError, DraftcacheError
+from draftcache.core import DamageError, DraftcacheError, UsageError
 from draftcache.train.formats.load import named_verifier
 from support.checkpoints import VERIFIER, decoded_logits, load, save
 from support.drafters import VOCABULARY, WIDTH, random_drafter, sample
@@ -67,8 +67,8 @@ def dflash_tensors(drafter):
     return {name: weight.detach() for name, weight in drafter.trained_weights().items()}
 
 
-def assert_same(folder, expected, taps=(2, 18, 33)):
-    found, data = load(folder, DEEP), sample("1" * 16)
+def assert_same(folder, expected, taps=(2, 18, 33), layers=None):
+    found, data = load(folder, DEEP, layers=layers), sample("1" * 16)
     assert_close(*(decoded_logits(x, data.input_ids, data.taps, 7) for x in (found, expected)))
     assert found.config.taps == taps
     assert torch.equal(found.vocabulary, expected.vocabulary)
@@ -79,7 +79,7 @@ def test_the_reference_has_pickled_weights_and_no_layer_ids(tmp_path, capsys):
     save(tmp_path, REFERENCE | {"rope_theta": None})
     torch.save(tensors_of(drafter), tmp_path / "pytorch_model.bin")
     assert_same(tmp_path, drafter)
-    assert "usual taps, [2, 18, 33]" in capsys.readouterr().err
+    assert not capsys.readouterr().err
     assert named_verifier(tmp_path) is None
 
 
@@ -96,11 +96,18 @@ def test_modelopt_counts_from_block_outputs_and_keeps_frequency_order(tmp_path):
     assert_same(save(tmp_path, config, tensors_of(drafter, "layers.0.")), drafter, (1, 10, 31))
 
 
-def test_vllms_layer_ids_win_and_a_disagreement_is_told(tmp_path, capsys):
+def test_keys_that_name_different_taps_are_refused_until_they_are_given(tmp_path):
     ids = {"eagle_aux_hidden_state_layer_ids": [3, 4, 5]}
     save(tmp_path, REFERENCE | ids | {"eagle_config": ids}, tensors_of(eagle3()))
-    assert_same(tmp_path, eagle3(), (3, 4, 5))
-    assert "different taps" in capsys.readouterr().err
+    with pytest.raises(DraftcacheError, match=r"means 3,4,5, and .* means 4,5,6.*--layers"):
+        load(tmp_path, DEEP)
+    for taps in ((3, 4, 5), (4, 5, 6)):
+        assert_same(tmp_path, eagle3(), taps, layers=taps)
+    with pytest.raises(DraftcacheError, match="fc reads 3 taps, and --layers gives 3,4"):
+        load(tmp_path, DEEP, layers=(3, 4))
+    save(tmp_path, REFERENCE | ids)
+    with pytest.raises(UsageError, match="was made with 3,4,5"):
+        load(tmp_path, DEEP, layers=(4, 5, 6))
 
 
 def test_in_speculators_a_missing_norm_before_residual_is_true(tmp_path):
@@ -135,10 +142,21 @@ def test_plain_dflash(theirs, ours, tmp_path):
     assert_same(save(tmp_path, Z_LAB | theirs, dflash_tensors(drafter)), drafter, (1, 2, 3))
 
 
-def test_dflash_with_no_layer_ids_has_the_usual_five(tmp_path):
-    tensors = dflash_tensors(random_drafter("dflash", taps=(0, 1, 2, 3, 4)))
-    save(tmp_path, Z_LAB | {"dflash_config": {"mask_token_id": 7}}, tensors)
-    assert load(tmp_path, DEEP).config.taps == (2, 10, 18, 26, 34)
+@pytest.mark.parametrize(("layers", "taps"), [(1, (19,)), (2, (2, 34)), (5, (2, 10, 18, 26, 34))])
+def test_dflash_with_no_layer_ids_has_a_tap_for_each_layer(layers, taps, tmp_path, capsys):
+    tensors = dflash_tensors(random_drafter("dflash", taps=taps, num_hidden_layers=layers))
+    config = Z_LAB | {"dflash_config": {"mask_token_id": 7}, "num_hidden_layers": layers}
+    assert load(save(tmp_path, config, tensors), DEEP).config.taps == taps
+    assert not capsys.readouterr().err
+
+
+def test_with_no_layer_ids_and_no_default_that_fits_they_must_be_given(tmp_path):
+    save(tmp_path, REFERENCE, tensors_of(eagle3(taps=(1, 2))))
+    with pytest.raises(DraftcacheError, match=r"servers would take 2,18,33.*--layers"):
+        load(tmp_path, DEEP)
+    with pytest.raises(DraftcacheError, match=r"no default for 4 blocks.*--layers"):
+        load(tmp_path, VERIFIER)
+    assert load(tmp_path, DEEP, layers=(9, 1)).config.taps == (1, 9)
 
 
 def save_shards(folder, tensors):

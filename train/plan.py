@@ -1,0 +1,136 @@
+"""The settings of a run: from its options, its caches, and the run that is being resumed."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from ..cache.format.manifest import CacheManifest
+from ..core.devices import compute_dtype, name_of
+from ..core.drafters import DEFAULT_DRAFTER
+from ..core.errors import DraftcacheError, UsageError
+from ..core.manifest import differences
+from ..core.store import Location, Store
+from .data import Corpus
+from .distributed import Ranks
+from .drafters.build import check_agrees, config_for
+from .drafters.saved import SavedDrafter
+from .formats.load import open_to_tune
+from .options import DEFAULT_EPOCHS, Hyperparameters, TrainOptions
+from .run.manifest import RunManifest
+
+# The hyperparameters that are named otherwise than their options.
+_SET_BY = {"batches_a_step": "accumulate", "precision": "compute_dtype"}
+
+
+class Plan(NamedTuple):
+    corpus: Corpus
+    init: SavedDrafter | None
+    manifest: RunManifest
+    """A new run's lacks what is slow to find: its steps, own ends and draft vocabulary's size."""
+    resumes: bool
+
+
+def plan_run(
+    locations: Sequence[Location],
+    out: Store,
+    options: TrainOptions,
+    ranks: Ranks,
+    begun: RunManifest | None = None,
+    *,
+    overwrite: bool = False,
+) -> Plan:
+    """An option that is left out is as in the run `begun`, or with `overwrite` is the default."""
+    kept = None if overwrite else begun
+    caches = {str(Store(each)): CacheManifest.read(Store(each)) for each in locations}
+    first = next(iter(caches.values()))
+    init = None
+    if options.init:
+        layers = options.layers or (kept.drafter_config.taps if kept else None)
+        init = open_to_tune(options.init, first.verifier, layers)
+        check_agrees(options, init)
+    named = init.drafter if init else options.drafter
+    drafter = named or (kept.drafter if kept else _made_for(caches))
+    config = init.config if init else None
+    if kept and kept.drafter == drafter:
+        config = kept.drafter_config
+    taps = options.layers or (config.taps if config else first.drafters.get(drafter))
+    corpus = Corpus(locations, taps, ranks.device)
+    wanted = RunManifest(
+        drafter=drafter,
+        config=msgspec.to_builtins(config_for(drafter, options, corpus, config)),
+        recipe=msgspec.to_builtins(_hyperparameters(options, corpus, ranks, kept)),
+        steps=0,
+        init=init.fingerprint() if init else kept.init if kept else None,
+        own_ends=(),
+        caches=corpus.known_as(begun.caches) if begun else corpus.fingerprints,
+        cache_locations=tuple(corpus.names),
+        verifier=corpus.verifier,
+        template=corpus.template,
+    )
+    changes = _changes(begun, wanted) if begun else []
+    if changes and not overwrite:
+        raise DraftcacheError(
+            f"{out} was made with other inputs: {'; '.join(changes)}.",
+            "Choose another --out, or add --overwrite to replace it.",
+        )
+    if begun and not changes:
+        return Plan(corpus, init, begun, resumes=True)
+    return Plan(corpus, init, replace(wanted, caches=corpus.fingerprints), resumes=False)
+
+
+def _made_for(caches: dict[str, CacheManifest]) -> str:
+    made_for = {name: next(iter(each.drafters), DEFAULT_DRAFTER) for name, each in caches.items()}
+    drafter, *others = set(made_for.values())
+    if others:
+        listed = ", ".join(f"{name} for {each}" for name, each in made_for.items())
+        raise UsageError(
+            f"The caches were made for different drafters: {listed}.", "Choose one with --drafter."
+        )
+    return drafter
+
+
+def _hyperparameters(
+    options: TrainOptions, corpus: Corpus, ranks: Ranks, kept: RunManifest | None
+) -> Hyperparameters:
+    # Wider drafters need smaller updates, and larger batches to pay for Muon's own arithmetic.
+    hidden_size = corpus.verifier.hidden_size
+    rate = min(4 / hidden_size, 0.01) / (1 if options.optimizer == "muon" else 4)
+    asked = Hyperparameters(
+        loss=options.loss,
+        train_head=options.train_head,
+        draft_vocab=options.draft_vocab,
+        epochs=options.epochs or (None if options.max_steps else DEFAULT_EPOCHS),
+        max_steps=options.max_steps,
+        batch_tokens=options.batch_tokens or max(4 * hidden_size, 1024),
+        batches_a_step=options.accumulate * ranks.world_size,
+        optimizer=options.optimizer,
+        learning_rate=options.learning_rate or (rate / 10 if options.init else rate),
+        held_out=options.held_out,
+        seed=options.seed,
+        precision=name_of(compute_dtype(ranks.device, asked=options.compute_dtype)),
+    )
+    if kept is None:
+        return asked
+    stored, given = kept.hyperparameters, options.given()
+    if stored.batches_a_step % ranks.world_size:
+        given.add("accumulate")  # These ranks can't share the run's steps, which is then refused.
+    values = msgspec.structs.asdict(asked)
+    return replace(stored, **{n: v for n, v in values.items() if _SET_BY.get(n, n) in given})
+
+
+def _changes(begun: RunManifest, wanted: RunManifest) -> list[str]:
+    """In words, with each hyperparameter called by its flag."""
+
+    def flag(name: str) -> str:
+        times = " times the ranks" if name == "batches_a_step" else ""
+        return f"--{_SET_BY.get(name, name).replace('_', '-')}{times}"
+
+    def comparable(run: RunManifest) -> RunManifest:
+        settings = msgspec.to_builtins(run.hyperparameters)
+        by_flag = {flag(name): value for name, value in settings.items()}
+        return replace(run, config=msgspec.to_builtins(run.drafter_config), recipe=by_flag)
+
+    found = differences(comparable(begun), comparable(wanted))
+    return [each.removeprefix("recipe.") for each in found]

@@ -1,0 +1,110 @@
+"""Checks training's fast paths against plain ones, on the device that is about to run them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.devices import dtype_named
+from ..core.errors import DraftcacheError
+from ..verifier.weights import VerifierWeights
+from .batch import Batch
+from .data import Corpus, Numbers, Planned
+from .drafters.attention import attending
+from .drafters.base import Drafter
+from .losses import PlainTeacher, Teacher
+from .options import Hyperparameters
+
+# These bound the plain loss's logits, whatever the batch. Half a gigabyte for 128,000 tokens.
+_MOST_DRAFTED_TOKENS = {"cpu": 256, "accelerator": 1024}
+_GROUPS_OF_QUERIES = 3
+_FEWEST_STEPS_ON_A_CPU = 100
+
+# Relative errors. With a real verifier on a CPU, bfloat16 gives about 0.013.
+_WORST_DECODING_ERROR = 0.02
+_WORST_GRADIENT_ERROR = {"float32": 0.01, "bfloat16": 0.1}
+
+
+def is_worth_checking(device: torch.device, steps_left: int) -> bool:
+    """On a CPU the check takes about as long as a step, which a short run would feel."""
+    return steps_left >= (_FEWEST_STEPS_ON_A_CPU if device.type == "cpu" else 1)
+
+
+def check_fast_paths(
+    drafter: Drafter[Any],
+    verifier: VerifierWeights,
+    corpus: Corpus,
+    samples: Numbers,
+    hyperparameters: Hyperparameters,
+) -> None:
+    """Changes neither the drafter nor any global random state."""
+    device, precision = drafter.d2t.device, hyperparameters.precision
+    most = _MOST_DRAFTED_TOKENS["cpu" if device.type == "cpu" else "accelerator"]
+    rows = max(most // drafter.depth, 8)
+    for numbers in corpus.first_of_each_cache(samples):
+        batch = _slice(corpus.batch(Planned(numbers)), rows)
+        on_cpu = _slice(corpus.batch(Planned(numbers), torch.device("cpu")), rows)
+        found, expected = ({"taps": each.taps, "final": each.final} for each in (batch, on_cpu))
+        remedy = "Train from a copy made by `draftcache recode --codec raw --device cpu`."
+        _compare(found, expected, _WORST_DECODING_ERROR, f"Decoding on {device}", remedy)
+
+    weights, loss = _random_weights(drafter), hyperparameters.loss
+    with attending(drafter, queries_per_group=max(rows // _GROUPS_OF_QUERIES, 1)):
+        teacher = Teacher(verifier, drafter.vocabulary, loss, dtype_named(precision))
+        found = _loss_and_gradients(drafter, weights, batch, teacher)
+    with attending(drafter, queries_per_group=2**31, fused=False):
+        teacher = PlainTeacher(verifier, drafter.vocabulary, loss, torch.float32)
+        expected = _loss_and_gradients(drafter, weights, batch, teacher)
+    remedy = "Use another build of torch or another device"
+    remedy += "." if precision == "float32" else ", or start a run with --compute-dtype float32."
+    what = f"Training in {precision} on {device}"
+    _compare(found, expected, _WORST_GRADIENT_ERROR[precision], what, remedy)
+
+
+def _slice(batch: Batch, rows: int) -> Batch:
+    """That many of its rows, as two samples in which every token is drafted."""
+    at = torch.arange(rows, device=batch.input_ids.device)
+    positions, taken = at % (rows - rows // 3), at % len(batch.input_ids)
+    # States that are not finite are the training step's to report, and would hide a fault here.
+    taps, final = (each[taken].nan_to_num(0, 0, 0) for each in (batch.taps, batch.final))
+    return Batch(batch.ids, batch.input_ids[taken], positions > 0, positions, taps, final, seed=0)
+
+
+def _random_weights(drafter: Drafter[Any]) -> dict[str, Tensor]:
+    """A new drafter's blocks are the identity, which would leave most gradients at zero."""
+    noise = torch.Generator(drafter.d2t.device).manual_seed(0)
+    return {
+        name: torch.empty_like(weight).normal_(std=weight.shape[1] ** -0.5, generator=noise)
+        if weight.ndim == 2
+        else weight.detach()
+        for name, weight in drafter.trained_weights().items()
+    }
+
+
+def _loss_and_gradients(
+    drafter: Drafter[Any], weights: dict[str, Tensor], batch: Batch, teacher: Teacher
+) -> dict[str, Tensor]:
+    """Each matrix's gradient as a few random sums of its columns, which keep its relative error."""
+    with teacher.autocast():
+        leaves = {name: weight.requires_grad_() for name, weight in weights.items()}
+        loss = torch.func.functional_call(drafter, leaves, (batch, teacher)).loss
+    gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
+    noise, found = torch.Generator().manual_seed(0), {"the loss": loss.detach()}
+    for name, gradient in zip(leaves, gradients, strict=True):
+        if gradient.ndim == 2:
+            gradient = gradient @ torch.randn(gradient.shape[1], 16, generator=noise).to(gradient)
+        found[f"the gradient of {name}"] = gradient
+    return found
+
+
+def _compare(
+    found: dict[str, Tensor], expected: dict[str, Tensor], limit: float, what: str, remedy: str
+) -> None:
+    for name in expected:
+        ours, plain = (each[name].cpu().double() for each in (found, expected))
+        gap, size = (ours - plain).norm(), plain.norm()
+        if not gap <= limit * size:
+            raise DraftcacheError(
+                f"{what} differs from the plain computation: {name} is off by {gap / size:.1%}.",
+                remedy,
+            )

@@ -10,7 +10,7 @@ import msgspec
 from ..conversation import Conversation
 from ..rows import Place, RawRow, Rejected, Rejection
 from .layouts import columns_to_read, read_layout
-from .layouts.base import Tokens
+from .layouts.base import ANSWERS_BESIDE, Tokens, answer_beside, with_answer
 from .layouts.named_field import read_named_field
 from .messages import (
     MEDIA_FIELDS,
@@ -22,10 +22,16 @@ from .messages import (
     role_table,
 )
 from .repair import repair_turns
+from .table_nulls import NULLS_DROPPED, drop_table_nulls
 from .values import Fields, brief, fields_of, label, unwrapped, value_of
 
+RULES_VERSION = 2
+"""Raised in each release that reads some row differently. Outputs and recipes record it."""
+
 _IDS = ("id", "conversation_id", "uuid", "question_id", "prompt_id")
-_BESIDE_ANY_LAYOUT = frozenset((*SYSTEM_PROMPTS, *TOOL_FIELDS, *MEDIA_FIELDS, *_IDS, "category"))
+_BESIDE_ANY_LAYOUT = frozenset(
+    (*ANSWERS_BESIDE, *SYSTEM_PROMPTS, *TOOL_FIELDS, *MEDIA_FIELDS, *_IDS, "category")
+)
 _HASH = re.compile("[0-9a-f]{32}")
 _canonical_json = msgspec.json.Encoder(order="deterministic").encode
 
@@ -80,20 +86,28 @@ class Parser:
         field = self._field if isinstance(value, dict) else None
         row_id = _own_id(row) or f"row-{raw.number}"
         repairs: set[str] = set()
-        found = read_named_field(row, field) if field else read_layout(row, repairs)
+        found = read_named_field(row, field, repairs) if field else read_layout(row, repairs)
         if isinstance(found, Tokens):
             return Parsed(
                 id=row_id,
                 number=raw.number,
                 place=raw.place,
                 tokens=found,
+                repairs=tuple(sorted(repairs)),
                 part_of=_own_hash(row),
             )
         refuse_media(row)
+        tools = read_tools(row)
+        may_hold_nulls = tools or (isinstance(raw.data, bytes) and b"null" in raw.data)
+        if may_hold_nulls and drop_table_nulls(row, found, tools or []):
+            repairs.add(NULLS_DROPPED)
         messages, rearranged = repair_turns(found, self._roles)
+        awaits_answer = messages[-1].role != "assistant" and not messages[-1].follow_up
+        if awaits_answer and (answer := answer_beside(row)) is not None:
+            messages, rearranged = repair_turns(with_answer(found, answer), self._roles)
         if messages[0].role != "system" and (system := read_system_prompt(row)):
             messages.insert(0, system)
-        conversation = Conversation(row_id, messages, read_tools(row), label(row.get("category")))
+        conversation = Conversation(row_id, messages, tools, label(row.get("category")))
         return Parsed(
             id=row_id,
             number=raw.number,

@@ -21,23 +21,34 @@ from .values import (
     unwrapped,
 )
 
-Speaker = Role | Literal["function_call"]
+Speaker = Role | Literal["function_call", "analysis"]
 Roles = Mapping[str, Speaker]
 
 _ROLE_NAMES: dict[Speaker, tuple[str, ...]] = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "ai", "bot"),
+    "assistant": (
+        *("assistant", "gpt", "chatgpt", "bing", "bard", "model", "ai", "bot"),
+        *("assistant_final", "assistant_commentary"),
+    ),
+    "analysis": ("assistant_analysis",),
     "function_call": ("function_call", "tool_call"),
     "tool": ("tool", "observation", "function", "function_response", "tool_response", "ipython"),
 }
+_USUAL_ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names}
 MESSAGE_LISTS = ("messages", "conversations", "conversation")
 SYSTEM_PROMPTS = ("system", "system_prompt")
 TOOL_FIELDS = ("tools", "functions", "metadata")
 _SPEAKERS = ("role", "from", "speaker")
 TEXTS = ("content", "value", "text")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
-_WEIGHTS = ("weight", "loss_weight", "loss")
+# Each flag's name, and whether it is true of an answer that is trained on.
+_FLAGS = {
+    **dict.fromkeys(("weight", "loss_weight", "loss", "loss_mask", "step_loss_mask"), True),
+    **dict.fromkeys(("train", "training", "trainable"), True),
+    "masked": False,
+}
+_HARMONY_FUNCTIONS = "functions."
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA = ("image", "audio", "video")
 MEDIA_FIELDS = frozenset(kind + ending for kind in _MEDIA for ending in ("", "s", "_url"))
@@ -45,14 +56,19 @@ MEDIA_FIELDS = frozenset(kind + ending for kind in _MEDIA for ending in ("", "s"
 
 def role_table(extra: Mapping[str, str]) -> Roles:
     """Each name that a role goes by, with the user's own."""
-    known = {name: role for role, names in _ROLE_NAMES.items() for name in names}
     for name, role in extra.items():
-        if fold(role) not in known:
+        if fold(role) not in _USUAL_ROLES:
             raise UsageError(
                 f"--role {name}={role} names no known role.",
                 "ROLE is system, user, assistant or tool, as in --role my_model=assistant.",
             )
-    return known | {fold(name): known[fold(role)] for name, role in extra.items()}
+    return _USUAL_ROLES | {fold(name): _USUAL_ROLES[fold(role)] for name, role in extra.items()}
+
+
+def usual_role(message: Any) -> Speaker | None:
+    """Without the user's own names, and without a check of the message."""
+    name = label(first(fields_of(message), _SPEAKERS)) if isinstance(message, dict) else None
+    return _USUAL_ROLES.get(fold(name or ""))
 
 
 def looks_like_message(value: Any) -> bool:
@@ -77,7 +93,10 @@ def refuse_media(fields: Fields) -> None:
 
 
 def read_message(value: Any, roles: Roles) -> Message | None:
-    """None where there is no usable message, which ends the conversation."""
+    """None where there is no usable message, which ends the conversation.
+
+    An answer may hold reasoning alone, where its text is to follow in another message.
+    """
     if plain := _plain_message(value, roles):
         return plain
     value = unwrapped(value)
@@ -89,14 +108,17 @@ def read_message(value: Any, roles: Roles) -> Message | None:
     name = label(fields.get("name"))
     if role == "tool":
         call_id = label(fields.get("tool_call_id"))
+        name = name.removeprefix(_HARMONY_FUNCTIONS) if name and "channel" in fields else name
         return Message("tool", _tool_result(content), tool_call_id=call_id, name=name)
     if role == "function_call":
         return _answer(fields | {"tool_calls": fields.get("tool_calls") or content}, "", "")
     if (texts := _text_and_reasoning(content)) is None:
         return None
     text, reasoning = texts
+    if role == "analysis":
+        return _on_channel(fields | {"channel": "analysis"}, text, reasoning)
     if role == "assistant":
-        return _answer(fields, text, reasoning)
+        return (_on_channel if "channel" in fields else _answer)(fields, text, reasoning)
     if role == "system":
         return Message("system", text, name=name)
     follow_up = fields.get("follow_up") is True
@@ -111,7 +133,9 @@ def _plain_message(value: Any, roles: Roles) -> Message | None:
     if type(name) is not str or type(text) is not str:
         return None
     role = roles.get(name)
-    if role is None or role == "function_call" or (role != "system" and is_blank(text)):
+    if role is None or role == "function_call" or role == "analysis":
+        return None
+    if role != "system" and is_blank(text):
         return None
     return Message(role, text)
 
@@ -129,6 +153,18 @@ def _role(fields: Fields, roles: Roles) -> Speaker:
     )
 
 
+def _on_channel(fields: Fields, text: str, reasoning: str) -> Message | None:
+    """In Harmony, reasoning, each call and the final text are messages of their own."""
+    if (recipient := label(fields.get("recipient"))) not in (None, "all", "user", "assistant"):
+        call = {"name": str(recipient).removeprefix(_HARMONY_FUNCTIONS), "arguments": text}
+        return _answer({"tool_calls": [call]} | fields, "", reasoning)
+    if fold(label(fields["channel"]) or "") != "analysis":
+        return _answer(fields, text, reasoning)
+    reasoning = "" if is_blank(text + reasoning) else reasoning + text
+    alone = Message("assistant", "", reasoning or None, weight=_weight(fields))
+    return _answer(fields, "", reasoning) or alone
+
+
 def _answer(fields: Fields, text: str, reasoning: str) -> Message | None:
     if isinstance(given := first(fields, _REASONING), str) and not is_blank(given):
         reasoning = given
@@ -142,9 +178,14 @@ def _answer(fields: Fields, text: str, reasoning: str) -> Message | None:
         reasoning_content=None if is_blank(reasoning) else reasoning,
         tool_calls=calls,
         name=label(fields.get("name")),
-        weight=0 if any(_is_off(fields[name]) for name in _WEIGHTS if name in fields) else 1,
+        weight=_weight(fields),
         finish_reason="length" if was_cut else None,
     )
+
+
+def _weight(fields: Fields) -> Literal[0, 1]:
+    flags = (name for name in fields if name in _FLAGS)
+    return 0 if any(_is_off(fields[name]) == _FLAGS[name] for name in flags) else 1
 
 
 def _is_off(weight: Any) -> bool:

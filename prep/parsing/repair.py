@@ -14,6 +14,7 @@ def repair_turns(values: list[Any], roles: Roles) -> tuple[list[Message], set[st
     runs: list[list[Message]] = []  # Each becomes one message.
     repairs = set()
     has_question = False
+    last = 0, None  # The position and value of the last message that was taken.
     for position, value in enumerate(values, 1):
         message = read_message(value, roles)
         if message is None:
@@ -26,19 +27,26 @@ def repair_turns(values: list[Any], roles: Roles) -> tuple[list[Message], set[st
         elif message.role != "system" and not has_question:
             repairs.add("opening answer removed")
         elif runs and _continues(runs[-1][-1], message):
+            if not _is_reasoning_alone(runs[-1][-1]) and not _is_reasoning_alone(message):
+                repairs.add("messages joined")
             runs[-1].append(message)
-            repairs.add("messages joined")
+        elif runs and _is_unfinished(runs[-1]):
+            break
         elif message.follow_up and not (runs and runs[-1][-1].role == "user"):
             runs.append([replace(message, follow_up=False)])
         else:
             runs.append([message])
+        last = position, value
+    if runs and _is_unfinished(runs[-1]):
+        _keep_complete_exchanges(runs, *last)
+        repairs.add("shortened")
     if not has_question:
         raise Rejected("no question", "The row holds no message from the user.")
     return [run[0] if len(run) == 1 else _joined(run) for run in runs], repairs
 
 
 def _keep_complete_exchanges(runs: list[list[Message]], position: int, value: Any) -> None:
-    while runs and runs[-1][-1].role != "assistant":
+    while runs and (runs[-1][-1].role != "assistant" or _is_unfinished(runs[-1])):
         runs.pop()
     if not runs:
         raise Rejected(
@@ -46,6 +54,16 @@ def _keep_complete_exchanges(runs: list[list[Message]], position: int, value: An
             f"Message {position} is empty or not text, and no complete exchange comes before it: "
             f"{brief(value)}.",
         )
+
+
+def _is_reasoning_alone(message: Message) -> bool:
+    says_more = message.content or message.tool_calls or message.finish_reason
+    return not says_more and message.role == "assistant"
+
+
+def _is_unfinished(run: list[Message]) -> bool:
+    """Reasoning that no answer follows."""
+    return not run[-1].content and all(map(_is_reasoning_alone, run))
 
 
 def _continues(before: Message, message: Message) -> bool:

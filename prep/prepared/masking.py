@@ -1,6 +1,7 @@
 """One source row to its samples. It keeps no state between rows, so workers can run it."""
 
 from array import array
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
@@ -64,7 +65,7 @@ class RowMasker:
         try:
             if parsed.conversation:
                 return self._cut(parsed, *self._from_messages(parsed.conversation))
-            return self._cut(parsed, [self._from_tokens(parsed)], set())
+            return self._cut(parsed, self._from_tokens(parsed), set())
         except Rejected as error:
             return MaskedRow(error.rejection.at(raw.place))
 
@@ -79,7 +80,7 @@ class RowMasker:
             )
         return self.template.samples(conversation.messages, conversation.tools)
 
-    def _from_tokens(self, parsed: Parsed) -> MaskedSample:
+    def _from_tokens(self, parsed: Parsed) -> list[MaskedSample]:
         assert parsed.tokens
         if (largest := max(parsed.tokens.input_ids)) >= self._vocabulary:
             raise Rejected(
@@ -87,7 +88,9 @@ class RowMasker:
                 f"The row holds the id {largest:,}, and the model has {self._vocabulary:,} tokens.",
                 "Give --model the model that these rows were tokenized for.",
             )
-        return MaskedSample(parsed.tokens.input_ids, bytearray(parsed.tokens.loss_mask))
+        ids, mask = parsed.tokens.input_ids, bytearray(parsed.tokens.loss_mask)
+        spans = pairwise([0, *parsed.tokens.cuts, len(ids)])
+        return [MaskedSample(ids[start:stop], mask[start:stop]) for start, stop in spans]
 
     def _cut(self, parsed: Parsed, samples: list[MaskedSample], repairs: set[str]) -> MaskedRow:
         """End each sample on its last supervised token within the limit."""

@@ -2,7 +2,7 @@
 
 from ...rows import Rejected
 from ..values import Fields, brief, first, fold
-from . import exchange, message_list, tokenised, turns
+from . import exchange, input_output, message_list, tokenised, turns
 from .base import Layout, Tokens, as_list
 
 # The first that fits a row reads it.
@@ -11,6 +11,7 @@ LAYOUTS: list[Layout] = [
     message_list.LAYOUT,
     turns.LAYOUT,
     exchange.LAYOUT,
+    input_output.LAYOUT,
 ]
 
 

@@ -4,16 +4,15 @@ import re
 from typing import Any
 
 from ..values import Fields, as_json, first, is_blank, unwrapped
-from .base import Layout, as_list, as_messages, is_messages
+from .base import ANSWERS, Layout, as_list, as_messages, is_messages, with_answer
 
 _QUESTIONS = ("prompt", "instruction", "question")
 _READING_ORDER = ("instruction", "prompt", "question")
 _INPUTS = ("input", "context")
-_ANSWERS = ("output", "response", "completion", "answer")
 _END_TOKEN = re.compile(r"</?\|?\w+\|?>\Z")
 
 
-def _read(row: Fields, repairs: set[str]) -> list[Any] | None:
+def read(row: Fields, repairs: set[str]) -> list[Any] | None:
     if (question := first(row, _QUESTIONS)) is None:
         return None
     asked = {name: row[name] for name in _QUESTIONS if _says_something(row.get(name))}
@@ -28,8 +27,8 @@ def _read(row: Fields, repairs: set[str]) -> list[Any] | None:
     if left_out:
         repairs.add("second question left out")
     messages = [*_history(row.get("history")), *as_messages("user", question)]
-    if (answer := first(row, _ANSWERS)) is not None:
-        messages += as_messages("assistant", answer)
+    if (answer := first(row, ANSWERS)) is not None:
+        return with_answer(messages, answer)
     return messages
 
 
@@ -43,7 +42,7 @@ def _as_one_text(row: Fields, texts: dict[str, str], repairs: set[str]) -> str:
     """Every text that asks, and then the inputs, each said once."""
     prompt = texts.get("prompt", "")
     quoted = [text for text in texts.values() if text != prompt and text in prompt]
-    if quoted and _ends_in_answer(prompt.partition(quoted[0])[2], first(row, _ANSWERS)):
+    if quoted and _ends_in_answer(prompt.partition(quoted[0])[2], first(row, ANSWERS)):
         repairs.add("prompt with its answer left out")
         texts, quoted = {name: text for name, text in texts.items() if text != prompt}, []
     asking = dict.fromkeys(texts[name] for name in _READING_ORDER if name in texts)
@@ -76,4 +75,4 @@ def _history(history: Any) -> list[Any]:
     return messages
 
 
-LAYOUT = Layout(_read, (*_QUESTIONS, *_INPUTS, "history", *_ANSWERS))
+LAYOUT = Layout(read, (*_QUESTIONS, *_INPUTS, "history", *ANSWERS))

@@ -1,6 +1,7 @@
 """Token ids with a loss mask, as `prepare` and other trainers write them."""
 
-from typing import Annotated
+from itertools import accumulate, compress, pairwise
+from typing import Annotated, Any
 
 import msgspec
 
@@ -9,26 +10,84 @@ from ..messages import MESSAGE_LISTS
 from ..values import Fields, first, unwrapped
 from .base import Layout, Tokens
 
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+
 
 class _Columns(msgspec.Struct):
-    input_ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
+    input_ids: list[_Count]
     loss_mask: list[Annotated[int, msgspec.Meta(ge=0, le=1)]]
+    attention_mask: list[_Count] | None = None
+    """0 on padding. Some packers number a row's samples here, from 1."""
+    position_ids: list[int] | None = None
+    seq_lengths: list[_Count] | None = None
+    cu_seqlens: list[_Count] | None = None
 
 
-def _read(row: Fields, _: set[str]) -> Tokens | None:
+def _read(row: Fields, repairs: set[str]) -> Tokens | None:
     if "input_ids" not in row or _has_messages(row):
         return None
+    given = _columns(row)
+    ids, mask, attended = given.input_ids, given.loss_mask, given.attention_mask
+    samples = _sample_numbers(given)
+    positions = given.position_ids
+    if attended and not all(attended):
+        repairs.add("padding dropped")
+        ids, mask = list(compress(ids, attended)), list(compress(mask, attended))
+        samples = samples and list(compress(samples, attended))
+        positions = positions and list(compress(positions, attended))
+    if not ids:
+        raise Rejected("bad tokens", "The row's attention_mask makes all of it padding.")
+    cuts = {at for at, (before, own) in enumerate(pairwise(samples), 1) if own != before}
+    if cuts := cuts | _restarts(positions or [], cuts):
+        repairs.add("packed row split")
+    return Tokens(ids, mask, sorted(cuts))
+
+
+def _columns(row: Fields) -> _Columns:
     fields = {name: unwrapped(row[name]) for name in _Columns.__struct_fields__ if name in row}
-    if isinstance(mask := fields.get("loss_mask"), list):
-        fields["loss_mask"] = [int(flag) if flag in (0, 1) else flag for flag in mask]
+    for name in fields.keys() & {"loss_mask", "attention_mask"}:
+        fields[name] = _as_integers(fields[name])
     try:
         given = msgspec.convert(fields, _Columns)
     except msgspec.ValidationError as error:
         raise Rejected("bad tokens", f"{error}.") from None
-    ids, flags = len(given.input_ids), len(given.loss_mask)
-    if not ids or ids != flags:
-        raise Rejected("bad tokens", f"The row has {ids} input_ids and a loss_mask of {flags}.")
-    return Tokens(given.input_ids, given.loss_mask)
+    count = len(given.input_ids)
+    for name in ("loss_mask", "attention_mask", "position_ids"):
+        if (values := getattr(given, name)) is not None and not 0 < len(values) == count:
+            raise Rejected(
+                "bad tokens", f"The row has {count} input_ids, and its {name} has {len(values)}."
+            )
+    return given
+
+
+def _as_integers(mask: Any) -> Any:
+    return [int(flag) if flag in (0, 1) else flag for flag in mask] if type(mask) is list else mask
+
+
+def _sample_numbers(given: _Columns) -> list[int]:
+    """Which sample each token belongs to. Empty if no column says."""
+    count = len(given.input_ids)
+    if ends := given.cu_seqlens or list(accumulate(given.seq_lengths or ())):
+        if ends[-1] > count or ends != sorted(ends):
+            raise Rejected(
+                "bad tokens", f"The samples' lengths don't fit the row's {count} tokens."
+            )
+        spans = enumerate(pairwise([0, *ends, count]))
+        return [number for number, (start, stop) in spans for _ in range(start, stop)]
+    return given.attention_mask if given.attention_mask and max(given.attention_mask) > 1 else []
+
+
+def _restarts(positions: list[int], cuts: set[int]) -> set[int]:
+    """Where the positions start again. No sample can have a gap in them."""
+    jumps = {at for at, (before, own) in enumerate(pairwise(positions), 1) if own != before + 1}
+    if odd := [at for at in jumps - cuts if positions[at] not in (0, positions[0])]:
+        before, own = positions[min(odd) - 1 : min(odd) + 1]
+        raise Rejected(
+            "bad tokens",
+            f"The row's position_ids go from {before} to {own}, which starts no new sample.",
+            "Give each sample a row of its own.",
+        )
+    return jumps
 
 
 def _has_messages(row: Fields) -> bool:

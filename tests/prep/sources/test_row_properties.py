@@ -15,7 +15,8 @@ from support.rows import assistant, jsonl, parquet, parse, screened, user, write
 
 KEYS = """messages conversations prompt turns instruction input output history system tools id role
     from content value type text tool_calls function name arguments weight input_ids loss_mask
-    metadata reasoning_content finish_reason follow_up""".split()  # noqa: SIM905
+    metadata reasoning_content finish_reason follow_up chosen response channel recipient train
+    attention_mask position_ids properties""".split()  # noqa: SIM905
 ROLES = st.sampled_from(["user", "user", "gpt", "gpt", "system", "tool", "function_call"])
 TEXTS = st.sampled_from(["Q", " a\n", "", " ", '{"name": "f"}', "[", '\\"}', "é😀", "length"])
 JSON = st.recursive(
@@ -33,6 +34,7 @@ MESSAGES = st.fixed_dictionaries(
         "finish_reason": st.just("length"),
         "weight": st.booleans(),
         "follow_up": st.booleans(),
+        "channel": st.sampled_from(["analysis", "final"]),
     },
 )
 CHATS = st.lists(MESSAGES, max_size=7).map(lambda rest: {"messages": [user("Q"), *rest]})

@@ -1,0 +1,109 @@
+"""What a row says beside its plain messages is read, and not dropped or trained on in silence."""
+
+import json
+
+import msgspec
+import pytest
+
+from support.rows import assistant, parse, user
+
+Q, A, B = user("Q"), assistant("A"), assistant("B")
+SYSTEM = {"role": "system", "content": "S"}
+TOOL = {"type": "function", "function": {"name": "f"}}
+
+
+def read(row, field=None):
+    parsed = parse(row, messages_field=field)
+    return msgspec.to_builtins(parsed.conversation), parsed.repairs
+
+
+def call(arguments):
+    return {"type": "function", "function": {"name": "f", "arguments": arguments}}
+
+
+@pytest.mark.parametrize(
+    ("row", "field", "expected"),
+    [
+        *(({"messages": [Q], name: "A"}, None, [Q, A]) for name in ("output", "reply", "chosen")),
+        ({"messages": [Q, A, Q], "response": "B"}, None, [Q, A, Q, B]),
+        ({"messages": [Q, A], "response": "B"}, None, [Q, A]),
+        ({"messages": [Q], "answer": 3, "chosen": " "}, None, [Q]),
+        ({"conversation": [Q], "generated_message": A}, None, [Q, A]),
+        ({"input": "Q", "output": "A"}, None, [Q, A]),
+        ({"input": "Q", "output": "A"}, "input", [Q, A]),
+        ({"output": "Q"}, "output", [Q]),
+        ({"log": {"chat": [Q], "response": "A"}}, "log.chat", [Q, A]),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, None, [Q, A]),
+        ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "rejected", [Q, B]),
+        ({"prompt": [Q], "chosen": [A]}, "chosen", [Q, A]),
+        ({"prompt": "Other", "chosen": [Q, A]}, "chosen", [Q, A]),
+        ({"prompt": "Q", "chosen": [SYSTEM, Q, A]}, None, [SYSTEM, Q, A]),
+        ({"prompt": [SYSTEM, Q], "completion": [Q, A]}, None, [SYSTEM, Q, A]),
+        ({"prompt": [Q, A], "completion": [Q, B]}, None, [Q, A, Q, B]),
+        ({"prompt": "Q", "response": "Q"}, None, [Q, assistant("Q")]),
+    ],
+)
+def test_an_answer_beside_the_messages_is_taken_once(row, field, expected):
+    assert read(row, field) == ({"id": "row-7", "messages": expected}, ())
+
+
+def test_tools_and_a_system_prompt_beside_a_nested_field_are_taken():
+    row = {"body": {"messages": [Q], "tools": [TOOL], "system": "S", "id": "unused"}}
+    assert read(row, "body.messages")[0] == {
+        "id": "row-7",
+        "messages": [SYSTEM, Q],
+        "tools": [TOOL],
+    }
+
+
+@pytest.mark.parametrize("name", ["loss_mask", "step_loss_mask", "train", "Training", "trainable"])
+@pytest.mark.parametrize("flag", [True, False])
+def test_a_flag_decides_whether_an_answer_is_trained_on(name, flag):
+    for fields in ({name: flag}, {name: int(flag)}, {"masked": not flag}):
+        assert parse([Q, A | fields]).conversation.messages[1].weight == flag
+
+
+def test_harmonys_channels_make_one_answer():
+    thinks = assistant("T", channel="analysis")
+    calls = assistant("{}", channel="commentary", recipient="functions.f")
+    result = {"role": "tool", "content": "R", "name": "functions.f", "channel": "commentary"}
+    reasoned = assistant("A", reasoning_content="T")
+    found, repairs = read([Q, thinks, calls, result, thinks, A | {"channel": "final"}])
+    assert found["messages"][1:] == [
+        assistant("", reasoning_content="T", tool_calls=[call("{}")]),
+        {"role": "tool", "content": "R", "name": "f"},
+        reasoned,
+    ]
+    assert repairs == ()
+    by_role = [
+        Q,
+        *({"role": f"assistant_{r}", "content": t} for r, t in [("analysis", "T"), ("final", "A")]),
+    ]
+    assert read(by_role) == ({"id": "row-7", "messages": [Q, reasoned]}, ())
+
+
+@pytest.mark.parametrize("rest", [[], [Q, A], [None]])
+def test_reasoning_that_no_answer_follows_is_no_answer(rest):
+    thinks = assistant("T", channel="analysis")
+    assert read([Q, A, Q, thinks, *rest]) == ({"id": "row-7", "messages": [Q, A]}, ("shortened",))
+    assert parse([Q, thinks, *rest]).reason == "empty message"
+
+
+def with_nulls(question, properties, as_text=False):
+    tools = [{"name": "f", "parameters": {"properties": properties}}]
+    answer = assistant("", tool_calls=[call({"a": 1, "b": None})])
+    found, repairs = read(
+        {"messages": [question, answer], "tools": json.dumps(tools) if as_text else tools}
+    )
+    arguments = found["messages"][1]["tool_calls"][0]["function"]["arguments"]
+    return json.loads(arguments), found["tools"][0]["function"]["parameters"]["properties"], repairs
+
+
+def test_nulls_go_only_from_rows_that_came_through_a_table():
+    meant, dropped = {"b": {"default": None}}, ("nulls from a table dropped",)
+    in_table = user("Q", tool_calls=None)
+    assert with_nulls(Q, meant) == ({"a": 1, "b": None}, meant, ())
+    assert with_nulls(in_table, meant) == ({"a": 1}, {"b": {}}, dropped)
+    assert with_nulls(in_table, meant, as_text=True) == ({"a": 1}, meant, dropped)
+    for as_text in (False, True):
+        assert with_nulls(Q, {"a": {}, "b": None}, as_text) == ({"a": 1}, {"a": {}}, dropped)

@@ -71,7 +71,7 @@ def check_destination(
     elif not _has_record(store, kind):
         if _holds_a_model(store):
             raise DraftcacheError(f"{store} holds a model.", _OWN_FOLDER)
-        _refuse_others_files(store, present)
+        refuse_others_files(store, present)
     if any(store.is_same(Store(each)) for each in inputs):
         raise UsageError(f"{store} is both an input and --out.", _OWN_FOLDER)
 
@@ -114,7 +114,7 @@ def claim(store: Store, wanted: AnyManifest, *, overwrite: bool = False) -> AnyM
 
 def replace_output(store: Store, own_files: list[str], wanted: AnyManifest) -> AnyManifest:
     """Delete an output's files, unless another's would be left in the way of the new one."""
-    _refuse_others_files(store, {*store.glob(*wanted.FILES, *wanted.FOREIGN)} - {*own_files})
+    refuse_others_files(store, {*store.glob(*wanted.FILES, *wanted.FOREIGN)} - {*own_files})
     for name in own_files:
         store.delete(name)
     wanted.write(store)
@@ -133,7 +133,7 @@ def _holds_a_model(store: Store) -> bool:
     return bool(has_weights) or store.exists("tokenizer_config.json")
 
 
-def _refuse_others_files(store: Store, names: Iterable[str]) -> None:
+def refuse_others_files(store: Store, names: Iterable[str]) -> None:
     if name := min(names, default=None):
         raise DraftcacheError(
             f"{store} holds {name}, which draftcache did not write, and would replace or mix with.",

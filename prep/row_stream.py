@@ -38,6 +38,7 @@ class RowStream:
         """All that decides the rows, for a manifest. It holds no paths, so inputs may move."""
         settings = {name: getattr(self.options, name) for name in SelectOptions.__struct_fields__}
         del settings["split"], settings["revision"]  # The sources' identities cover these.
+        del settings["strict"]  # It decides whether there is an output, never what it holds.
         settings["mapping"] = self.mapping and self.mapping.sha256
         sources = {f"source_{n}": source.identity() for n, source in enumerate(self.sources, 1)}
         identity: dict[str, Any] = msgspec.to_builtins(sources | settings)

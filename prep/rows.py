@@ -2,15 +2,13 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
 
 import msgspec
 
 from ..core.errors import DraftcacheError
-from ..core.store import atomic_file
 
 MAX_ROW_BYTES = 32 * 2**20  # About eight million tokens.
 MAX_NESTING = 64
@@ -91,9 +89,11 @@ class Counts(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Tally:
-    """Counts rows, and writes a line of JSON to `rejects` for each one that is rejected."""
+    """Counts rows, and gives `rejects` a line of JSON for each one that is rejected."""
 
-    def __init__(self, *, strict: bool = False, rejects: BinaryIO | None = None) -> None:
+    def __init__(
+        self, *, strict: bool = False, rejects: Callable[[bytes], object] | None = None
+    ) -> None:
         self._strict, self._rejects = strict, rejects
         self._examples: dict[str, Rejection] = {}
         self.kept = 0
@@ -115,15 +115,13 @@ class Tally:
 
     def reject(self, rejection: Rejection) -> None:
         if self._strict:
-            raise DraftcacheError(
-                f"Rejected {rejection}", "Mend that row, or leave out --strict to go on without it."
-            )
+            raise strict_error(rejection)
         self.reasons[rejection.reason] += 1
         self._examples.setdefault(rejection.reason, rejection)
         if self._rejects:
             entry = msgspec.to_builtins(rejection.place)
             entry |= {"reason": rejection.reason, "detail": rejection.detail}
-            self._rejects.write(json.dumps(entry).encode() + b"\n")
+            self._rejects(json.dumps(entry).encode() + b"\n")
 
     def require_kept(self) -> None:
         """Keeping nothing is a failure."""
@@ -152,19 +150,15 @@ def _commonest_first(counts: Counter[str]) -> dict[str, int]:
     return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
 
 
-@contextmanager
-def rejects_file(path: Path) -> Iterator[BinaryIO]:
-    """A file for `Tally` that outlives a run which kept nothing, and is absent when empty."""
-    failure = None
-    with atomic_file(path) as file:
-        try:
-            yield file
-        except DraftcacheError as error:
-            if not file.tell():
-                raise
-            failure = error
-        empty = not file.tell()
-    if empty:
-        path.unlink()
-    if failure:
-        raise failure
+def strict_error(rejection: Rejection) -> DraftcacheError:
+    return DraftcacheError(
+        f"Rejected {rejection}", "Mend that row, or leave out --strict to go on without it."
+    )
+
+
+def read_rejection(line: bytes) -> Rejection | None:
+    """None unless `Tally` wrote this line."""
+    with suppress(ValueError, TypeError, KeyError, AttributeError):
+        entry = json.loads(line)
+        return Rejection(entry.pop("reason"), entry.pop("detail"), Place(**entry))
+    return None

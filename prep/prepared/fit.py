@@ -12,15 +12,22 @@ from ...verifier.tokenizer import (
     tokenizer_fingerprint,
     tokenizer_from_files,
 )
-from ..templates.spec import template_spec
+from ..templates.spec import TemplateSpec, template_spec
 from .format import Prepared
 
 
-def require_fit(data: Prepared, model: ModelFiles, *, trust_remote_code: bool) -> None:
+def require_fit(
+    data: Prepared,
+    model: ModelFiles,
+    *,
+    trust_remote_code: bool,
+    template: TemplateSpec | None = None,
+) -> None:
+    """`template` is the one that the model will be served with, if not its own."""
     tokenizer = load_tokenizer(model, trust_remote_code=trust_remote_code)
     _require_same_tokenizer(data, model, tokenizer, trust_remote_code)
     made_with = data.manifest.template
-    if made_with.text is None or made_with.has_text_of(template_spec(tokenizer, model)):
+    if made_with.text is None or made_with.has_text_of(template or template_spec(tokenizer, model)):
         return
     is_stock = data.manifest.stock_template
     if is_stock or (is_stock is None and _was_stock(data, trust_remote_code)):

@@ -1,6 +1,7 @@
 """The format of prepared data, and its reader. docs/masks.md describes the files."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, ClassVar
@@ -13,10 +14,10 @@ import xxhash
 
 from ...core.errors import DamageError, DraftcacheError
 from ...core.manifest import Manifest
-from ...core.records import CheckedFile, fingerprint
+from ...core.records import CheckedFile, Record, fingerprint
 from ...core.store import Location, Store
 from ...verifier.files import ModelFiles
-from ..rows import Counts
+from ..rows import Counts, read_rejection
 from ..templates.spec import TemplateSpec
 
 SCHEMA = pa.schema(
@@ -38,6 +39,17 @@ _RERUN = "Run the same `draftcache prepare` command again: it completes or mends
 
 def part_name(number: int) -> str:
     return f"train-{number:05}.parquet"
+
+
+def commit_name(number: int) -> str:
+    return f"commits/{number:05}.json"
+
+
+def looks_like_part(store: Store, name: str) -> bool:
+    """For a file whose record is lost."""
+    with suppress(OSError, pa.ArrowException):
+        return bool(pq.read_schema(pa.BufferReader(store.read(name))).names == SCHEMA.names)
+    return False
 
 
 def sample_digest(row: int, id: str, conversation: str, input_ids: Any, loss_mask: Any) -> int:
@@ -70,6 +82,16 @@ class Part(msgspec.Struct, frozen=True):
     samples: int
     content: str | None = None
     """A digest of its samples, whatever wrote the file. Version 1 has none."""
+
+
+class Commit(Record, frozen=True, kw_only=True):
+    """Written just before its part, to show whose that is. The manifest takes over at the end."""
+
+    KIND: ClassVar[str] = "prepared-commit"
+
+    part: Part | None
+    outcomes: bytes
+    """What became of each source row, as MessagePack. A rerun counts these again."""
 
 
 class PreparedCounts(Counts, frozen=True, kw_only=True):
@@ -126,7 +148,13 @@ class PreparedManifest(Manifest, frozen=True, kw_only=True):
         f"{TOKENIZER_FOLDER}tokenizer_config.json",
         f"{TOKENIZER_FOLDER}chat_template.jinja",
     )
-    INFORMATIVE: ClassVar[tuple[str, ...]] = ("contents", "shape", "stock_template")
+    FOREIGN: ClassVar[tuple[str, ...]] = ("train*.parquet",)
+    INFORMATIVE: ClassVar[tuple[str, ...]] = (
+        "contents",
+        "shape",
+        "stock_template",
+        "rules_version",
+    )
 
     model: str
     """A hub id, or an absolute folder."""
@@ -141,12 +169,36 @@ class PreparedManifest(Manifest, frozen=True, kw_only=True):
     max_length: int
     selection: Any
     """The sources' fingerprints, and the options that chose their rows."""
+    rules_version: int = 1
+    """Of the parsing rules that read the rows."""
     contents: Contents | None = None
     """TemplateMessage last: without it, the run has not finished."""
 
     @property
     def files(self) -> ModelFiles:
         return ModelFiles(self.model, self.revision)
+
+    def own_files(self, store: Store) -> list[str]:
+        commits = store.glob(COMMITS)
+        if self.contents:
+            return [*(file.name for file in self.contents.files()), *commits]
+        committed = set()
+        for name in commits:
+            with suppress(DraftcacheError, FileNotFoundError):
+                if part := Commit.from_bytes(store.read(name), name).part:
+                    committed.add(part.file.name)
+        # A commit may be damaged, and the first release wrote each part before its commit.
+        numbers = range(len(commits) + (self.rules_version == 1))
+        unproven = {*map(part_name, numbers)} - committed
+        parts = committed.union(name for name in unproven if looks_like_part(store, name))
+        # These two are written as the run ends.
+        rejects = [
+            name
+            for name in store.glob(REJECTS)
+            if all(map(read_rejection, store.read(name).splitlines()))
+        ]
+        tokenizer = [name for name in store.glob(*self.FILES) if name.startswith(TOKENIZER_FOLDER)]
+        return [*sorted(parts), *rejects, *tokenizer, *commits]
 
 
 class Prepared:

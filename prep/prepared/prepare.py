@@ -1,21 +1,17 @@
 """`prepare`: conversations in; token ids and loss masks out."""
 
 import os
-import tempfile
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, suppress
-from functools import partial
 from itertools import chain, islice
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import msgspec
 
 from ...core.console import Progress, note, warn
-from ...core.errors import DraftcacheError, UsageError
-from ...core.manifest import claim, differences
+from ...core.errors import DamageError, DraftcacheError, UsageError
+from ...core.manifest import check_destination, kind_of
 from ...core.parallel import available_cores, batched_by, ordered_map, processes
-from ...core.records import CheckedFile
 from ...core.store import Location, Store
 from ...verifier.files import ModelFiles, context_length, resolve_model
 from ...verifier.tokenizer import (
@@ -25,21 +21,25 @@ from ...verifier.tokenizer import (
     tokenizer_to_files,
 )
 from ..options import DEFAULT_MAX_LENGTH, PrepareOptions, SelectOptions
+from ..parsing import RULES_VERSION
 from ..row_stream import RowStream, Sources, open_rows
-from ..rows import RawRow, Tally
+from ..rows import RawRow, read_rejection, strict_error
 from ..templates.spec import template_spec
+from .destination import Destination
+from .fit import require_fit
 from .format import (
     PARTS,
     REJECTS,
-    TOKENIZER_FOLDER,
     Contents,
     ModelShape,
+    Prepared,
     PreparedCounts,
     PreparedManifest,
+    open_prepared,
     part_name,
 )
 from .masking import MaskedRow, RowMasker
-from .writer import PreparedWriter, delete_commits
+from .writer import PreparedWriter
 
 _BYTES_PER_TASK = 100_000
 _ROWS_PER_TASK = 256
@@ -64,7 +64,9 @@ def prepare(
     """Write the token ids and loss masks of the conversations in `sources` to the folder `out`."""
     # Workers bring the parallelism. The tokenizer's own threads would not survive a fork.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    rows, store = open_rows(sources, selection), Store(out)
+    store = Store(out)
+    check_destination(store, PreparedManifest, [options.model])
+    rows = open_rows(sources, selection)
     _refuse_own_output(rows, store)
     model = resolve_model(options.model)
     tokenizer = load_tokenizer(model, trust_remote_code=options.trust_remote_code)
@@ -74,18 +76,24 @@ def prepare(
     masker = RowMasker(rows.parser, tokenizer, wanted.template, wanted.max_length, vocabulary)
     for warning in masker.template.warnings() if masker.template else ():
         warn(warning)
+    for source in _prepared_among(rows):
+        require_fit(
+            source, model, trust_remote_code=options.trust_remote_code, template=wanted.template
+        )
 
-    _follow_a_moved_model(store, wanted)
-    contents = claim(store, wanted, overwrite=overwrite or _holds_a_failure(store)).contents
-    if contents and not contents.parts:
-        wanted.write(store)  # The mark of that failure must not outlive the parts to come.
-        contents = None
-    if contents and _is_done(store, contents, rows):
+    destination = Destination(store, wanted)
+    destination.follow_model()
+    if contents := destination.finished(overwrite=overwrite):
+        if rows.options.strict and contents.rejects:
+            first_line = contents.rejects.read(store).partition(b"\n")[0]
+            rejection = read_rejection(first_line)
+            assert rejection
+            raise strict_error(rejection)
         note(f"{store} is up to date.")
     else:
-        workers = options.workers or available_cores()
-        contents = _build(store, wanted, rows, masker, tokenizer, workers)
-    delete_commits(store)
+        with destination.claimed(overwrite=overwrite):
+            workers = options.workers or available_cores()
+            contents = _build(destination, rows, masker, tokenizer, workers)
     return PrepareSummary(
         **msgspec.structs.asdict(contents.counts),
         out=str(store),
@@ -124,8 +132,8 @@ def _manifest(
         template=template,
         stock_template=options.chat_template is None,
         max_length=_max_length(options.max_length, config),
-        # --strict decides whether there is an output, and never what it holds.
-        selection={name: value for name, value in rows.identity.items() if name != "strict"},
+        selection=rows.identity,
+        rules_version=RULES_VERSION,
     )
 
 
@@ -142,57 +150,33 @@ def _max_length(asked: int | None, config: Mapping[str, Any]) -> int:
     return asked or min(DEFAULT_MAX_LENGTH, context or DEFAULT_MAX_LENGTH)
 
 
-def _follow_a_moved_model(store: Store, wanted: PreparedManifest) -> None:
-    """If its old folder is still there, the new one may hold other weights, and is no move."""
-    try:
-        found = PreparedManifest.read(store)
-    except DraftcacheError:
-        return
-    moved = msgspec.structs.replace(found, model=wanted.model, shape=wanted.shape)
-    if found.revision is None and not Path(found.model).exists() and not differences(moved, wanted):
-        note(f"The model has moved from {found.model} to {wanted.model}.")
-        moved.write(store)
-
-
-def _holds_a_failure(store: Store) -> bool:
-    """A run that stored no sample leaves nothing to protect, so the next may change its options."""
-    try:
-        contents = PreparedManifest.read(store).contents
-    except DraftcacheError:
-        return False
-    return contents is not None and not contents.parts
-
-
-def _is_done(store: Store, contents: Contents, rows: RowStream) -> bool:
-    if rows.options.strict and contents.counts.rejected:
-        return False  # Going through the rows again names the one at fault.
-    damage = next(filter(None, (file.damage(store) for file in contents.files())), None)
-    if damage:
-        warn(f"{damage} Preparing the data again.")
-    return not damage
+def _prepared_among(rows: RowStream) -> Iterator[Prepared]:
+    """The prepared data that source files are parts of, however they were named."""
+    paths = (each for path in rows.local_files for each in (path.absolute(), path.resolve()))
+    for folder in sorted({path.parent.resolve() for path in paths if path.match(PARTS)}):
+        try:
+            kind = kind_of(Store(folder))
+        except DamageError:
+            raise
+        except DraftcacheError:  # It has no manifest, or another program's.
+            continue
+        if kind == PreparedManifest.KIND:
+            yield open_prepared(folder)
 
 
 def _build(
-    store: Store,
-    manifest: PreparedManifest,
-    rows: RowStream,
-    masker: RowMasker,
-    tokenizer: Tokenizer,
-    workers: int,
+    destination: Destination, rows: RowStream, masker: RowMasker, tokenizer: Tokenizer, workers: int
 ) -> Contents:
-    with tempfile.TemporaryFile() as rejects:
-        tally = Tally(strict=rows.options.strict, rejects=rejects)
-        writer = PreparedWriter(store, tally, dedupe=rows.options.dedupe)
-        try:
-            _mask_rows(rows, masker, writer, workers)
-            tally.require_kept()
-        except BaseException:
-            with suppress(DraftcacheError):
-                if not store.glob(PARTS):
-                    _conclude(store, manifest, writer, rejects, {})
-            raise
-        files = tokenizer_to_files(tokenizer, manifest.template.text)
-        return _conclude(store, manifest, writer, rejects, files)
+    writer = PreparedWriter(destination, strict=rows.options.strict, dedupe=rows.options.dedupe)
+    try:
+        _mask_rows(rows, masker, writer, workers)
+        writer.tally.require_kept()
+    except BaseException:
+        with suppress(DraftcacheError):
+            if not destination.store.glob(PARTS):
+                writer.finish({})  # This keeps the rejects, and lets the next run differ.
+        raise
+    return writer.finish(tokenizer_to_files(tokenizer, destination.manifest.template.text))
 
 
 def _mask_rows(rows: RowStream, masker: RowMasker, writer: PreparedWriter, workers: int) -> None:
@@ -219,30 +203,3 @@ def _masked(
     else:
         ahead = len(first) * _TASKS_AHEAD
         yield from ordered_map(masker, chain(first, tasks), len(first), ahead=ahead, pool=processes)
-
-
-def _conclude(
-    store: Store,
-    manifest: PreparedManifest,
-    writer: PreparedWriter,
-    rejects: BinaryIO,
-    tokenizer_files: Mapping[str, bytes],
-) -> Contents:
-    if differences(PreparedManifest.read(store), manifest):
-        raise DraftcacheError(
-            f"Another run took over {store} with other inputs.", "Give each run its own --out."
-        )
-    counts = writer.counts()
-    rejects.seek(0)
-    lines = iter(partial(rejects.read, 2**20), b"")
-    contents = Contents(
-        counts=counts,
-        parts=writer.parts,
-        tokenizer_files=[
-            CheckedFile.write(store, TOKENIZER_FOLDER + name, data)
-            for name, data in tokenizer_files.items()
-        ],
-        rejects=CheckedFile.write(store, REJECTS, lines) if counts.rejected else None,
-    )
-    msgspec.structs.replace(manifest, contents=contents).write(store)
-    return contents

@@ -2,9 +2,8 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any, ClassVar
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -12,34 +11,41 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...core.errors import DraftcacheError
-from ...core.records import CheckedFile, Record
-from ...core.store import Store
+from ...core.manifest import refuse_others_files
+from ...core.records import CheckedFile, checksum
+from ...core.scratch import ScratchFile
 from ..row_stream import Deduplicator
 from ..rows import Rejection, Tally
-from .format import COMMITS, SCHEMA, Part, PreparedCounts, part_name, table_digest
+from .destination import Destination
+from .format import (
+    REJECTS,
+    SCHEMA,
+    TOKENIZER_FOLDER,
+    Commit,
+    Contents,
+    Part,
+    PreparedCounts,
+    commit_name,
+    part_name,
+    table_digest,
+)
 from .masking import MaskedRow, Outcome
 
 # A part ends at whichever comes first, so parts depend on the data alone.
 ROWS_PER_PART = 4096
 TOKENS_PER_PART = 4_000_000
 _SAMPLES_PER_ROW_GROUP = 1024
+_BYTES_PER_WRITE = 2**20
 _TOTALS = ("samples", "tokens", "supervised_tokens", "cut_samples", "cut_tokens")
 
 
-class _Commit(Record, frozen=True, kw_only=True):
-    """TemplateMessage after a part, and deleted when the manifest takes over."""
-
-    KIND: ClassVar[str] = "prepared-commit"
-
-    part: Part | None
-    outcomes: bytes
-    """What became of each source row, as MessagePack. A rerun counts these again."""
-
-
 class PreparedWriter:
-    def __init__(self, store: Store, tally: Tally, *, dedupe: bool) -> None:
+    def __init__(self, destination: Destination, *, strict: bool, dedupe: bool) -> None:
+        self._destination, self._store = destination, destination.store
+        self._rejects = ScratchFile()
+        self.tally = Tally(strict=strict, rejects=self._rejects.append)
         self.parts: list[Part] = []
-        self._store, self._tally, self._deduplicator = store, tally, Deduplicator(dedupe=dedupe)
+        self._deduplicator = Deduplicator(dedupe=dedupe)
         self._commits = 0
         self._totals: Counter[str] = Counter()
         self._pending = _Pending()
@@ -50,7 +56,15 @@ class PreparedWriter:
             for outcome in outcomes:
                 self._count(outcome)
             self._adopt(commit)
-        return self._tally.read
+        adopted = {
+            *map(commit_name, range(self._commits)),
+            *(part.file.name for part in self.parts),
+        }
+        with self._destination.changing():
+            for name in self._destination.manifest.own_files(self._store):
+                if name not in adopted:
+                    self._store.delete(name)
+        return self.tally.read
 
     def add(self, row: MaskedRow) -> None:
         self._pending.add(row, self._count(row.outcome))
@@ -61,20 +75,55 @@ class PreparedWriter:
         pending, self._pending = self._pending, _Pending()
         if not pending.outcomes:
             return
-        part = None
+        part, data = None, b""
         if pending.ids:
             table, before = pending.table(), sum(each.samples for each in self.parts)
-            file = CheckedFile.write(self._store, part_name(len(self.parts)), _parquet(table))
+            data = _parquet(table)
+            file = _described(part_name(len(self.parts)), data)
             part = Part(file, len(table), table_digest(table, before))
-        commit = _Commit(part=part, outcomes=msgspec.msgpack.encode(pending.outcomes))
-        self._store.write(_commit_name(self._commits), commit.to_bytes())
+        commit = Commit(part=part, outcomes=msgspec.msgpack.encode(pending.outcomes))
+        with self._destination.changing():
+            if part:
+                self._require_free(part.file)
+            self._store.write(commit_name(self._commits), commit.to_bytes())
+            if part:
+                self._store.write(part.file.name, data)
         self._adopt(commit)
 
-    def counts(self) -> PreparedCounts:
+    def finish(self, tokenizer_files: Mapping[str, bytes]) -> Contents:
         totals: dict[str, Any] = {name: self._totals[name] for name in _TOTALS}
-        return PreparedCounts(**msgspec.structs.asdict(self._tally.counts()), **totals)
+        counts = PreparedCounts(**msgspec.structs.asdict(self.tally.counts()), **totals)
+        files = {TOKENIZER_FOLDER + name: data for name, data in tokenizer_files.items()}
+        with self._destination.changing():
+            self._destination.require_only([part.file.name for part in self.parts])
+            for part in self.parts:
+                part.file.check_size(self._store)
+            for name, data in files.items():
+                self._require_free(_described(name, data))
+            contents = Contents(
+                counts=counts,
+                parts=self.parts,
+                tokenizer_files=[CheckedFile.write(self._store, *each) for each in files.items()],
+                rejects=self._write_rejects() if counts.rejected else None,
+            )
+            self._destination.finish(contents)
+        return contents
 
-    def _adopt(self, commit: _Commit) -> None:
+    def _require_free(self, file: CheckedFile) -> None:
+        """Its name may be taken by the same bytes, and by nothing else."""
+        if self._store.exists(file.name) and file.damage(self._store):
+            refuse_others_files(self._store, [file.name])
+
+    def _write_rejects(self) -> CheckedFile:
+        own = self._destination.manifest.own_files
+        if self._store.exists(REJECTS) and REJECTS not in own(self._store):
+            refuse_others_files(self._store, [REJECTS])
+        size = self._rejects.size
+        edges = itertools.pairwise([*range(0, size, _BYTES_PER_WRITE), size])
+        pieces = (self._rejects.read(start, stop - start).tobytes() for start, stop in edges)
+        return CheckedFile.write(self._store, REJECTS, pieces)
+
+    def _adopt(self, commit: Commit) -> None:
         self._commits += 1
         if commit.part:
             self.parts.append(commit.part)
@@ -82,12 +131,12 @@ class PreparedWriter:
     def _count(self, outcome: Outcome) -> list[str]:
         """Account for a row, and return the ids of its samples: none if it is rejected."""
         if isinstance(outcome, Rejection):
-            self._tally.reject(outcome)
+            self.tally.reject(outcome)
             return []
         if repeat := self._deduplicator.repeat(outcome.place, outcome.digest):
-            self._tally.reject(repeat)
+            self.tally.reject(repeat)
             return []
-        self._tally.keep(outcome.repairs)
+        self.tally.keep(outcome.repairs)
         samples = len(outcome.lengths)
         self._totals["samples"] += samples
         self._totals["tokens"] += sum(outcome.lengths)
@@ -99,28 +148,16 @@ class PreparedWriter:
             return [row_id]
         return [self._deduplicator.id_for(f"{row_id}#{number + 1}") for number in range(samples)]
 
-    def _sound_commits(self) -> Iterator[tuple[_Commit, list[Outcome]]]:
-        for name in map(_commit_name, itertools.count()):
+    def _sound_commits(self) -> Iterator[tuple[Commit, list[Outcome]]]:
+        for name in map(commit_name, itertools.count()):
             try:
-                commit = _Commit.from_bytes(self._store.read(name), name)
+                commit = Commit.from_bytes(self._store.read(name), name)
                 outcomes = msgspec.msgpack.decode(commit.outcomes, type=list[Outcome])
             except (FileNotFoundError, DraftcacheError, msgspec.ValidationError):
                 return
             if commit.part and commit.part.file.damage(self._store):
                 return
             yield commit, outcomes
-
-
-def delete_commits(store: Store) -> None:
-    for name in store.glob(COMMITS):
-        store.delete(name)
-    if store.folder:
-        with suppress(OSError):
-            (store.folder / COMMITS).parent.rmdir()
-
-
-def _commit_name(number: int) -> str:
-    return f"commits/{number:05}.json"
 
 
 class _Pending:
@@ -150,6 +187,10 @@ class _Pending:
         input_ids = pa.ListArray.from_arrays(offsets, np.frombuffer(self._input_ids, np.int32))
         loss_mask = pa.ListArray.from_arrays(offsets, np.frombuffer(self._loss_mask, np.int8))
         return pa.table([self.ids, self._conversations, input_ids, loss_mask], schema=SCHEMA)
+
+
+def _described(name: str, data: bytes) -> CheckedFile:
+    return CheckedFile(name, len(data), checksum(data))
 
 
 def _parquet(table: pa.Table) -> bytes:

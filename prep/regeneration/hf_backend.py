@@ -13,7 +13,7 @@ from ...core.devices import compute_dtype, name_of, pick_device
 from ...core.exhaustion import is_out_of_memory
 from ...core.parallel import batched_by
 from ...verifier.files import context_length, resolve_model
-from ...verifier.identity import version1_ids
+from ...verifier.identity import version1_ids, weights_fingerprint
 from ...verifier.loading import Model, load_model
 from ...verifier.tokenizer import load_tokenizer, tokenizer_fingerprint
 from ..conversation import Message
@@ -61,12 +61,14 @@ class LocalModel:
     def identity(self) -> dict[str, Any]:
         return {
             "backend": "transformers",
-            "model": self._files.name if self._files.revision else version1_ids(self._files)[0],
-            "revision": self._files.revision,
+            "model": weights_fingerprint(self._files),
             "tokenizer": tokenizer_fingerprint(self._tokenizer),
             "template": self._spec,
             "compute_dtype": name_of(self._dtype),
         }
+
+    def version1_ids(self) -> tuple[str, ...]:
+        return version1_ids(self._files)
 
     def complete(self, rewrites: Iterable[Rewrite], meter: Meter) -> Generator[Rewrite, None, None]:
         rewrites, size = iter(rewrites), self._options.concurrency * _BATCHES_PER_WINDOW

@@ -13,10 +13,9 @@ import xxhash
 from ...core.errors import DamageError, DraftcacheError
 from ...core.store import write_error
 from ..conversation import Message
+from ..selection.file import not_ours
 
 _SET_UP = (
-    # The lock keeps a second run out, and lets the write-ahead log work on a network disk.
-    "PRAGMA locking_mode = EXCLUSIVE",
     "PRAGMA journal_mode = WAL",
     "PRAGMA synchronous = NORMAL",
     "CREATE TABLE IF NOT EXISTS origin (manifest BLOB)",
@@ -41,6 +40,10 @@ class Journal:
             raise self._explain(error) from error
 
     def set_up(self) -> None:
+        # The lock keeps a second run out, and lets the write-ahead log work on a network disk.
+        self._run("PRAGMA locking_mode = EXCLUSIVE")
+        if self._run("SELECT 1 FROM sqlite_master WHERE tbl_name NOT IN ('origin', 'answers')"):
+            raise not_ours(self.path)
         for statement in _SET_UP:
             self._run(statement)
 
@@ -54,12 +57,19 @@ class Journal:
         self._run("DELETE FROM origin")
         self._run("INSERT INTO origin VALUES (?)", origin)
 
+    def carry_on(self, origin: bytes) -> None:
+        """Keep the answers, under another manifest."""
+        self._run("UPDATE origin SET manifest = ?", origin)
+
+    def forget(self, row: int) -> None:
+        self._run("DELETE FROM answers WHERE row = ?", row)
+
     def rows(self) -> int:
         return int(self._run("SELECT count(DISTINCT row) FROM answers")[0])
 
-    def reaches(self, row: int) -> bool:
-        """Whether it holds an answer for this row or a later one."""
-        return bool(self._run("SELECT 1 FROM answers WHERE row >= ?", row))
+    def reach(self) -> int:
+        """The number of source rows up to the last one that has an answer."""
+        return int(self._run("SELECT coalesce(max(row) + 1, 0) FROM answers")[0])
 
     def get(self, row: int, turn: int) -> Message | None:
         query = "SELECT message, checksum FROM answers WHERE row = ? AND turn = ?"

@@ -34,6 +34,9 @@ class Endpoint:
         """Not the address: a server that comes back on another port gives the same answers."""
         return {"backend": "endpoint", "model": self._options.model}
 
+    def version1_ids(self) -> tuple[str, ...]:
+        return ()
+
     def complete(self, rewrites: Iterable[Rewrite], meter: Meter) -> Generator[Rewrite, None, None]:
         finish, count = partial(self._finish, meter), self._options.concurrency
         with closing(self._client):

@@ -9,13 +9,21 @@ from msgspec.structs import asdict, replace
 
 from ...core.console import Progress, note
 from ...core.errors import DraftcacheError
-from ...core.manifest import differences
 from ...core.records import fingerprint
 from ...core.store import Location
 from ..options import RegenerateOptions, SelectOptions
+from ..parsing.layouts.named_field import PREFERENCES
+from ..parsing.table_nulls import NULLS_DROPPED
+from ..parsing.values import fold
 from ..row_stream import RowStream, Sources, open_rows
 from ..rows import Counts, Rejection, Tally
-from ..selection.file import SelectionFile, SelectionManifest, SelectSummary, as_line
+from ..selection.file import (
+    SelectionFile,
+    SelectionManifest,
+    SelectSummary,
+    as_line,
+    changed_inputs,
+)
 from .journal import Journal, open_journal
 from .openai_backend import Endpoint
 from .rewrite import Backend, Meter, Rewrite
@@ -49,17 +57,21 @@ def regenerate(
     rows.refuse_as_source(output.path)
     backend = _open_backend(options)
     inputs = rows.identity | backend.identity() | _sampling(options)
-    wanted = SelectionManifest(command="regenerate", inputs=inputs, sources=rows.names)
-    contents = output.claim(wanted, rows.local_files, overwrite=overwrite)
-    if contents and not _to_retry(contents):
-        return RegenerateSummary(**asdict(output.summary(contents, up_to_date=True)), to_retry=0)
+    wanted = SelectionManifest(
+        command="regenerate", inputs=inputs, sources=rows.names, version1_ids=backend.version1_ids()
+    )
+    output.claim(wanted, rows.local_files, overwrite=overwrite)
+    if output.found and not _to_retry(output.found):
+        if rows.options.strict:
+            output.require_none_rejected(output.found)
+        return RegenerateSummary(**asdict(output.summary(output.found)), to_retry=0)
     with open_journal(output.path.with_name(f"{output.path.name}.journal")) as journal:
-        _claim_journal(journal, wanted, overwrite)
+        _claim_journal(journal, wanted, rows, overwrite)
         lines = partial(_lines, rows, backend, journal)
         contents = output.write(wanted, lines, strict=rows.options.strict)
         # A --limit may stop short of the answers that an earlier run paid for.
-        journal.is_spent = not (_to_retry(contents) or journal.reaches(contents.read))
-    summary = output.summary(contents, up_to_date=False)
+        journal.is_spent = not _to_retry(contents) and journal.reach() <= contents.read
+    summary = replace(output.summary(contents), up_to_date=False, misread_before=False)
     return RegenerateSummary(**asdict(summary), to_retry=_to_retry(contents))
 
 
@@ -85,21 +97,42 @@ def _to_retry(counts: Counts) -> int:
     return sum(counts.reasons.get(reason, 0) for reason in TRANSIENT_REASONS)
 
 
-def _claim_journal(journal: Journal, wanted: SelectionManifest, overwrite: bool) -> None:
-    # These two decide where a run stops, and change no answer.
-    wanted = replace(wanted, inputs=wanted.inputs | {"limit": None, "strict": None})
+def _claim_journal(
+    journal: Journal, wanted: SelectionManifest, rows: RowStream, overwrite: bool
+) -> None:
+    wanted = replace(wanted, inputs=wanted.inputs | {"limit": None})  # It changes no answer.
     if (origin := journal.origin()) and journal.rows():
-        changes = differences(SelectionManifest.from_bytes(origin, str(journal.path)), wanted)
-        if not changes:
+        found = SelectionManifest.from_bytes(origin, str(journal.path))
+        if not (changes := changed_inputs(found, wanted)):
+            if found.rules_version != wanted.rules_version:
+                _forget_misasked(journal, rows)
+                journal.carry_on(wanted.to_bytes())
             note(f"Resuming: {journal.path} holds answers for {journal.rows():,} rows.")
             return
         if not overwrite:
-            said = "; ".join(change.removeprefix("inputs.") for change in changes)
             raise DraftcacheError(
-                f"{journal.path} holds the answers of an unfinished run with other inputs: {said}.",
+                f"{journal.path} holds the answers of an unfinished run with other inputs: "
+                f"{changes}.",
                 "Choose another --out, or add --overwrite to discard them.",
             )
     journal.restart(wanted.to_bytes())
+
+
+def _forget_misasked(journal: Journal, rows: RowStream) -> None:
+    """Answers to rows whose prompts the first parsing rules may have built differently."""
+    field = fold(rows.options.messages_field or "")
+    answered = RowStream(rows.sources, replace(rows.options, limit=journal.reach()))
+    for number, row in enumerate(answered.parsed()):
+        if isinstance(row, Rejection) or not (chat := row.conversation):
+            continue
+        has_preamble = chat.tools or chat.messages[0].role == "system"
+        if (
+            NULLS_DROPPED in row.repairs
+            or not all(message.weight for message in chat.messages)
+            or field.rpartition(".")[2] in PREFERENCES
+            or ("." in field and has_preamble)
+        ):
+            journal.forget(number)
 
 
 def _lines(rows: RowStream, backend: Backend, journal: Journal, tally: Tally) -> Iterator[bytes]:

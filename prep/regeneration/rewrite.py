@@ -126,6 +126,9 @@ class Backend(Protocol):
     def identity(self) -> dict[str, Any]:
         """What decides the answers, beyond the options."""
 
+    def version1_ids(self) -> tuple[str, ...]:
+        """Other names for its `model`, which outputs in version 1 of the format may hold."""
+
     def complete(self, rewrites: Iterable[Rewrite], meter: Meter) -> Generator[Rewrite, None, None]:
         """The same rewrites in the same order, each once it has stopped waiting.
 

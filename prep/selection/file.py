@@ -2,19 +2,22 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ...core.errors import DraftcacheError, UsageError
+from ...core.errors import DamageError, DraftcacheError, UsageError
 from ...core.manifest import Manifest, differences
 from ...core.parallel import batched_by
+from ...core.records import fingerprint
 from ...core.store import Location, atomic_file, expanded, remove_abandoned
 from ..conversation import Conversation
-from ..rows import Counts, Tally, rejects_file
+from ..parsing import RULES_VERSION
+from ..rows import Counts, Tally, read_rejection, strict_error
 
 _OTHER_OUT = "Choose another --out, or add --overwrite to replace it."
 _ROW_GROUP_BYTES = 8 * 2**20
@@ -55,13 +58,30 @@ class SelectionContents(Counts, frozen=True, kw_only=True):
 
 class SelectionManifest(Manifest, frozen=True, kw_only=True):
     KIND = "selection"
+    VERSION = 2
     FILES = ()
-    INFORMATIVE = ("sources", "contents")
+    INFORMATIVE = ("sources", "contents", "rules_version", "version1_ids")
 
     command: str
     inputs: dict[str, Any]
     sources: list[str]
+    rules_version: int = RULES_VERSION
+    """Of the parsing rules that read the rows."""
+    version1_ids: tuple[str, ...] = ()
+    """What version 1 may have called the model in `inputs`."""
     contents: SelectionContents | None = None
+
+    @classmethod
+    def upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        inputs = {name: value for name, value in fields["inputs"].items() if name != "strict"}
+        if commit := inputs.pop("revision", None):
+            inputs["model"] = fingerprint(commit)
+        return fields | {"inputs": inputs, "rules_version": 1}
+
+    def aligned_with(self, found: Self) -> Self:
+        if (model := found.inputs.get("model")) not in self.version1_ids:
+            return self
+        return msgspec.structs.replace(self, inputs=self.inputs | {"model": model})
 
 
 class SelectSummary(Counts, frozen=True, kw_only=True):
@@ -70,12 +90,19 @@ class SelectSummary(Counts, frozen=True, kw_only=True):
     rejects: Path | None
     up_to_date: bool
     """True if the file was there already, made from the same inputs."""
+    misread_before: bool = False
+    """True if older parsing rules gave other conversations for the same source rows."""
 
     def lines(self) -> Iterator[str]:
         yield from super().lines()
         if self.rejects:
             yield f"Each rejected row's place and reason are in {self.rejects}."
         yield f"{self.out} is up to date." if self.up_to_date else f"Wrote {self.out}."
+        if self.misread_before:
+            yield (
+                "Older parsing rules misread some of these rows. They are now read rightly, "
+                "so they differ from what an earlier draftcache wrote."
+            )
 
 
 def manifest_path(path: Path) -> Path:
@@ -102,30 +129,42 @@ def refuse_inputs(path: Path, inputs: Iterable[Path]) -> None:
         )
 
 
+class _Unchanged(Exception):
+    """Discards a new file, whose rows are those of the old one."""
+
+
 class SelectionFile:
     """Call `claim`, and then `write` unless the work is done."""
 
     def __init__(self, out: Location) -> None:
         self.path = expanded(out)
-        if self.path.suffix.lower() not in WRITERS or self.path.is_dir() or "://" in str(out):
+        if self.path.suffix.lower() not in _WRITERS or self.path.is_dir() or "://" in str(out):
             raise UsageError(
                 f"--out can't be {out}.", "Name a local file that ends in .jsonl or .parquet."
             )
         self.rejects = self.path.with_name(f"{self.path.name}.rejects.jsonl")
+        self.found: SelectionContents | None = None
+        """What the file held when it was claimed, if it was made from the same inputs."""
+        self.is_current = False
+        """Whether it was also read by today's parsing rules."""
 
-    def claim(
-        self, wanted: SelectionManifest, inputs: list[Path], *, overwrite: bool
-    ) -> SelectionContents | None:
-        """What the file holds if it is just what `wanted` describes; None if it is to be made."""
+    def claim(self, wanted: SelectionManifest, inputs: list[Path], *, overwrite: bool) -> None:
+        """`overwrite` lets the file itself be replaced, but nobody else's file beside it."""
         for path in (self.path, self.rejects, manifest_path(self.path)):
             refuse_inputs(path, inputs)
         remove_abandoned(self.path.parent, recursive=False)
         try:
-            return self._finished(wanted)
-        except DraftcacheError:
+            manifest = read_manifest(self.path)
+        except DamageError:
             if overwrite:
-                return None
+                return
             raise
+        if not self.path.exists():
+            return
+        if (objection := self._objection(manifest, wanted)) and not overwrite:
+            raise DraftcacheError(f"{self.path} {objection}.", _OTHER_OUT)
+        if manifest and not objection:
+            self.found, self.is_current = manifest.contents, manifest.rules_version == RULES_VERSION
 
     def write(
         self,
@@ -144,47 +183,98 @@ class SelectionFile:
                 yield line
 
         suffix = self.path.suffix.lower()
-        with atomic_file(self.path) as file, rejects_file(self.rejects) as rejects:
-            tally = Tally(strict=strict, rejects=rejects)
-            WRITERS[suffix](file, hashed(tally))
-            tally.require_kept()
-            file.flush()
-            contents = SelectionContents(
-                **msgspec.structs.asdict(tally.counts()),
-                size=file.tell(),
-                sha256=digest.hexdigest() if suffix == ".jsonl" else sha256_of(Path(file.name)),
-                jsonl_sha256=digest.hexdigest(),
-            )
-            if check:
-                check(contents)
+        with suppress(_Unchanged), atomic_file(self.path) as file:
+            with _rejects_file(self.rejects) as rejects:
+                tally = Tally(strict=strict, rejects=rejects.write)
+                _WRITERS[suffix](file, hashed(tally))
+                tally.require_kept()
+                file.flush()
+                rows = digest.hexdigest()
+                # Another pyarrow may write other bytes, which later stages would take for news.
+                same = self.found if self.found and self.found.jsonl_sha256 == rows else None
+                sha256 = rows if suffix == ".jsonl" else sha256_of(Path(file.name))
+                contents = SelectionContents(
+                    **msgspec.structs.asdict(tally.counts()),
+                    size=same.size if same else file.tell(),
+                    sha256=same.sha256 if same else sha256,
+                    jsonl_sha256=rows,
+                )
+                if check:
+                    check(contents)
             # The manifest goes first, so that a kill never leaves a file that looks like another's.
             with atomic_file(manifest_path(self.path)) as sidecar:
                 sidecar.write(msgspec.structs.replace(wanted, contents=contents).to_bytes())
+            if same:
+                raise _Unchanged
         return contents
 
-    def summary(self, contents: SelectionContents, *, up_to_date: bool) -> SelectSummary:
+    def require_none_rejected(self, contents: SelectionContents) -> None:
+        """--strict, for work that is done."""
+        if not contents.rejected:
+            return
+        with suppress(OSError), self.rejects.open("rb") as lines:
+            if rejection := read_rejection(lines.readline()):
+                raise strict_error(rejection)
+        raise DraftcacheError(
+            f"{contents.rejected:,} rows were rejected when {self.path} was made.",
+            "Leave out --strict to go on without them.",
+        )
+
+    def summary(self, contents: SelectionContents) -> SelectSummary:
+        is_same = self.found is not None and self.found.sha256 == contents.sha256
         return SelectSummary(
             **{name: getattr(contents, name) for name in Counts.__struct_fields__},
             out=self.path,
             sha256=contents.sha256,
             rejects=self.rejects if contents.rejected else None,
-            up_to_date=up_to_date,
+            up_to_date=is_same,
+            misread_before=self.found is not None and not (is_same or self.is_current),
         )
 
-    def _finished(self, wanted: SelectionManifest) -> SelectionContents | None:
-        found = read_manifest(self.path)
-        if not self.path.exists():
-            return None
+    def _objection(self, found: SelectionManifest | None, wanted: SelectionManifest) -> str | None:
         if found is None or found.contents is None:
-            raise DraftcacheError(
-                f"{self.path} exists, and draftcache did not write it.", _OTHER_OUT
-            )
-        if changes := differences(found, wanted):
-            said = "; ".join(change.removeprefix("inputs.") for change in changes)
-            raise DraftcacheError(f"{self.path} was made with other inputs: {said}.", _OTHER_OUT)
+            return "exists, and draftcache did not write it"
+        if changes := changed_inputs(found, wanted):
+            return f"was made with other inputs: {changes}"
         if sha256_of(self.path) != found.contents.sha256:
-            raise DraftcacheError(f"{self.path} has changed since it was written.", _OTHER_OUT)
-        return found.contents
+            return "has changed since it was written"
+        return None
+
+
+def changed_inputs(found: SelectionManifest, wanted: SelectionManifest) -> str:
+    return "; ".join(change.removeprefix("inputs.") for change in differences(found, wanted))
+
+
+def not_ours(path: Path) -> DraftcacheError:
+    return DraftcacheError(
+        f"{path} is in the way, and draftcache did not write it.",
+        "Move it, or give the output another name.",
+    )
+
+
+@contextmanager
+def _rejects_file(path: Path) -> Iterator[BinaryIO]:
+    """A file for `Tally` that outlives a run which kept nothing, and is absent when empty."""
+    if path.is_dir() or (path.exists() and not _holds_rejections(path)):
+        raise not_ours(path)
+    failure = None
+    with atomic_file(path) as file:
+        try:
+            yield file
+        except DraftcacheError as error:
+            if not file.tell():
+                raise
+            failure = error
+        empty = not file.tell()
+    if empty:
+        path.unlink()
+    if failure:
+        raise failure
+
+
+def _holds_rejections(path: Path) -> bool:
+    with path.open("rb") as lines:
+        return all(map(read_rejection, lines))
 
 
 def as_line(conversation: Conversation) -> bytes:
@@ -208,7 +298,7 @@ def _cells(line: bytes) -> dict[str, Any]:
     return row
 
 
-WRITERS: dict[str, Callable[[BinaryIO, Iterable[bytes]], None]] = {
+_WRITERS: dict[str, Callable[[BinaryIO, Iterable[bytes]], None]] = {
     ".jsonl": _write_jsonl,
     ".parquet": _write_parquet,
 }

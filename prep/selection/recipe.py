@@ -5,6 +5,7 @@ import json
 import os
 import tomllib
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,15 +16,16 @@ import tomli_w
 from ...core.console import Progress
 from ...core.errors import DraftcacheError, UsageError
 from ...core.store import atomic_file, expanded
+from ..parsing import RULES_VERSION
 from ..parsing.values import value_of
 from ..row_stream import RowStream
 from ..rows import Data, Rejected
 from ..sources import BUNDLED, SAMPLE, Source
 from ..sources.hub import HubSource
 from ..sources.numbering import NumberedRows
-from .file import refuse_inputs
+from .file import not_ours, refuse_inputs, sha256_of
 
-VERSION = 1
+VERSION = 2
 Sha256 = Annotated[str, msgspec.Meta(pattern="^[0-9a-fA-F]{64}$")]
 
 
@@ -57,10 +59,16 @@ class Cleaning(_Table, frozen=True):
     dedupe: bool = False
     messages_field: str | None = None
     roles: dict[str, str] = {}
+    rules_version: Annotated[int, msgspec.Meta(ge=1)] = 1
+    """Of draftcache's parsing rules, when the recipe was made."""
 
     def __post_init__(self) -> None:
         if self.rules != "draftcache" and (self.dedupe or self.messages_field or self.roles):
             raise ValueError(f"The rules {self.rules} take no options")
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.rules == "draftcache" and self.rules_version < RULES_VERSION
 
 
 class RecipeOutput(_Table, frozen=True):
@@ -97,12 +105,18 @@ def read_recipe(path: Path) -> Recipe:
                 f"{path} is a version {version} recipe, and this draftcache reads up to {VERSION}.",
                 "Upgrade draftcache.",
             )
-        return msgspec.convert(fields, Recipe)
+        recipe = msgspec.convert(fields, Recipe)
     except ValueError as error:
         raise DraftcacheError(
             f"{path} is not a valid recipe: {error}.",
             "Mend it by docs/data.md, or have `select --save-recipe` write one.",
         ) from error
+    if recipe.cleaning.rules_version > RULES_VERSION:
+        raise DraftcacheError(
+            f"{path} was made under newer parsing rules than this draftcache has.",
+            "Upgrade draftcache.",
+        )
+    return recipe
 
 
 def check_recipe_path(path: Path) -> Path:
@@ -112,9 +126,18 @@ def check_recipe_path(path: Path) -> Path:
 
 
 def publish(
-    path: Path, stream: RowStream, numbers: Sequence[int], sha256: str, *, overwrite: bool
+    path: Path,
+    stream: RowStream,
+    numbers: Sequence[int],
+    sha256: str,
+    replaced: str | None,
+    *,
+    overwrite: bool,
 ) -> None:
-    """Write a recipe, and beside it the mapping of the rows that were kept."""
+    """Write a recipe, and beside it the mapping of the rows that were kept.
+
+    `replaced` is the checksum of the rows that the same command gave before, if it ran before.
+    """
     mapping_path = path.with_suffix(".mapping.bin")
     mapping = np.asarray(numbers).astype("<i4", casting="same_kind").tobytes()
     options = stream.options
@@ -122,21 +145,43 @@ def publish(
         VERSION,
         [_pinned(source, path.parent) for source in stream.sources],
         RecipeMapping(mapping_path.name, hashlib.sha256(mapping).hexdigest()),
-        Cleaning("draftcache", options.dedupe, options.messages_field, options.roles),
+        Cleaning(
+            "draftcache", options.dedupe, options.messages_field, options.roles, RULES_VERSION
+        ),
         RecipeOutput(sha256),
     )
-    files = {mapping_path: mapping, path: tomli_w.dumps(msgspec.to_builtins(recipe)).encode()}
-    for target, data in files.items():
-        if target.exists() and target.read_bytes() != data:
-            refuse_inputs(target, stream.local_files)
-            if not overwrite:
-                raise DraftcacheError(
-                    f"The selection was written, but not its recipe: {target} exists already.",
-                    "Choose another --save-recipe, or add --overwrite to replace it.",
-                )
+    old = None
+    with suppress(DraftcacheError, OSError):
+        old = read_recipe(path)
+    if mapping_path.exists() and sha256_of(mapping_path) != recipe.mapping.sha256:
+        refuse_inputs(mapping_path, stream.local_files)
+        if not old or sha256_of(mapping_path) != old.mapping.sha256.lower():
+            raise not_ours(mapping_path)
+    files = {mapping_path: mapping}
+    # One that pins the same rows stays, as earlier releases can read it.
+    if not old or _as_of_today(old) != recipe:
+        files[path] = tomli_w.dumps(msgspec.to_builtins(recipe)).encode()
+        refuse_inputs(path, stream.local_files)
+        if path.exists() and not (overwrite or _is_superseded(old, recipe, replaced)):
+            raise DraftcacheError(
+                f"The selection was written, but not its recipe: {path} exists already.",
+                "Choose another --save-recipe, or add --overwrite to replace it.",
+            )
     for target, data in files.items():
         with atomic_file(target) as file:
             file.write(data)
+
+
+def _as_of_today(recipe: Recipe) -> Recipe:
+    cleaning = msgspec.structs.replace(recipe.cleaning, rules_version=RULES_VERSION)
+    return msgspec.structs.replace(recipe, version=VERSION, cleaning=cleaning)
+
+
+def _is_superseded(old: Recipe | None, new: Recipe, replaced: str | None) -> bool:
+    """Whether it is this selection's own recipe, from when older rules misread its rows."""
+    if not (old and old.output and old.cleaning.is_outdated):
+        return False
+    return old.sources == new.sources and old.output.sha256 == replaced
 
 
 def _pinned(source: Source, folder: Path) -> RecipeSource:

@@ -18,6 +18,7 @@ from ...core.store import Location, atomic_file, expanded
 from ..options import SelectOptions
 from ..row_stream import RowStream, Sources, as_names
 from ..sources import Source, open_dataset
+from ..sources.hub import HubSource
 from ..sources.local import open_local
 from ..sources.numbering import NumberedRows
 from .file import SelectionContents, SelectionFile, SelectionManifest, SelectSummary, sha256_of
@@ -33,12 +34,14 @@ _SAME_SOURCE = (
 
 class ReproduceSummary(SelectSummary, frozen=True, kw_only=True):
     matched: bool | None
-    """None if the recipe pins no checksum of its output. A mismatch is an error."""
+    """None if the recipe pins no checksum. False only where older parsing rules misread rows."""
 
     def lines(self) -> Iterator[str]:
         yield from super().lines()
         if self.matched:
             yield "It matches the recipe's checksum."
+        elif self.matched is False:
+            yield "So it can't match the recipe's checksum, though the source rows are the same."
         else:
             yield f"The recipe has no checksum to match it against. Its SHA-256 is {self.sha256}."
 
@@ -67,21 +70,46 @@ def reproduce(
     stream = RowStream(_open_sources(pinned.sources, path.parent, as_names(source)), options)
     inputs = stream.identity | {"rules": rules}
     wanted = SelectionManifest(command="reproduce", inputs=inputs, sources=stream.names)
-    check = partial(_check_output, pinned)
-    if found := output.claim(wanted, stream.local_files, overwrite=overwrite):
-        check(found)
-    contents = found or output.write(wanted, partial(_LINES_BY_RULES[rules], stream), check=check)
-    summary = output.summary(contents, up_to_date=found is not None)
-    return ReproduceSummary(**msgspec.structs.asdict(summary), matched=bool(pinned.output) or None)
+    check = partial(_check_output, pinned, stream.sources)
+    output.claim(wanted, stream.local_files, overwrite=overwrite)
+    if output.found and output.is_current:
+        check(contents := output.found)
+    else:
+        contents = output.write(wanted, partial(_LINES_BY_RULES[rules], stream), check=check)
+    summary, matched = output.summary(contents), _matches(pinned, contents)
+    if matched is False:
+        summary = msgspec.structs.replace(summary, misread_before=True)
+    return ReproduceSummary(**msgspec.structs.asdict(summary), matched=matched)
 
 
-def _check_output(recipe: Recipe, contents: SelectionContents) -> None:
-    if recipe.output and contents.jsonl_sha256 != recipe.output.sha256.lower():
+def _matches(recipe: Recipe, contents: SelectionContents) -> bool | None:
+    return contents.jsonl_sha256 == recipe.output.sha256.lower() if recipe.output else None
+
+
+def _check_output(recipe: Recipe, sources: Sequence[Source], contents: SelectionContents) -> None:
+    if not recipe.output or _matches(recipe, contents):
+        return
+    mismatch = (
+        f"The rows do not match the recipe: their SHA-256 is {contents.jsonl_sha256}, "
+        f"not {recipe.output.sha256}."
+    )
+    if not recipe.cleaning.is_outdated:
         raise DraftcacheError(
-            f"The rows do not match the recipe: their SHA-256 is {contents.jsonl_sha256}, "
-            f"not {recipe.output.sha256}. The source's rows have changed, so nothing was written.",
-            _SAME_SOURCE,
+            f"{mismatch} The source's rows have changed, so nothing was written.", _SAME_SOURCE
         )
+    if not all(map(_is_proven, sources, recipe.sources)):
+        raise DraftcacheError(
+            f"{mismatch} Either the source's rows have changed, which the recipe has no checksum "
+            "to tell, or the older parsing rules that it was made under misread them.",
+            f"{_SAME_SOURCE} If you are sure that it is the same, delete the recipe's [output].",
+        )
+
+
+def _is_proven(source: Source, pinned: RecipeSource) -> bool:
+    """Whether opening it has shown that its rows are the recipe's."""
+    return bool(pinned.sha256) or (
+        isinstance(source, HubSource) and source.commit == pinned.revision
+    )
 
 
 def _open_sources(pinned: list[RecipeSource], folder: Path, copies: Sequence[str]) -> list[Source]:

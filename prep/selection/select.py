@@ -30,9 +30,11 @@ def select(
     if recipe:
         stream.refuse_as_source(output.path)
     wanted = SelectionManifest(command="select", inputs=stream.identity, sources=stream.names)
-    contents = output.claim(wanted, stream.local_files, overwrite=overwrite)
-    if contents and not recipe:
-        return output.summary(contents, up_to_date=True)
+    output.claim(wanted, stream.local_files, overwrite=overwrite)
+    if output.found and output.is_current and not recipe:
+        if stream.options.strict:
+            output.require_none_rejected(output.found)
+        return output.summary(output.found)
     kept = array("q") if recipe else None
     contents = output.write(
         wanted,
@@ -40,8 +42,9 @@ def select(
         strict=stream.options.strict,
     )
     if recipe and kept:
-        publish(recipe, stream, kept, contents.jsonl_sha256, overwrite=overwrite)
-    return output.summary(contents, up_to_date=False)
+        replaced = output.found.jsonl_sha256 if output.found else None
+        publish(recipe, stream, kept, contents.jsonl_sha256, replaced, overwrite=overwrite)
+    return output.summary(contents)
 
 
 def conversation_lines(

@@ -247,8 +247,31 @@ def test_a_recipe_is_reproduced_byte_for_byte(name):
 
 
 @pytest.mark.parametrize("name", sorted(each.stem for each in HERE.glob("misread/*.jsonl")))
-def test_a_recipe_of_misread_rows_gives_the_same_rows_by_id(name):
+def test_a_recipe_of_misread_rows_gives_the_same_rows_read_rightly_and_says_so(name):
     folder = Path("recipes/misread", name)
-    run("reproduce", folder / "recipe.toml", "--out", "rows.jsonl")
-    ids = [row["id"] for row in rows_of("rows.jsonl")]
-    assert ids == [row["id"] for row in rows_of(folder / "output.jsonl")]
+    right = json.loads((HERE / "misread/right_rows.json").read_text())[name]
+    ids = [row["id"] for row in rows_of(folder / "output.jsonl")]
+    command = ("reproduce", folder / "recipe.toml", "--json", "--out")
+    for up_to_date in (False, True):
+        result = run(*command, "rows.jsonl")
+        done = json.loads(result.stdout)
+        assert (done["matched"], done["misread_before"]) == (False, True)
+        assert done["up_to_date"] == up_to_date
+        assert "Older parsing rules misread" in result.stderr
+        assert "changed" not in result.stderr
+    assert rows_of("rows.jsonl") == [{"id": i, **row} for i, row in zip(ids, right, strict=True)]
+
+    source = folder / f"{name}.jsonl"
+    source.write_text(source.read_text().replace("Oban", "Mull"))
+    assert "the rows have changed" in run(*command, "other.jsonl", status=1).stderr
+    assert not Path("other.jsonl").exists()
+
+
+def test_a_mismatch_is_not_put_down_to_the_rules_where_the_source_is_unpinned():
+    recipe = Path("recipes/misread/turn_flags/recipe.toml")
+    lines = recipe.read_text().splitlines(keepends=True)
+    lines.remove(next(line for line in lines if line.startswith("sha256")))
+    recipe.write_text("".join(lines))
+    said = run("reproduce", recipe, "--out", "rows.jsonl", status=1).stderr
+    assert "Either the source's rows have changed" in said
+    assert not Path("rows.jsonl").exists()

@@ -6,6 +6,7 @@ import os
 import pickle
 import shutil
 import signal
+import tempfile
 import time
 
 import polars
@@ -492,3 +493,65 @@ def test_a_null_template_argument_is_another_setting(command):
     run(*arguments)
     said = run(*arguments, "--template-arg", "enable_thinking=null", status=1).stderr
     assert "enable_thinking was not set, and is now null" in said
+
+
+@pytest.mark.parametrize("given", ["", "train-00000.parquet", "*.parquet"])
+def test_prepared_data_is_no_source_for_another_tokenizer(given, command, model, out, tmp_path):
+    run(*command([chat("a", "b")]))
+    other = tiny.tokenizer()
+    other.add_tokens(["<extra>"])
+    other.save_pretrained(tmp_path / "other")
+    again = ("prepare", out / given, "--model", tmp_path / "other", "--out", tmp_path / "copy")
+    assert "another tokenizer" in run(*again, status=1).stderr
+    assert not (tmp_path / "copy").exists()
+
+
+def test_prepared_data_is_no_source_for_another_stock_template(command, model, out, tmp_path):
+    run(*command([chat("a", "b")]))
+    (model / "chat_template.jinja").write_text("!" + tiny.CHATML)
+    again = ("prepare", out, "--model", model, "--out", tmp_path / "copy")
+    assert "another chat template" in run(*again, status=1).stderr
+    run(*again, "--chat-template", out / "tokenizer" / "chat_template.jinja")
+
+
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        ({"attention_mask": [1] * 6, "position_ids": [0, 1, 2, 3, 4, 5]}, [[4, 5, 6, 7, 8, 9]]),
+        ({"attention_mask": [0, 0, 1, 1, 1, 0]}, [[6, 7, 8]]),
+        (
+            {"attention_mask": [False] + [True] * 5, "position_ids": [1, 0, 1, 2, 3, 4]},
+            [[5, 6, 7, 8, 9]],
+        ),
+        ({"position_ids": [0, 1, 0, 1, 2, 3]}, [[4, 5], [6, 7, 8, 9]]),
+        (
+            {"position_ids": [0, 1, 0, 1, 0, 0], "attention_mask": [1, 1, 1, 1, 0, 0]},
+            [[4, 5], [6, 7]],
+        ),
+        ({"attention_mask": [1, 1, 2, 2, 2, 0]}, [[4, 5], [6, 7, 8]]),
+        ({"seq_lengths": [4, 2]}, [[4, 5, 6, 7], [8, 9]]),
+        ({"cu_seqlens": [0, 4, 6]}, [[4, 5, 6, 7], [8, 9]]),
+        ({"position_ids": [0, 1, 2, 7, 8, 9]}, []),
+        ({"attention_mask": [1, 1]}, []),
+        ({"attention_mask": [0] * 6}, []),
+        ({"seq_lengths": [4, 4]}, []),
+    ],
+)
+def test_padding_is_dropped_and_packed_rows_are_split(columns, expected, command, out):
+    row = {"input_ids": [4, 5, 6, 7, 8, 9], "loss_mask": [0, 1, 0, 1, 1, 1], **columns}
+    counts = summary(*command([chat("a", "b"), row]))
+    assert counts["reasons"] == ({} if expected else {"bad tokens": 1})
+    samples = samples_in(out)[1:]
+    assert [each["input_ids"] for each in samples] == expected
+    assert [each["loss_mask"] for each in samples] == [
+        [int(token not in (4, 6)) for token in ids] for ids in expected
+    ]
+
+
+@pytest.mark.parametrize("flags", [(), ("--seed", 1)], ids=["rejects", "shuffle"])
+def test_a_full_temporary_folder_is_named(flags, command, monkeypatch):
+    arguments = command([chat("a", "b"), chat("why")], *flags)
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: open("/dev/full", "w+b"))  # noqa: PTH123, SIM115
+    said = run(*arguments, status=1).stderr
+    assert "No space left" in said
+    assert "TMPDIR" in said

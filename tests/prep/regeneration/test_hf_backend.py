@@ -11,8 +11,13 @@ from draftcache.prep import RegenerateOptions, regenerate
 from draftcache.prep.prepared.format import open_prepared
 from draftcache.prep.regeneration.hf_backend import LocalModel, continuations
 from draftcache.prep.regeneration.journal import Journal
+from draftcache.verifier.files import resolve_model
+from draftcache.verifier.identity import version1_ids
 from support import tiny
 from support.commands import run, summary
+from support.hub import local_hub
+from support.stores import files_in
+from support.version1 import downgrade
 
 LIMIT = 6
 STOP = 2
@@ -175,3 +180,22 @@ def test_new_weights_at_the_same_path_are_noticed(chats, tmp_path):
     assert "model has changed" in run("regenerate", chats, *flags, status=1).stderr
     misplaced = run("regenerate", chats, *flags, "--request-arg", "top_k=1", status=2)
     assert "needs --endpoint" in misplaced.stderr
+
+
+def test_a_model_is_known_by_its_weights_and_by_version_1s_names(
+    model, chats, tmp_path, monkeypatch
+):
+    out, manifest = tmp_path / "out.jsonl", tmp_path / "out.jsonl.manifest.json"
+    command = ("regenerate", chats, "--out", out, "--max-new-tokens", 2, "--limit", 3, "--model")
+    run(*command, model)
+    inputs = json.loads(manifest.read_text())["inputs"]
+    with local_hub(monkeypatch, tmp_path) as hub:
+        commit = hub.publish("maker/tiny", files_in(model))
+        assert summary(*command, "maker/tiny")["up_to_date"]
+        downgrade(manifest, inputs=inputs | {"model": "maker/tiny", "revision": commit})
+        assert summary(*command, "maker/tiny")["up_to_date"]
+        downgrade(manifest, inputs=inputs | {"model": "maker/tiny", "revision": "0" * 40})
+        assert "model has changed" in run(*command, "maker/tiny", status=1).stderr
+    (old_id,) = version1_ids(resolve_model(model))
+    downgrade(manifest, inputs=inputs | {"model": old_id, "revision": None})
+    assert summary(*command, model)["up_to_date"]

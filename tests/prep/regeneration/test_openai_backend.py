@@ -20,6 +20,7 @@ from draftcache.core import http
 from support.chat_server import ChatServer, Reply, completion, error
 from support.commands import run
 from support.tiny import write_jsonl
+from support.version1 import as_version1
 
 KEY = "sk-test-0123456789"
 
@@ -431,3 +432,37 @@ def test_the_default_key_goes_to_no_third_party(endpoint, base_url, is_sent, job
         flags += ("--api-key-env", "OPENAI_API_KEY")
     job.run(*flags)
     assert keys[-2:] == [f"Bearer {KEY}"] * 2
+
+
+def test_strict_on_a_finished_output_asks_for_nothing(job, server):
+    job.run()
+    assert job.run("--strict")["up_to_date"]
+    job.out = job.folder / "flawed.jsonl"
+    server.script = lambda request: request.last == "q5" and error(400)
+    job.run()
+    server.requests.clear()
+    assert "line 6, refused by the server" in job.fail("--strict")
+    assert not server.requests
+
+
+def test_anothers_database_is_not_taken_for_the_journal(job):
+    with closing(sqlite3.connect(path := job.folder / "out.jsonl.journal")) as database:
+        database.execute("CREATE TABLE diary (entry TEXT)")
+    before = path.read_bytes()
+    assert "did not write it" in job.fail("--overwrite")
+    assert path.read_bytes() == before
+
+
+def test_an_old_journal_resumes_without_the_answers_to_misread_rows(job, server, monkeypatch):
+    rows = [json.loads(line) for line in job.source.read_text().splitlines()]
+    rows[1]["messages"][1]["train"] = False
+    write_jsonl(job.source, rows)
+    with monkeypatch.context() as patch:
+        patch.setattr("draftcache.prep.parsing.messages._FLAGS", {})
+        job.interrupt()
+    with closing(sqlite3.connect(job.folder / "out.jsonl.journal")) as database, database:
+        (origin,) = database.execute("SELECT manifest FROM origin").fetchone()
+        database.execute("UPDATE origin SET manifest = ?", [as_version1(origin)])
+    job.run()
+    assert [len(server.asked(each)) for each in ("q0", "q1", "more 1", "more 2")] == [0, 0, 1, 0]
+    assert [each["content"] for each in job.rows()[1]["messages"][1::2]] == ["old", "re: more 1"]

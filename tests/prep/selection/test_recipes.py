@@ -18,6 +18,7 @@ from draftcache.prep.selection.modelopt_rules import guide_lines
 from support.commands import run, summary
 from support.corpora import corpus
 from support.rows import assistant, chats, jsonl, parquet, screened, user, write
+from support.version1 import downgrade
 
 
 @pytest.fixture
@@ -114,8 +115,10 @@ def test_a_changed_mapping_is_refused(published):
     ("old", "new", "words"),
     [
         ("[output]", "[outptu]", "unknown field `outptu`"),
-        ("version = 1", "version = 2", "Upgrade"),
-        ("version = 1", "version =", "line 1"),
+        ("version = 2\n\n[[", "version = 3\n\n[[", "version 3 recipe"),
+        ("rules_version = 2", "rules_version = 3", "newer parsing rules"),
+        ('[output]\nsha256 = "', f'[output]\nsha256 = "{"0" * 64}" # ', "do not match the recipe"),
+        ("version = 2", "version =", "line 1"),
         ('"draftcache"', '"others"', "rules"),
         ("path =", "revision =", "either `dataset` or `path`"),
     ],
@@ -214,3 +217,32 @@ def test_the_published_nemotron_mapping_over_made_up_shards(tmp_path):
     assert screened(out, limit=1)[0]["messages"] == [user("Q429801?"), assistant("é429801")]
     write(data / "chat-00012-of-00012.parquet", parquet(chats(0, 1)))
     assert "627,721 rows" in run(*command, out, status=1).stderr
+
+
+def test_only_a_recipes_own_mapping_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source, theirs = write(tmp_path / "a", jsonl(chats(0, 5))), write(Path("r.mapping.bin"), "mine")
+    command = ("select", source, "--out", "a.jsonl", "--save-recipe", "r.toml", "--overwrite")
+    assert "r.mapping.bin is in the way" in run(*command, status=1).stderr
+    assert theirs.read_text() == "mine"
+    theirs.unlink()
+    run(*command)
+    run(*command, "--limit", 2)
+    assert reproduce("r.toml", "b.jsonl").kept == 2
+
+
+@pytest.mark.parametrize("misread", [False, True])
+def test_a_rerun_replaces_its_older_recipe_only_if_that_was_misread(misread, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = write(tmp_path / "a", jsonl([{"messages": [user("Q")], "response": "A"}]))
+    command = ("select", source, "--out", "a.jsonl", "--save-recipe", "r.toml")
+    with monkeypatch.context() as patch:
+        if misread:
+            patch.setattr("draftcache.prep.parsing.answer_beside", lambda row: None)
+        run(*command)
+    downgrade(Path("a.jsonl.manifest.json"))
+    old = Path("r.toml").read_text().replace("rules_version = 2\n", "")
+    write(Path("r.toml"), old := old.replace("version = 2", "version = 1"))
+    assert summary(*command)["misread_before"] == misread
+    assert (Path("r.toml").read_text() != old) == misread
+    assert reproduce("r.toml", "b.jsonl").matched

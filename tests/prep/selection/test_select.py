@@ -12,6 +12,7 @@ from draftcache.prep import SelectOptions, select
 from draftcache.prep.selection.inspect import verify_selection
 from support.commands import run, summary
 from support.rows import assistant, chats, jsonl, read_jsonl, user, write
+from support.version1 import downgrade
 
 CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"z": None, "a": 1.5}}}
@@ -198,3 +199,57 @@ def test_json_on_stdout_holds_no_control_code(tmp_path):
     out = tmp_path / "\u202e.jsonl"
     assert run("select", source, "--out", out, "--json").stdout.isascii()
     assert run("inspect", out, "--sample", 0, "--json").stdout.isascii()
+
+
+def test_strict_is_no_input(source, out, tmp_path):
+    run("select", source, "--out", out)
+    before = {path: path.read_bytes() for path in out.parent.iterdir()}
+    said = run("select", source, "--out", out, "--strict", status=1).stderr
+    assert "row 3 (line 4), broken JSON" in said
+    assert {path: path.read_bytes() for path in out.parent.iterdir()} == before
+
+    again = ("select", out, "--out", tmp_path / "again.jsonl")
+    assert summary(*again, "--strict")["rejected"] == 0
+    assert summary(*again)["up_to_date"]
+    downgrade(tmp_path / "again.jsonl.manifest.json")
+    assert summary(*again, "--strict")["up_to_date"]
+
+
+@pytest.mark.parametrize("sidecar", ["manifest.json", "rejects.jsonl"])
+@pytest.mark.parametrize("limit", [1, 5])
+def test_anothers_file_beside_the_output_is_never_replaced(sidecar, limit, source, out):
+    theirs = write(out.with_name(f"{out.name}.{sidecar}"), '{"reason": "mine"}\n')
+    said = run("select", source, "--out", out, "--limit", limit, "--overwrite", status=1).stderr
+    assert theirs.name in said
+    assert theirs.read_text() == '{"reason": "mine"}\n'
+    assert list(out.parent.iterdir()) == [theirs]
+
+
+def test_rows_that_older_rules_misread_are_read_again(tmp_path, out):
+    source = write(tmp_path / "a", jsonl([{"messages": [user("Q")], "response": "A"}]))
+    manifest, command = out.with_name(f"{out.name}.manifest.json"), ("select", source, "--out", out)
+    run(*command)
+    inputs = json.loads(manifest.read_text())["inputs"]
+    misread = write(tmp_path / "b", jsonl([{"messages": [user("Q")]}]))
+    run("select", misread, "--out", out, "--overwrite")
+    downgrade(manifest, inputs=inputs)
+
+    result = run(*command, "--json")
+    done = json.loads(result.stdout)
+    assert (done["up_to_date"], done["misread_before"]) == (False, True)
+    assert "Older parsing rules misread" in result.stderr
+    assert read_jsonl(out)[0]["messages"] == [user("Q"), assistant("A")]
+    assert summary(*command) == done | {"up_to_date": True, "misread_before": False}
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
+def test_rows_that_older_rules_read_rightly_stay_untouched(suffix, source, out):
+    out = out.with_suffix(suffix)
+    select(source, out)
+    downgrade(manifest := out.with_name(f"{out.name}.manifest.json"))
+    before = out.stat()
+    done = select(source, out)
+    assert (done.up_to_date, done.misread_before) == (True, False)
+    assert (out.stat().st_ino, out.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
+    assert json.loads(manifest.read_text())["rules_version"] == 2
+    assert verify_selection(out) == []

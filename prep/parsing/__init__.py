@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -33,6 +34,7 @@ _BESIDE_ANY_LAYOUT = frozenset(
     (*ANSWERS_BESIDE, *SYSTEM_PROMPTS, *TOOL_FIELDS, *MEDIA_FIELDS, *_IDS, "category")
 )
 _HASH = re.compile("[0-9a-f]{32}")
+_calls_of = attrgetter("tool_calls")
 _canonical_json = msgspec.json.Encoder(order="deterministic").encode
 
 
@@ -97,11 +99,12 @@ class Parser:
                 part_of=_own_hash(row),
             )
         refuse_media(row)
-        tools = read_tools(row)
-        may_hold_nulls = tools or (isinstance(raw.data, bytes) and b"null" in raw.data)
-        if may_hold_nulls and drop_table_nulls(row, found, tools or []):
-            repairs.add(NULLS_DROPPED)
         messages, rearranged = repair_turns(found, self._roles)
+        tools = read_tools(row)
+        uses_tools = tools or any(map(_calls_of, messages))
+        if uses_tools and _may_hold_nulls(raw) and drop_table_nulls(row, found, tools or []):
+            repairs.add(NULLS_DROPPED)
+            messages, rearranged = repair_turns(found, self._roles)
         awaits_answer = messages[-1].role != "assistant" and not messages[-1].follow_up
         if awaits_answer and (answer := answer_beside(row)) is not None:
             messages, rearranged = repair_turns(with_answer(found, answer), self._roles)
@@ -115,6 +118,10 @@ class Parser:
             conversation=conversation,
             repairs=tuple(sorted(repairs | rearranged)),
         )
+
+
+def _may_hold_nulls(raw: RawRow) -> bool:
+    return not isinstance(raw.data, bytes) or b"null" in raw.data
 
 
 def _own_id(row: Fields) -> str | None:

@@ -87,6 +87,8 @@ def read_system_prompt(row: Fields) -> Message | None:
 
 
 def refuse_media(fields: Fields) -> None:
+    if MEDIA_FIELDS.isdisjoint(fields):
+        return
     for name in sorted(MEDIA_FIELDS.intersection(fields)):
         if unwrapped(fields[name]):
             raise _media(name)
@@ -184,6 +186,8 @@ def _answer(fields: Fields, text: str, reasoning: str) -> Message | None:
 
 
 def _weight(fields: Fields) -> Literal[0, 1]:
+    if _FLAGS.keys().isdisjoint(fields):
+        return 1
     flags = (name for name in fields if name in _FLAGS)
     return 0 if any(_is_off(fields[name]) == _FLAGS[name] for name in flags) else 1
 
@@ -238,6 +242,8 @@ def _media(kind: str) -> Rejected:
 
 
 def read_tools(row: Fields) -> list[Fields] | None:
+    if row.keys().isdisjoint(TOOL_FIELDS):
+        return None
     given = first(row, ("tools", "functions"))
     if not given and isinstance(metadata := unwrapped(row.get("metadata")), dict):
         given = metadata.get("tools")  # Where Nemotron v1 keeps them.

@@ -30,14 +30,14 @@ def repair_turns(values: list[Any], roles: Roles) -> tuple[list[Message], set[st
             if not _is_reasoning_alone(runs[-1][-1]) and not _is_reasoning_alone(message):
                 repairs.add("messages joined")
             runs[-1].append(message)
-        elif runs and _is_unfinished(runs[-1]):
+        elif runs and not runs[-1][-1].content and _is_unfinished(runs[-1]):
             break
         elif message.follow_up and not (runs and runs[-1][-1].role == "user"):
             runs.append([replace(message, follow_up=False)])
         else:
             runs.append([message])
         last = position, value
-    if runs and _is_unfinished(runs[-1]):
+    if runs and not runs[-1][-1].content and _is_unfinished(runs[-1]):
         _keep_complete_exchanges(runs, *last)
         repairs.add("shortened")
     if not has_question:
@@ -63,7 +63,7 @@ def _is_reasoning_alone(message: Message) -> bool:
 
 def _is_unfinished(run: list[Message]) -> bool:
     """Reasoning that no answer follows."""
-    return not run[-1].content and all(map(_is_reasoning_alone, run))
+    return all(map(_is_reasoning_alone, run))
 
 
 def _continues(before: Message, message: Message) -> bool:

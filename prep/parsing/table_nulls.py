@@ -32,7 +32,9 @@ def drop_table_nulls(row: Fields, messages: list[Any], tools: list[Fields]) -> b
 def _arguments(messages: list[Any]) -> Iterator[Fields]:
     """Those that are given as objects."""
     for message in messages:
-        if type(message) is dict and (calls := first(message, ("tool_calls", "function_call"))):
+        if type(message) is dict and (
+            calls := message.get("tool_calls") or message.get("function_call")
+        ):
             for call in calls if isinstance(calls, list) else [calls]:
                 function = (call.get("function") or call) if isinstance(call, dict) else None
                 if isinstance(function, dict):

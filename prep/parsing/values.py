@@ -9,6 +9,8 @@ from ..rows import BROKEN_JSON, MAX_NESTING, TOO_DEEP, Data, Rejected, Rejection
 
 Fields = dict[str, Any]
 
+_SHORT_ROW_BYTES = 4096
+
 
 def value_of(data: Data) -> Any:
     if isinstance(data, Rejection):
@@ -24,7 +26,8 @@ def decode(data: bytes | str) -> Any:
             value = _decode_as_python_does(data)
     except RecursionError:
         raise Rejected(TOO_DEEP.reason, TOO_DEEP.detail) from None
-    check_nesting(value)
+    if not _has_few_brackets(data):
+        check_nesting(value)
     return value
 
 
@@ -42,6 +45,13 @@ def _decode_as_python_does(data: bytes | str) -> Any:
         raise Rejected(BROKEN_JSON, f"{error.msg}: character {error.pos + 1}.") from None
     except ValueError:
         raise Rejected(BROKEN_JSON, "A number is too long.") from None
+
+
+def _has_few_brackets(data: bytes | str) -> bool:
+    """Too few to nest deeply. In a short row, counting them is quicker than walking the value."""
+    if not isinstance(data, bytes) or len(data) > _SHORT_ROW_BYTES:
+        return False
+    return data.count(b"[") + data.count(b"{") <= MAX_NESTING
 
 
 def check_nesting(value: Any) -> None:

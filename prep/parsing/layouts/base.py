@@ -54,7 +54,7 @@ def as_list(value: Any) -> list[Any]:
 
 def as_messages(role: str, value: Any) -> list[Any]:
     """A prompt is text, a message or a list of messages; so is an answer."""
-    if looks_like_message(value):
+    if isinstance(value, dict) and looks_like_message(value):
         return [value | {"role": role}]
     listed = unwrapped(value)
     return list(listed) if is_messages(listed) else [{"role": role, "content": value}]
@@ -67,7 +67,8 @@ def is_messages(value: Any) -> bool:
 def answer_beside(row: Fields) -> Any:
     """Text or messages that answer a conversation which ends on a question. None if none do."""
     for name in ANSWERS_BESIDE:
-        value = row.get(name)
+        if not (value := row.get(name)):
+            continue
         is_text = isinstance(value, str) and not is_blank(value)
         if is_text or looks_like_message(value) or is_messages(value):
             return value

@@ -311,7 +311,7 @@ def test_no_column_is_left_unread_that_parsing_looks_at(monkeypatch):
             return super().__contains__(name)
 
     monkeypatch.setattr("draftcache.prep.parsing.fields_of", Spy)
-    for row in ({"question": "Q"}, {"input_ids": [1], "loss_mask": [1]}):
+    for row in ({"question": "Q", "tools": []}, {"input_ids": [1], "loss_mask": [1]}):
         parse(row)
     assert {"messages", "answer", "metadata", "loss_mask"} < asked
     assert Parser().columns([*asked, "Images", "licence"]) == [*asked, "Images"]

@@ -63,8 +63,8 @@ def check_destination(
     store: Store, kind: Manifest | type[Manifest], inputs: Iterable[Location] = ()
 ) -> None:
     """Refuse a folder that is not this stage's to write in. No --overwrite changes that."""
-    # Listed first: a run that starts meanwhile writes its manifest before any other file.
-    present = store.glob(*kind.FILES, *kind.FOREIGN)
+    # Listed before the last look: a run that starts meanwhile writes its manifest first of all.
+    present = [] if store.exists(MANIFEST) else store.glob(*kind.FILES, *kind.FOREIGN)
     if store.exists(MANIFEST):
         with suppress(DamageError):
             kind.read(store)  # Refuses another stage's, and another program's.
@@ -84,7 +84,7 @@ def claim(store: Store, wanted: AnyManifest, *, overwrite: bool = False) -> AnyM
     check_destination(store, wanted)
     if store.folder:
         remove_abandoned(store.folder)
-    orphans = store.glob(*wanted.FILES)
+    orphans = [] if store.exists(MANIFEST) else store.glob(*wanted.FILES)
     if not store.exists(MANIFEST):
         if orphans and not overwrite:
             raise DraftcacheError(

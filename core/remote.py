@@ -1,22 +1,28 @@
 """A folder at an fsspec location, made to behave as one on disk does."""
 
+import errno
 import io
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
 from .errors import DraftcacheError
 from .exhaustion import is_out_of_room, tmpdir_error
+from .multipart import MultipartUpload
 
 SECONDS_TO_ANSWER = 20
 """For the first request to a bucket. Later ones get the driver's own, longer patience."""
 
+_CONNECTIONS = 128
+"""To S3, whose answers are slow and can only be waited for side by side. Its client allows 10."""
+
+_S3 = ("s3", "s3a")
 # These have no folders to make, and an object appears only once it is whole.
-_OBJECT_STORES = ("s3", "s3a", "gs", "gcs")
+_OBJECT_STORES = (*_S3, "gs", "gcs")
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s]*|[^/@:\s]*:(?!\d+/)[^@\s]*)@")
 _QUERY = re.compile(r"(://[^?\"]*)\?[^\"]*")
 
@@ -31,7 +37,8 @@ class RemoteFolder:
 
     def __init__(self, location: str) -> None:
         self._location, self._shown = location, without_secrets(location).rstrip("/")
-        self._in_bucket = location.partition("://")[0] in _OBJECT_STORES
+        self._scheme = location.partition("://")[0]
+        self._in_bucket = self._scheme in _OBJECT_STORES
         self._bucket_answered = False
         if self._in_bucket and _CREDENTIALS.search(location):
             raise DraftcacheError(
@@ -79,6 +86,14 @@ class RemoteFolder:
                     return b""
                 raise
 
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
+        if not ranges:
+            return []
+        names, starts, stops = map(list, zip(*ranges, strict=True))
+        with self._reaching("") as (files, root):
+            answers = files.cat_ranges([f"{root}{name}" for name in names], starts, stops)
+        return [self._answer_to(*pair) for pair in zip(ranges, answers, strict=True)]
+
     @contextmanager
     def writing(self, name: str) -> Iterator[Any]:
         if self._in_bucket:
@@ -112,6 +127,16 @@ class RemoteFolder:
         with suppress(FileNotFoundError), self._reaching(name) as (files, path):
             files.rm_file(path)
 
+    def _answer_to(self, asked: tuple[str, int, int], answer: bytes | Exception) -> bytes:
+        if isinstance(answer, FileNotFoundError):
+            raise FileNotFoundError(errno.ENOENT, "No such file", asked[0])
+        if isinstance(answer, OSError):  # `read` tells a range past the end from a failure.
+            return self.read(*asked)
+        if isinstance(answer, Exception):
+            with self._reaching(asked[0]):
+                raise answer
+        return answer
+
     def _entries(self, folder: str) -> list[tuple[str, str]]:
         with suppress(FileNotFoundError), self._reaching(folder) as (files, path):
             entries = files.ls(path.rstrip("/"), detail=True)
@@ -122,7 +147,10 @@ class RemoteFolder:
     @contextmanager
     def _uploading(self, name: str) -> Iterator["_Upload"]:
         with self._changing(name) as (files, path):
-            file = files.open(path, "wb", autocommit=False)
+            if self._scheme in _S3:
+                file = MultipartUpload(files, path)
+            else:
+                file = files.open(path, "wb", autocommit=False)
         try:
             yield _Upload(file, lambda: self._reaching(name))
             with self._reaching(name):
@@ -172,7 +200,10 @@ class RemoteFolder:
         import fsspec
 
         # Other workers write here too, so a listing must never be reused.
-        settings = {"use_listings_cache": False} if self._in_bucket else {}
+        settings: dict[str, Any] = {"use_listings_cache": False} if self._in_bucket else {}
+        if self._scheme in _S3:
+            users_own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+            settings["config_kwargs"] = {"max_pool_connections": _CONNECTIONS} | users_own
         try:
             # Looked up each time: fsspec keeps one client a process, which makes forking safe.
             files, root = fsspec.url_to_fs(self._location, **settings)

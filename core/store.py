@@ -8,7 +8,7 @@ import secrets
 import shutil
 import socket
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -80,6 +80,15 @@ class Store:
                 file.seek(start)
                 return file.read(-1 if stop is None else stop - start)
         return self._remote.read(name, start, stop)
+
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
+        """Each is a name, a start and a later stop. A server is asked for all of them at once.
+
+        A missing file: FileNotFoundError, whose `filename` ends with its name.
+        """
+        if self.folder:
+            return [self.read(*each) for each in ranges]
+        return self._remote.read_ranges(ranges)
 
     @contextmanager
     def writing(self, name: str) -> Iterator[BinaryIO]:

@@ -1,7 +1,9 @@
-"""Reads pieces of a file, always against their checksums."""
+"""Reads pieces of files, always against their checksums."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 
@@ -9,6 +11,11 @@ from ...core.records import checksum, damaged, must_exist
 from ...core.scratch import Bytes, read_into
 from ...core.store import Store
 from ..buffers import buffer_of
+
+_LARGEST_REQUEST = 16 << 20
+"""One connection is slow, so more than this is asked for in pieces, side by side."""
+_WIDEST_GAP = 256 << 10
+"""So many unwanted bytes cost less than another request would."""
 
 
 class Span(msgspec.Struct, frozen=True, array_like=True):
@@ -19,46 +26,116 @@ class Span(msgspec.Struct, frozen=True, array_like=True):
     xxh3: str
 
 
+class Read(NamedTuple):
+    name: str
+    spans: Sequence[Span]
+    into: Bytes | None = None
+
+
+class _Run(NamedTuple):
+    """Bytes that touch in a file, and where they are to go."""
+
+    name: str
+    offset: int
+    buffer: memoryview
+
+    @property
+    def stop(self) -> int:
+        return self.offset + len(self.buffer)
+
+
+@dataclass
+class _Request:
+    name: str
+    start: int
+    stop: int
+    runs: list[_Run]
+
+
 def read_spans(store: Store, name: str, spans: Sequence[Span], into: Bytes | None = None) -> Bytes:
     """The spans' bytes, one after another, in a buffer that the caller may keep and change."""
-    data = buffer_of(sum(span.size for span in spans)) if into is None else into
-    with must_exist(store, name):
-        complete = _fill(store, name, _runs(spans, data.data))
-    if not complete:
-        raise damaged(store, name, "it is cut short")
-    start, view = 0, data.data
-    for span in spans:
-        if checksum(view[start : start + span.size]) != span.xxh3:
-            raise damaged(store, name, f"the checksum of the bytes at {span.offset:,} is wrong")
-        start += span.size
-    return data
+    return read_together(store, [Read(name, spans, into)])[0]
 
 
-def _runs(spans: Sequence[Span], buffer: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """One read for each run of spans that touch: its offset, and its place in the buffer."""
+def read_together(store: Store, reads: Sequence[Read]) -> list[Bytes]:
+    """`read_spans` for each. From an object store, they all take one round trip."""
+    buffers = [
+        buffer_of(sum(span.size for span in spans)) if into is None else into
+        for _, spans, into in reads
+    ]
+    filled = list(zip(reads, buffers, strict=True))
+    if store.folder is None:
+        _download(store, (run for read, data in filled for run in _runs(read, data.data)))
+    for read, data in filled:
+        if store.folder:  # Checked at once, while the processor still holds the bytes.
+            _read_from_disk(store, read, data.data)
+        _check(store, read, data.data)
+    return buffers
+
+
+def _runs(read: Read, buffer: memoryview) -> Iterator[_Run]:
     offset = size = 0
-    for span in spans:
+    for span in read.spans:
         if span.offset != offset + size:
             if size:
-                yield offset, buffer[:size]
+                yield _Run(read.name, offset, buffer[:size])
             offset, size, buffer = span.offset, 0, buffer[size:]
         size += span.size
     if size:
-        yield offset, buffer
+        yield _Run(read.name, offset, buffer)
 
 
-def _fill(store: Store, name: str, runs: Iterator[tuple[int, memoryview]]) -> bool:
-    """False if the file ends too soon."""
-    if store.folder is None:
-        for offset, buffer in runs:
-            data = store.read(name, offset, offset + len(buffer))
-            if len(data) != len(buffer):
-                return False
-            buffer[:] = data
-        return True
+def _read_from_disk(store: Store, read: Read, buffer: memoryview) -> None:
     # No handle outlives the call, so that threads, forks and many shards need no care.
-    handle = os.open(f"{store.folder}/{name}", os.O_RDONLY)
+    with must_exist(store, read.name):
+        handle = os.open(f"{store.folder}/{read.name}", os.O_RDONLY)
     try:
-        return all(read_into(handle, offset, buffer) for offset, buffer in runs)
+        if not all(read_into(handle, run.offset, run.buffer) for run in _runs(read, buffer)):
+            raise damaged(store, read.name, "it is cut short")
     finally:
         os.close(handle)
+
+
+def _download(store: Store, runs: Iterable[_Run]) -> None:
+    requests = _requests(runs)
+    try:
+        answers = store.read_ranges([(each.name, each.start, each.stop) for each in requests])
+    except FileNotFoundError as error:
+        with must_exist(store, error.filename):
+            raise
+    for request, answer in zip(requests, map(memoryview, answers), strict=True):
+        if len(answer) != request.stop - request.start:
+            raise damaged(store, request.name, "it is cut short")
+        for run in request.runs:
+            run.buffer[:] = answer[run.offset - request.start : run.stop - request.start]
+
+
+def _requests(runs: Iterable[_Run]) -> list[_Request]:
+    pieces = (
+        _Run(name, offset + start, buffer[start : start + _LARGEST_REQUEST])
+        for name, offset, buffer in runs
+        for start in range(0, len(buffer), _LARGEST_REQUEST)
+    )
+    requests: list[_Request] = []
+    for run in sorted(pieces, key=lambda run: (run.name, run.offset)):
+        last = requests[-1] if requests else None
+        if (
+            last
+            and last.name == run.name
+            and run.offset - last.stop <= _WIDEST_GAP
+            and run.stop - last.start <= _LARGEST_REQUEST
+        ):
+            last.stop = max(last.stop, run.stop)
+            last.runs.append(run)
+        else:
+            requests.append(_Request(run.name, run.offset, run.stop, [run]))
+    return requests
+
+
+def _check(store: Store, read: Read, data: memoryview) -> None:
+    start = 0
+    for span in read.spans:
+        if checksum(data[start : start + span.size]) != span.xxh3:
+            where = f"the bytes at {span.offset:,}"
+            raise damaged(store, read.name, f"the checksum of {where} is wrong")
+        start += span.size

@@ -64,12 +64,24 @@ class TestStore(StoreContract):
         return Store(f"{out}/run [1]")
 
     def test_a_file_of_several_parts_arrives_whole(self, store, s3):
-        data = random.Random(0).randbytes(1 << 20)
+        data = random.Random(0).randbytes(1_000_003)
         with store.writing("large") as file:
-            for _ in range(52):  # A part is 50 MiB.
+            for _ in range(70):  # A part is 32 MiB.
                 file.write(data)
-        assert store.read("large") == data * 52
-        assert store.read("large", (50 << 20) - 5, (50 << 20) + 5) == data[-5:] + data[:5]
+        whole, edge = data * 70, 32 << 20
+        assert s3.info(f"{store.location}/large")["ETag"].strip('"').endswith("-3")
+        assert store.read("large") == whole
+        assert store.read("large", edge - 5, edge + 5) == whole[edge - 5 : edge + 5]
+
+    def test_a_failed_upload_leaves_no_parts(self, store, s3):
+        def fail_after_a_part():
+            with store.writing("large") as file:
+                file.write(bytes(33 << 20))
+                raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            fail_after_a_part()
+        assert s3.list_multipart_uploads("bucket") == []
 
 
 def test_the_cache_is_the_local_one_and_holds_no_secret(uploaded, tiny_cache, tiny_prepared):

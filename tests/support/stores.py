@@ -33,6 +33,16 @@ class StoreContract:
         ]:
             assert store.read("deep/er/file", start, stop) == data[start:stop], (start, stop)
 
+    def test_ranges_are_read_together_as_they_are_alone(self, store):
+        store.write("a", b"0123456789")
+        store.write("s/b", b"abc")
+        asked = [("a", 0, 2), ("s/b", 1, 9), ("a", 1, 10), ("a", 20, 30)]
+        assert store.read_ranges(asked) == [b"01", b"bc", b"123456789", b""]
+        assert store.read_ranges([]) == []
+        with pytest.raises(FileNotFoundError) as raised:
+            store.read_ranges([("a", 0, 2), ("s/lost", 0, 2)])
+        assert raised.value.filename.endswith("s/lost")
+
     def test_a_missing_file_is_missing_to_every_method(self, store):
         assert not store.exists("a/b")
         assert store.glob("a/*") == store.glob("a/b") == store.glob("*/*") == []

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator
 from contextlib import closing
 
+from msgspec.structs import replace
+
 from ..core.console import Progress
 from ..core.devices import compute_dtype, name_of, pick_device
 from ..core.errors import DraftcacheError
@@ -20,7 +22,7 @@ from .cluster.driver import Cluster
 from .codecs.sizes import ITEM_BYTES
 from .engines import ENGINES, open_engine
 from .engines.base import Engine, EngineSettings
-from .format.manifest import CacheManifest
+from .format.manifest import INDEX_RECORD, CacheManifest
 from .inspect import CacheSummary
 from .options import ExtractOptions
 from .writing.calibration import choose_planned, fit_to_engine, keep_calibration
@@ -30,6 +32,9 @@ from .writing.plan import Plan
 from .writing.verifier_files import keep_verifier
 from .writing.version1 import continued
 from .writing.writer import CacheWriter, PendingShard
+
+_WORTH_A_STORED_PLAN = 0.1
+"""A share of the shards. The samples of fewer are picked out of the prepared data."""
 
 
 def extract(
@@ -46,7 +51,7 @@ def extract(
     options, data, store = options or ExtractOptions(), open_prepared(prepared), Store(out)
     check_destination(store, CacheManifest, inputs=[prepared])
     verifier, files = _describe(data, options)
-    work = _plan(data, verifier, options)
+    work = _plan(data, verifier, options, store)
     planned = CacheSummary.planned(
         store, work.manifest, work.plan.totals(), _sizes(work), _verifier_bytes(verifier, files)
     )
@@ -58,21 +63,46 @@ def extract(
         wanted = continued(store, work.manifest, data, work.plan)
         if not is_begun(store, wanted):
             check_new_home(store, wanted, planned.space_needed(), overwrite=overwrite)
-            runner.load()  # Nothing is claimed or replaced for a verifier that won't load.
+            # Nothing is claimed or replaced for damaged data, or a verifier that won't load.
+            work.plan.gather(range(work.plan.shards))
+            if not options.plan_only:
+                runner.load()
         writer = CacheWriter(store, wanted, overwrite=overwrite, prepared=work.manifest.prepared)
-        pending = writer.pending(planned.estimated_bytes[options.codec], options.share())
-        if pending:
-            check_space(store, options.codec, _sizes(work, pending))
+        missing = writer.missing(options.share())
+        if writer.share_missing > (0 if options.plan_only else _WORTH_A_STORED_PLAN):
+            work.plan.store_in(store)
+        if options.plan_only:
+            return replace(
+                planned, finished=not writer.share_missing and store.exists(INDEX_RECORD)
+            )
+        _check_space(store, work, missing)
         keep_verifier(store, writer.manifest.origin, files, runner.weights)
         keep_calibration(store, writer.manifest, lambda: runner.fit_codec(writer))
-        if pending:
-            try:
-                runner.write_shards(writer, pending)
-            except TooManyFailures:
-                writer.withdraw_incomplete()  # A failing engine's victims get another chance.
-                raise
-    index = writer.finish()
+        _write(runner, writer, work.plan, missing)
+        # Checked last, so that a job which is pre-empted often spends its time on new shards.
+        damaged = writer.damaged(planned.estimated_bytes[options.codec])
+        _check_space(store, work, damaged)
+        _write(runner, writer, work.plan, damaged)
+    index = writer.finish(work.plan.token_counts)
     return planned.after(len(writer.written), writer.shards.values(), index)
+
+
+def _write(
+    runner: "_ThisProcess | Cluster", writer: CacheWriter, plan: Plan, shards: list[int]
+) -> None:
+    if not shards:
+        return
+    plan.expect(shards)
+    try:
+        runner.write_shards(writer, shards)
+    except TooManyFailures:
+        writer.withdraw_incomplete()  # A failing engine's victims get another chance.
+        raise
+
+
+def _check_space(store: Store, work: Extraction, shards: list[int]) -> None:
+    if shards:
+        check_space(store, work.manifest.codec, _sizes(work, shards))
 
 
 def _describe(data: Prepared, options: ExtractOptions) -> tuple[VerifierInfo, dict[str, bytes]]:
@@ -85,10 +115,12 @@ def _describe(data: Prepared, options: ExtractOptions) -> tuple[VerifierInfo, di
     return verifier, data.tokenizer_files() | configs
 
 
-def _plan(data: Prepared, verifier: VerifierInfo, options: ExtractOptions) -> Extraction:
+def _plan(
+    data: Prepared, verifier: VerifierInfo, options: ExtractOptions, store: Store
+) -> Extraction:
     given = None if options.layers is None else checked_taps(options.layers, verifier.num_layers)
     drafters = {name: given or default_taps(name, verifier.num_layers) for name in options.drafters}
-    plan = Plan(data, options.shard_tokens, verifier.rope_limit)
+    plan = Plan(data, options.shard_tokens, verifier.rope_limit, store)
     if plan.highest_token >= verifier.vocab_size:
         raise DraftcacheError(
             f"{data.store} holds token {plan.highest_token:,}, "

@@ -57,6 +57,9 @@ class ExtractOptions(Options, frozen=True, kw_only=True):
         str | None,
         option("Write only share I of N, counted from 0, as one of N jobs.", metavar="I/N"),
     ] = None
+    plan_only: Annotated[
+        bool, option("Store the plan in --out for the jobs to come, and compute nothing.")
+    ] = False
     ray: Annotated[
         str | None,
         option(
@@ -95,15 +98,20 @@ class ExtractOptions(Options, frozen=True, kw_only=True):
 
     def share(self) -> slice:
         """The shards that this run is to write."""
-        if self.part is None:
-            return slice(None)
-        numbers = re.fullmatch(r"([0-9]+)/([0-9]+)", self.part)
-        if not numbers or int(numbers[1]) >= int(numbers[2]):
-            raise UsageError(
-                f"--part can't be {self.part!r}.",
-                "Give I/N with I from 0 to N-1: four jobs take 0/4, 1/4, 2/4 and 3/4.",
-            )
-        return slice(int(numbers[1]), None, int(numbers[2]))
+        return share_of(self.part)
+
+
+def share_of(part: str | None) -> slice:
+    """Every Nth from I, for a `--part` of I/N."""
+    if part is None:
+        return slice(None)
+    numbers = re.fullmatch(r"([0-9]+)/([0-9]+)", part)
+    if not numbers or int(numbers[1]) >= int(numbers[2]):
+        raise UsageError(
+            f"--part can't be {part!r}.",
+            "Give I/N with I from 0 to N-1: four jobs take 0/4, 1/4, 2/4 and 3/4.",
+        )
+    return slice(int(numbers[1]), None, int(numbers[2]))
 
 
 class RecodeOptions(Options, frozen=True, kw_only=True):

@@ -1,11 +1,11 @@
-"""Reads a finished cache: by sample for training, and by shard for `verify` and `recode`."""
+"""Reads a finished cache, by sample."""
 
 import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache
-from itertools import accumulate
-from typing import NamedTuple, cast
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,31 +13,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..core.parallel import batched_by
-from ..core.records import CheckedFile
+from ..core.scratch import Bytes
 from ..core.store import Location, Store
 from ..verifier.weights import VerifierWeights
 from .buffers import buffer_of
-from .codecs import codec_class
-from .codecs.base import Codec, FittedCodec, bytes_of
+from .codecs.base import bytes_of
+from .format.counts import TokenCounts
 from .format.identity import content_fingerprint, version1_names
 from .format.index import decode_index
 from .format.manifest import VERIFIER_RECORD, CacheManifest
-from .format.records import (
-    SampleRecord,
-    SegmentSpan,
-    Shard,
-    ShardRecord,
-    VerifierRecord,
-    read_index_record,
-)
-from .format.spans import read_spans
-from .once import once_for
+from .format.records import SampleRecord, Shard, VerifierRecord, read_index_record
+from .format.spans import Read
+from .states import CPU, Fetcher, StoredStates, read_weights
 
-CPU = torch.device("cpu")
 _SAMPLE_RECORD = msgspec.json.Decoder(SampleRecord)
-
-_BYTES_PER_GROUP = 16 << 20
 
 
 class Sample(NamedTuple):
@@ -105,44 +94,65 @@ class Cache:
         return self.read(number)
 
     def read(self, number: int, device: torch.device | str = CPU) -> Sample:
-        """A sample on `device`, where a lossy codec decodes it."""
-        shard, record = self._record(number)
-        device = torch.device(device)
+        """A sample on `device`. A lossy codec's bytes travel there, and are decoded there."""
+        ((record, stored),), device = self.fetch([number]), torch.device(device)
         input_ids, loss_mask = _tokens(record)
-        states = read_states(self._store, self.manifest, shard, record.segments, input_ids, device)
+        states = stored.decode(self._store, self.manifest, input_ids, device)
         input_ids, loss_mask = input_ids.to(device), loss_mask.to(device)
         taps, final = states[:, :-1], states[:, -1]
         return Sample(record.id, record.conversation, input_ids, loss_mask, taps, final)
 
     def packed(self, numbers: Iterable[int], device: torch.device | str = CPU) -> Packed:
         """Several samples as one batch. `raw` is read straight into it, with no other copy."""
-        found, device = [self._record(number) for number in numbers], torch.device(device)
-        lengths = [len(record.input_ids) for _, record in found]
+        numbers, device = self._checked(numbers), torch.device(device)
+        lengths = self.lengths[numbers].tolist()
+        places = [slice(*edges) for edges in pairwise(accumulate(lengths, initial=0))]
         states = self._room_for(sum(lengths), device)
+        in_place = self.manifest.codec == "raw" and device == CPU
+        found = self.fetch(numbers, [bytes_of(states[at]) for at in places] if in_place else None)
         input_ids = torch.empty(len(states), dtype=torch.int64)
         loss_mask = torch.empty(len(states), dtype=torch.bool)
-        for (shard, record), stop in zip(found, accumulate(lengths), strict=True):
-            rows = slice(stop - len(record.input_ids), stop)
+        for (record, stored), rows in zip(found, places, strict=True):
             input_ids[rows], loss_mask[rows] = _tokens(record)
-            if self.manifest.codec == "raw" and device == CPU:
-                read_spans(self._store, shard.file.name, record.segments, bytes_of(states[rows]))
-            else:
-                states[rows] = read_states(
-                    self._store, self.manifest, shard, record.segments, input_ids[rows], device
-                )
+            if not in_place:
+                states[rows] = stored.decode(self._store, self.manifest, input_ids[rows], device)
         small = (torch.tensor(lengths, dtype=torch.int64), input_ids, loss_mask)
-        ids = [record.id for _, record in found]
+        ids = [record.id for record, _ in found]
         return Packed._make(
             [ids, *(each.to(device) for each in small), states[:, :-1], states[:, -1]]
         )
 
+    def fetch(
+        self, numbers: Iterable[int], into: Sequence[Bytes] | None = None
+    ) -> list[tuple[SampleRecord, StoredStates]]:
+        """The samples' bytes, checked but not decoded. However many, they take two round trips."""
+        numbers = self._checked(numbers)
+        fetcher, shards = Fetcher(self._store), list(map(self._shard_of, numbers))
+        for shard in shards:  # It lies beside the records, and often comes in the same request.
+            fetcher.expect(shard, shard.calibration)
+        records = self._records(numbers, fetcher)
+        wanted = [(shard, record.segments) for shard, record in zip(shards, records, strict=True)]
+        return list(zip(records, fetcher.states(wanted, into), strict=True))
+
+    def records(self, numbers: Iterable[int]) -> list[SampleRecord]:
+        """The samples' ids, tokens and masks, in one round trip."""
+        return self._records(self._checked(numbers), Fetcher(self._store))
+
     def tokens(self, number: int) -> tuple[Tensor, Tensor]:
         """A sample's `input_ids` and `loss_mask`, without reading its states."""
-        return _tokens(self._record(number)[1])
+        return _tokens(*self.records([number]))
 
     def id_of(self, number: int) -> str:
         """A sample's `id`, without reading its states."""
-        return self._record(number)[1].id
+        return self.records([number])[0].id
+
+    def stored_counts(self) -> TokenCounts | None:
+        """Of all the samples' tokens. A version 1 cache has none."""
+        file = self._index_record.token_counts
+        return TokenCounts.from_bytes(file.read(self._store)) if file else None
+
+    def in_stored_order(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        return numbers[np.lexsort((self._index.offset[numbers], self._index.shard[numbers]))]
 
     def verifier_weights(self) -> VerifierWeights:
         """The verifier's embedding, head and final norm."""
@@ -162,13 +172,20 @@ class Cache:
     def _verifier(self) -> VerifierRecord:
         return VerifierRecord.read(self._store, VERIFIER_RECORD, self.manifest.origin)
 
-    def _record(self, number: int) -> tuple[Shard, SampleRecord]:
-        number = operator.index(number)
-        if not -len(self) <= number < len(self):
-            raise IndexError(f"{self._store} has {len(self):,} samples, and no sample {number}.")
-        shard = self._shards[self._index.shard[number]]
-        line = read_spans(self._store, shard.file.name, [self._index.record(number)])
-        return shard, _SAMPLE_RECORD.decode(line.data)
+    def _checked(self, numbers: Iterable[int]) -> list[int]:
+        checked = [operator.index(number) for number in numbers]
+        for number in checked:
+            if not -len(self) <= number < len(self):
+                count = f"{len(self):,} samples"
+                raise IndexError(f"{self._store} has {count}, and no sample {number}.")
+        return checked
+
+    def _shard_of(self, number: int) -> Shard:
+        return self._shards[int(self._index.shard[number])]
+
+    def _records(self, numbers: list[int], fetcher: Fetcher) -> list[SampleRecord]:
+        reads = [Read(self._shard_of(n).file.name, [self._index.record(n)]) for n in numbers]
+        return [_SAMPLE_RECORD.decode(line.data) for line in fetcher.read(reads)]
 
 
 def open_cache(location: Location) -> Cache:
@@ -176,70 +193,6 @@ def open_cache(location: Location) -> Cache:
     return Cache(location)
 
 
-def open_codec(manifest: CacheManifest, calibration: bytes, device: torch.device) -> Codec:
-    dtype = getattr(torch, manifest.dtype)
-    return codec_class(manifest.codec)(manifest.state_shape, dtype, calibration, device)
-
-
-def read_weights(store: Store, manifest: CacheManifest) -> VerifierWeights:
-    record = VerifierRecord.read(store, VERIFIER_RECORD, manifest.origin)
-    return VerifierWeights.from_bytes(record.weights.read(store))
-
-
-def shard_codec(store: Store, manifest: CacheManifest, shard: Shard, device: torch.device) -> Codec:
-    if shard.fitted:
-        return fitted_codec(store, manifest, shard.fitted.calibration, device)
-    calibration = _calibration(store, shard) if shard.calibration.size else b""
-    return open_codec(manifest, calibration, device)
-
-
-def fitted_codec(
-    store: Store, manifest: CacheManifest, calibration: CheckedFile, device: torch.device
-) -> FittedCodec:
-    """It is large, so it is built once for each `store` and device, and goes when `store` does."""
-
-    def build() -> FittedCodec:
-        codec = cast("type[FittedCodec]", codec_class(manifest.codec))
-        dtype, embedding = getattr(torch, manifest.dtype), read_weights(store, manifest).embedding
-        return codec(manifest.state_shape, dtype, calibration.read(store), device, embedding)
-
-    return once_for(store, (calibration, device), build)
-
-
-def read_states(
-    store: Store,
-    manifest: CacheManifest,
-    shard: Shard,
-    segments: Sequence[SegmentSpan],
-    input_ids: Tensor,
-    device: torch.device = CPU,
-) -> Tensor:
-    """The states of segments that have these ids, end to end: [tokens, taps + 1, hidden]."""
-    codec = shard_codec(store, manifest, shard, device)
-    data = read_spans(store, shard.file.name, segments)
-    ids = input_ids.split([segment.tokens for segment in segments])
-    return codec.decode(data, [segment.size for segment in segments], ids)
-
-
-@lru_cache(maxsize=256)
-def _calibration(store: Store, shard: Shard) -> bytes:
-    return read_spans(store, shard.file.name, [shard.calibration]).tobytes()
-
-
 def _tokens(record: SampleRecord) -> tuple[Tensor, Tensor]:
-    input_ids = np.fromiter(record.input_ids, np.int64, len(record.input_ids))
-    return torch.from_numpy(input_ids), torch.from_numpy(record.loss_mask())
-
-
-def segment_states(
-    store: Store,
-    manifest: CacheManifest,
-    record: ShardRecord,
-    segments: Mapping[SegmentSpan, list[int]],
-    device: torch.device = CPU,
-) -> Iterator[Tensor]:
-    """Each segment's states. Small neighbours are fetched and decoded together."""
-    for group in batched_by(segments, lambda span: span.size, _BYTES_PER_GROUP):
-        input_ids = torch.tensor([token for span in group for token in segments[span]])
-        states = read_states(store, manifest, record.shard, group, input_ids, device)
-        yield from states.cpu().split([span.tokens for span in group])
+    input_ids, loss_mask = record.tokens()
+    return torch.from_numpy(input_ids), torch.from_numpy(loss_mask)

@@ -1,10 +1,7 @@
 """Stores an existing cache under another codec, without the verifier."""
 
-from bisect import insort
 from collections.abc import Iterator
 from functools import partial
-from heapq import nlargest
-from itertools import compress
 
 import torch
 from msgspec.structs import replace
@@ -16,17 +13,25 @@ from ..core.parallel import ordered_map
 from ..core.scratch import SpillBuffer
 from ..core.store import Location, Store
 from .codecs import CODECS
-from .codecs.base import bytes_of, relative_errors
+from .codecs.base import bytes_of
+from .format.counts import TokenCounts
 from .format.identity import version1_names
 from .format.manifest import VERIFIER_RECORD, CacheManifest
-from .format.records import IndexRecord, ShardRecord, VerifierRecord, read_index_record
+from .format.records import (
+    IndexRecord,
+    SampleRecord,
+    ShardRecord,
+    VerifierRecord,
+    read_index_record,
+)
 from .format.shard import Member, sample_records, stored_segments
 from .inspect import CacheSummary
 from .options import RecodeOptions
-from .reader import segment_states
 from .sizes import Totals
+from .states import segment_states
 from .writing.calibration import fit_to_cache, keep_calibration
 from .writing.destination import check_new_home, check_space, is_begun
+from .writing.spot_check import stale_shards
 from .writing.verifier_files import keep_verifier
 from .writing.writer import CacheWriter, PendingShard
 
@@ -44,6 +49,7 @@ def recode(
     old_index = read_index_record(source, old)
     shards = old_index.shards
     verifier = VerifierRecord.read(source, VERIFIER_RECORD, old.origin)
+    counts = old_index.token_counts.read(source) if old_index.token_counts else None
     wanted, device = _recoded(old, old_index, options.codec), pick_device(options.device)
     verifier_bytes = sum(file.size for file in (verifier.weights, *verifier.files))
     sizes = Totals.of(shards).bytes_by_codec(old.state_shape, old.dtype)
@@ -51,29 +57,28 @@ def recode(
     if not is_begun(store, wanted):
         check_new_home(store, wanted, planned.space_needed(), overwrite=overwrite)
     writer = CacheWriter(store, wanted, overwrite=overwrite)
-    pending = writer.pending(planned.estimated_bytes[wanted.codec])
-    copied = sorted(writer.shards)
-    stale = list(ordered_map(partial(_is_stale, source, old, writer), copied))
-    for number in compress(copied, stale):
-        warn(f"Shard {number} of {source} has changed since it was copied. It will be rebuilt.")
-        writer.withdraw(number)
-        insort(pending, number)
-    to_write = Totals.of([shards[number] for number in pending])
+    pending = writer.missing() + writer.damaged(planned.estimated_bytes[wanted.codec])
     if pending:
-        check_space(store, wanted.codec, to_write.bytes_by_codec(old.state_shape, old.dtype))
+        totals = Totals.of([shards[number] for number in pending])
+        check_space(store, wanted.codec, totals.bytes_by_codec(old.state_shape, old.dtype))
     files = verifier.read_files(source)
     keep_verifier(store, writer.manifest.origin, files, lambda: verifier.weights.read(source))
     fit = partial(fit_to_cache, store, writer.manifest, source, old, device)
     keep_calibration(store, writer.manifest, fit)
+    for number in stale_shards(source, old, store, writer.manifest, sorted(writer.shards)):
+        warn(f"Shard {number} of {source} has changed since it was copied. It will be rebuilt.")
+        writer.withdraw(number)
+        pending.append(number)
+    to_write = Totals.of([shards[number] for number in pending])
 
     def decoded_shards() -> Iterator[PendingShard]:
         with Progress("Recoding", to_write.stored_tokens, "tokens") as progress:
-            for number in pending:
+            for number in sorted(pending):
                 yield _read_shard(source, old, number, SpillBuffer(store.folder), device)
                 progress.advance(shards[number].stored_tokens)
 
     writer.write_shards(decoded_shards(), device)
-    index = writer.finish()
+    index = writer.finish(lambda _: _token_counts(source, old, counts))
     return planned.after(len(writer.written), writer.shards.values(), index)
 
 
@@ -84,23 +89,16 @@ def _recoded(old: CacheManifest, index: IndexRecord, codec: str) -> CacheManifes
     return replace(old, codec=codec, earlier_codecs=old.lossy_codecs, formerly=formerly).signed()
 
 
-def _is_stale(source: Store, manifest: CacheManifest, writer: CacheWriter, number: int) -> bool:
-    """A source that was extracted again has the same manifest, and maybe other states."""
-    ids, states = _spot_check(source, manifest, number)
-    copied_ids, copied = _spot_check(writer.store, writer.manifest, number)
-    noise = sum(CODECS[each.codec].noise for each in (manifest, writer.manifest))
-    errors = (relative_errors(*pair).mean(0).max() for pair in zip(states, copied, strict=True))
-    return ids != copied_ids or any(error > noise for error in errors)
+def _token_counts(source: Store, manifest: CacheManifest, stored: bytes | None) -> TokenCounts:
+    """Version 1 stored none, so its samples are read."""
+    if stored:
+        return TokenCounts.from_bytes(stored)
 
+    def samples(number: int) -> list[SampleRecord]:
+        return sample_records(source, ShardRecord.numbered(source, manifest, number))
 
-def _spot_check(
-    store: Store, manifest: CacheManifest, number: int
-) -> tuple[list[str], list[torch.Tensor]]:
-    """A shard's samples, and the states of its longest segment if it has one."""
-    record = ShardRecord.numbered(store, manifest, number)
-    samples = sample_records(store, record)
-    longest = dict(nlargest(1, stored_segments(samples).items(), key=lambda each: len(each[1])))
-    return [each.id for each in samples], list(segment_states(store, manifest, record, longest))
+    shards = ordered_map(samples, range(manifest.shards))
+    return TokenCounts.of(sample.tokens() for shard in shards for sample in shard)
 
 
 def _read_shard(

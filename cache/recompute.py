@@ -34,7 +34,7 @@ class Comparison(NamedTuple):
 
 
 def recompute(
-    location: Location, model: str | None, device: str | None, trust_remote_code: bool
+    location: Location, share: slice, model: str | None, device: str | None, trust_remote_code: bool
 ) -> Iterator[Comparison]:
     """Each sample runs alone and whole through the torch engine, whichever made the cache."""
     cache, store = open_cache(location), Store(location)
@@ -42,7 +42,9 @@ def recompute(
     index_record = read_index_record(store, manifest)
     shard_of = decode_index(index_record.index.read(store)).shard
     spread = np.linspace(0, len(cache) - 1, min(_SAMPLES, len(cache))).astype(int)
-    chosen = np.argsort(shard_of, kind="stable")[spread]
+    chosen = np.argsort(shard_of, kind="stable")[spread[share]]
+    if not len(chosen):
+        return
     files = resolve_model(model) if model else manifest.verifier.files
     verifier, _ = describe_verifier(files, trust_remote_code)
     remedy = "Give --model the original verifier, or make the cache again with --overwrite."

@@ -14,7 +14,8 @@ from ..core.store import Location, Store
 from ..verifier.weights import VerifierWeights
 from .codecs import codec_entry
 from .format.calibration import CalibrationRecord, check_calibration, committed_calibration, copies
-from .format.index import decode_index
+from .format.counts import TokenCounts
+from .format.index import index_totals
 from .format.manifest import (
     CALIBRATION_RECORD,
     INDEX,
@@ -30,8 +31,10 @@ from .format.manifest import (
 from .format.records import IndexRecord, SampleRecord, ShardRecord, VerifierRecord, unfinished
 from .format.shard import sample_records, stored_segments
 from .format.spans import read_spans
-from .reader import CPU, fitted_codec, segment_states
+from .options import share_of
+from .states import CPU, fitted_codec, stored_groups
 
+_SHARDS_AT_ONCE = 8
 _RERUN = "Run the command that made the cache again: it rebuilds only what is damaged or missing."
 _REMAKE = (
     "Only a few samples were recomputed, so any other may be wrong too. "
@@ -57,6 +60,7 @@ def verify_cache(
     location: Location,
     *,
     deep: bool = False,
+    part: str | None = None,
     model: str | None = None,
     device: str | None = None,
     trust_remote_code: bool = False,
@@ -64,10 +68,11 @@ def verify_cache(
     """Check every byte, count, shape and value. `deep` also recomputes some samples.
 
     Where it can write, it marks damaged shards, for a rerun of `extract` to rebuild.
+    A `part` of I/N checks every Nth shard from shard I, and part 0 the cache's other files too.
     """
-    store = Store(location)
+    store, share = Store(location), share_of(part)
     try:
-        audit = _Audit(store, CacheManifest.read(store))
+        audit = _Audit(store, CacheManifest.read(store), share)
     except DamageError as error:
         return CacheVerdict(damage=[error.cause], remedy=_RERUN)
     audit.run()
@@ -76,7 +81,7 @@ def verify_cache(
     if deep and not audit.damage:
         from .recompute import recompute
 
-        for comparison in recompute(location, model, device, trust_remote_code):
+        for comparison in recompute(location, share, model, device, trust_remote_code):
             errors.append(comparison.error)
             if comparison.fault:  # Not marked: rebuilding these few would hide the rest.
                 audit.damage.append(comparison.fault)
@@ -93,8 +98,9 @@ def verify_cache(
 
 
 class _Audit:
-    def __init__(self, store: Store, manifest: CacheManifest) -> None:
-        self._store, self._manifest = store, manifest
+    def __init__(self, store: Store, manifest: CacheManifest, share: slice) -> None:
+        self._store, self._manifest, self._share = store, manifest, share
+        self._checks_common_files = not share.start
         self._index_record: IndexRecord | None = None
         self._decodable = True
         self.damage: list[str] = []
@@ -103,20 +109,21 @@ class _Audit:
 
     def run(self) -> None:
         finished = self._store.exists(INDEX_RECORD)
-        numbers = list(range(self._manifest.shards))
+        numbers = list(range(self._manifest.shards)[self._share])
         if finished:
             with self._noting():
                 self._check_index()
         else:
             self.damage.append(unfinished(self._store, self._manifest))
-            numbers = [shard_number(name) for name in self._store.glob(SHARD_RECORDS)]
-        if finished or self._store.exists(VERIFIER_RECORD):
+            committed = {shard_number(name) for name in self._store.glob(SHARD_RECORDS)}
+            numbers = [number for number in numbers if number in committed]
+        if self._checks_common_files and (finished or self._store.exists(VERIFIER_RECORD)):
             with self._noting():
                 self._check_verifier()
         if codec_entry(self._manifest.codec).fitted and numbers:
             self._check_calibration()
         with Progress("Verifying", len(numbers), "shards") as progress:
-            results = progress.track(ordered_map(self._shard_result, numbers))
+            results = progress.track(ordered_map(self._shard_result, numbers, _SHARDS_AT_ONCE))
             for number, result in zip(numbers, results, strict=True):
                 if isinstance(result, DamageError):
                     self.damage.append(result.cause)
@@ -143,14 +150,19 @@ class _Audit:
         self._index_record = index_record = IndexRecord.read(
             self._store, INDEX_RECORD, self._manifest.origin
         )
-        index = decode_index(index_record.index.read(self._store))
-        found = len(index.tokens), int(index.tokens.sum())
-        wanted = (
-            sum(s.samples for s in index_record.shards),
-            sum(s.tokens for s in index_record.shards),
-        )
-        if found != wanted:
-            raise damaged(self._store, INDEX, f"its samples and tokens are {found}, not {wanted}")
+        if not self._checks_common_files:
+            return
+        shards = index_record.shards
+        samples, tokens = sum(s.samples for s in shards), sum(s.tokens for s in shards)
+        with self._noting():
+            found, wanted = index_totals(index_record.index.read(self._store)), (samples, tokens)
+            if found != wanted:
+                why = f"its samples and tokens are {found}, not {wanted}"
+                raise damaged(self._store, INDEX, why)
+        if file := index_record.token_counts:
+            counted = TokenCounts.from_bytes(file.read(self._store)).table.sum(1).tolist()
+            if counted != [tokens, sum(s.supervised_tokens for s in shards)]:
+                raise damaged(self._store, file.name, "it counts other tokens than the shards hold")
 
     def _check_verifier(self) -> None:
         record = VerifierRecord.read(self._store, VERIFIER_RECORD, self._manifest.origin)
@@ -168,7 +180,8 @@ class _Audit:
         """Without it, or the embedding, a sound shard can't be decoded, and is not to blame."""
         with self._noting():
             record = CalibrationRecord.read(self._store, CALIBRATION_RECORD, self._manifest.origin)
-            self.damage += filter(None, (each.damage(self._store) for each in copies(record.file)))
+            files = copies(record.file) if self._checks_common_files else []
+            self.damage += filter(None, (each.damage(self._store) for each in files))
         self._decodable = False
         with suppress(DamageError):
             if file := committed_calibration(self._store, self._manifest.origin):
@@ -199,8 +212,8 @@ class _Audit:
             shard.file.check(self._store)
             return None
         read_spans(self._store, shard.file.name, [shard.header, shard.calibration])
-        for states in segment_states(self._store, self._manifest, record, segments):
-            if not all(extreme.isfinite() for extreme in states.aminmax()):
+        for stored, input_ids in stored_groups(self._store, shard, segments):
+            if not stored.is_finite(self._store, self._manifest, input_ids):
                 return "it holds NaN or infinity"
         return None
 
@@ -208,7 +221,8 @@ class _Audit:
 def _count_fault(record: ShardRecord, samples: list[SampleRecord]) -> str | None:
     shard, segments = record.shard, stored_segments(samples)
     # If the spans fill the file, then checking each of them checks every byte.
-    spans = [shard.header, *segments, shard.calibration, *(row.record for row in record.rows)]
+    others = {span.calibration: None for span in segments if span.calibration}
+    spans = [shard.header, *segments, shard.calibration, *others, *(r.record for r in record.rows)]
     starts = [span.offset for span in spans] + [shard.file.size]
     if [stop - start for start, stop in pairwise(starts)] != [span.size for span in spans]:
         return "its segments do not fill it"

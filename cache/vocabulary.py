@@ -1,23 +1,55 @@
 """A draft vocabulary is a cache's commonest tokens, in training and in exports alike."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..core.console import Progress
+from ..core.parallel import ordered_map
+from .format.counts import TokenCounts, Tokens
+from .reader import Cache
+
+Numbers = NDArray[np.int64]
+
+_SAMPLES_PER_READ = 256
+
 
 def token_counts(
-    samples: Iterable[tuple[Tensor, Tensor]], vocab_size: int, *, supervised_only: bool = True
-) -> NDArray[np.int64]:
-    """How often each token occurs, given each sample's `input_ids` and `loss_mask`."""
-    counts = np.zeros(vocab_size, dtype=np.int64)
-    for input_ids, loss_mask in samples:
-        np.add.at(counts, input_ids.numpy()[loss_mask.numpy() if supervised_only else ...], 1)
-    return counts
+    cache: Cache,
+    samples: Numbers | None = None,
+    *,
+    supervised_only: bool = True,
+    rank: int = 0,
+    ranks: int = 1,
+) -> Numbers:
+    """How often each token occurs in these samples, or in all. The ranks' answers add up to that.
+
+    Where the cache has stored its counts, only the samples that are left out are read.
+    """
+    chosen = np.zeros(len(cache), np.bool_)
+    chosen[slice(None) if samples is None else samples] = True
+    stored = cache.stored_counts() if chosen.mean() > 0.5 else None
+    to_read = cache.in_stored_order(np.flatnonzero(~chosen if stored else chosen))
+    ours = np.array_split(to_read, ranks)[rank]
+    with Progress("Counting tokens", len(ours), "samples", visible=rank == 0) as progress:
+        read = TokenCounts.of(progress.track(_tokens(cache, ours)))
+    size = cache.manifest.verifier.vocab_size
+    counts = read.by_token(size, supervised_only=supervised_only)
+    if stored is None:
+        return counts
+    return (stored.by_token(size, supervised_only=supervised_only) if rank == 0 else 0) - counts
 
 
-def commonest(counts: NDArray[np.int64], size: int) -> Tensor:
+def _tokens(cache: Cache, numbers: Numbers) -> Iterator[Tokens]:
+    """Neighbours in a shard come in one request."""
+    groups = np.split(numbers, range(_SAMPLES_PER_READ, len(numbers), _SAMPLES_PER_READ))
+    for records in ordered_map(cache.records, groups):
+        yield from (each.tokens() for each in records)
+
+
+def commonest(counts: Numbers, size: int) -> Tensor:
     """Token ids, the commonest first. Ties, and so any shortfall, go to the lowest ids."""
     return torch.from_numpy(np.argsort(-counts, kind="stable")[:size])

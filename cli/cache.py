@@ -34,6 +34,10 @@ def extract_command(
     summary = extract(prepared, out, options, overwrite=overwrite)
     if options.dry_run:
         finish(summary, [_contents(summary), *_estimates(summary)], as_json=as_json)
+    elif options.plan_only:
+        stored = f"The plan is stored in {summary.out}. Run this again without --plan-only."
+        outcome = f"{summary.out} is finished, and needs no plan." if summary.finished else stored
+        finish(summary, [_contents(summary), outcome], as_json=as_json)
     else:
         _report(summary, as_json)
 

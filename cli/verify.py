@@ -11,6 +11,7 @@ from .output import finish
 @click.command("verify")
 @click.argument("path")
 @click.option("--deep", is_flag=True, help="Also recompute some of a cache's samples.")
+@click.option("--part", metavar="I/N", help="Check only share I of a cache, as one of N jobs.")
 @click.option("--model", help="For --deep: where the verifier is, if it has moved.")
 @click.option("--device", help="For --deep: cpu, cuda or cuda:N.")
 @click.option("--trust-remote-code", is_flag=True, help="For --deep: run the verifier's own code.")
@@ -18,6 +19,7 @@ from .output import finish
 def verify_command(
     path: str,
     deep: bool,
+    part: str | None,
     model: str | None,
     device: str | None,
     trust_remote_code: bool,
@@ -32,12 +34,13 @@ def verify_command(
     except DamageError as error:
         verdict = Verdict.of([error.cause], error.remedy)
     else:
-        if not deep:
+        if not deep and part is None:
             verdict = kind.verify(path)
-        elif kind.verify_deep:
-            verdict = kind.verify_deep(path, model, device, trust_remote_code)
+        elif kind.verify_with:
+            verdict = kind.verify_with(path, deep, part, model, device, trust_remote_code)
         else:
-            raise UsageError(f"--deep is for caches, and {path} is not one.", "Leave it out.")
+            flag = "--deep" if deep else "--part"
+            raise UsageError(f"{flag} is for caches, and {path} is not one.", "Leave it out.")
     finish(verdict.summary, map(one_line, verdict.damage or ["No damage found."]), as_json=as_json)
     if count := len(verdict.damage):
         raise DamageError(f"Found {count:,} fault{'s' * (count > 1)}.", verdict.remedy)

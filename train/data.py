@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..cache import Cache, open_cache
 from ..cache.vocabulary import commonest, token_counts
-from ..core.console import Progress, warn
+from ..core.console import warn
 from ..core.errors import DraftcacheError
 from ..core.parallel import ordered_map
 from ..core.store import Location, Store
@@ -25,7 +25,8 @@ Numbers = NDArray[np.int64]
 
 _MOST_HELD_OUT = 500
 _BATCHES_AHEAD = 3
-_READS_AT_ONCE = 16
+READS_AT_ONCE = 32
+"""Of single samples' tokens, each of which waits for an object store's answer."""
 _SMALLEST_VOCABULARY, _LARGEST_VOCABULARY = 8_192, 32_000
 _OFTEN_ENOUGH_TO_LEARN = 10
 
@@ -143,7 +144,7 @@ class Corpus:
         numbers = np.array([number for number, _ in held_out if number is not None], np.int64)
         if len(numbers) < len(held_out):  # Version 1 held out the lowest hashes, in their order.
             numbers = np.argsort(self._conversation_keys(), kind="stable")[: len(held_out)]
-        if list(ordered_map(self.id_of, numbers, _READS_AT_ONCE)) != [id_ for _, id_ in held_out]:
+        if list(ordered_map(self.id_of, numbers, READS_AT_ONCE)) != [id_ for _, id_ in held_out]:
             raise DraftcacheError(
                 "The run's held-out samples are not in their places in these caches.",
                 "Give the caches that it was begun with, or choose another --out.",
@@ -162,12 +163,15 @@ class Corpus:
         cache, index = self._locate(number)
         return cache.id_of(index)
 
-    def batch(self, planned: Planned, device: torch.device | None = None) -> Batch:
-        parts, numbers = [], planned.samples
+    def by_cache(self, samples: Numbers) -> Iterator[tuple[Cache, Numbers]]:
+        """Each cache, with its own numbers for those of the samples that it holds."""
         for cache, (start, stop) in zip(self.caches, pairwise(self._starts), strict=True):
-            part = cache.packed(
-                numbers[(numbers >= start) & (numbers < stop)] - start, device or self._device
-            )
+            yield cache, samples[(samples >= start) & (samples < stop)] - start
+
+    def batch(self, planned: Planned, device: torch.device | None = None) -> Batch:
+        parts = []
+        for cache, numbers in self.by_cache(planned.samples):
+            part = cache.packed(numbers, device or self._device)
             if (stored := cache.manifest.layers) != self.taps:
                 part = part._replace(taps=part.taps[:, [stored.index(tap) for tap in self.taps]])
             parts.append(part)
@@ -201,10 +205,9 @@ class Corpus:
 
 def count_tokens(corpus: Corpus, samples: Numbers, ranks: Ranks) -> Numbers:
     """How often each token is supervised in these samples. The ranks share the work."""
-    ours = samples[ranks.rank :: ranks.world_size]
-    with Progress("Counting tokens", len(ours), "samples", visible=ranks.is_main) as progress:
-        tokens = progress.track(ordered_map(corpus.tokens, ours, _READS_AT_ONCE))
-        counts = token_counts(tokens, corpus.verifier.vocab_size)
+    counts = np.zeros(corpus.verifier.vocab_size, np.int64)
+    for cache, numbers in corpus.by_cache(samples):
+        counts += token_counts(cache, numbers, rank=ranks.rank, ranks=ranks.world_size)
     return ranks.sum(torch.from_numpy(counts).to(ranks.device))[0].cpu().numpy()
 
 

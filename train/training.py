@@ -15,10 +15,11 @@ from ..core.console import note, warn
 from ..core.devices import explaining_out_of_memory, pick_device
 from ..core.errors import DamageError, DraftcacheError, UsageError
 from ..core.manifest import MANIFEST, check_destination, claim
+from ..core.parallel import ordered_map
 from ..core.records import damage_in
 from ..core.store import Location, Store, run_lock
 from ..verifier.weights import VerifierWeights
-from .data import Corpus, Numbers, Sampler, count_tokens, frequent_tokens
+from .data import READS_AT_ONCE, Corpus, Numbers, Sampler, count_tokens, frequent_tokens
 from .distributed import Ranks, join_ranks
 from .drafters import drafter_class
 from .drafters.base import HEAD, Drafter
@@ -241,7 +242,7 @@ def _prompts(corpus: Corpus, held_out: Numbers) -> list[HeldOut]:
         starts = (mask[1:] & ~mask[:-1]).nonzero()[:, 0] + 1
         return HeldOut(corpus.id_of(number), input_ids.tolist(), starts.tolist(), number)
 
-    return [prompts_of(number) for number in held_out.tolist()]
+    return list(ordered_map(prompts_of, held_out.tolist(), READS_AT_ONCE))
 
 
 def _announce(

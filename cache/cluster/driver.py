@@ -15,7 +15,6 @@ from ...core.store import Store, remove_abandoned
 from ..options import ExtractOptions
 from ..writing.calibration import choose_planned
 from ..writing.compute import Extraction, FailureBudget, ShardJob, shard_jobs
-from ..writing.plan import stored_tokens
 from ..writing.writer import CacheWriter
 from .pool import Pool, StartUp, Task
 from .resources import Resources, check_device, plan_resources
@@ -59,7 +58,7 @@ class Cluster:
                     job = _job_of(task)
                     writer.add(job.number, shard)
                     budget.charge(job.number, len(job.samples), shard.set_aside)
-                    progress.advance(stored_tokens(job.samples))
+                    progress.advance(plan.stored_tokens(job.number))
             except DraftcacheError:
                 # Shards under way will commit. The caller may have to withdraw them.
                 for task, shard in pool.drain():

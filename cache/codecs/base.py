@@ -35,6 +35,10 @@ class Codec(ABC):
     def decode(self, data: Bytes, sizes: Sequence[int], input_ids: Sequence[Tensor]) -> Tensor:
         """The states of segments of these sizes that lie end to end. It may share `data`."""
 
+    def is_finite(self, data: Bytes, sizes: Sequence[int], input_ids: Sequence[Tensor]) -> bool:
+        """Whether `decode` gives no NaN or infinity. A slow decoder can tell without it."""
+        return all(extreme.isfinite() for extreme in self.decode(data, sizes, input_ids).aminmax())
+
 
 class Draw(NamedTuple):
     """Runs of tokens from all over a cache, end to end."""

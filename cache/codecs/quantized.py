@@ -15,6 +15,7 @@ from .base import Codec, bytes_of
 from .sizes import Q8_GROUP, q4_sections, q8_sections
 
 _TINY = torch.finfo(torch.float32).tiny
+_SAFE = 2.0**40  # Two such numbers, times any sum of codes, stay far inside float32.
 # The best 16 levels for a Gaussian (Max, 1960): these and their negatives.
 _LLOYD_MAX = (0.1284, 0.3881, 0.6568, 0.9424, 1.2562, 1.6181, 2.0690, 2.7326)
 
@@ -27,6 +28,7 @@ class Quantized(Codec):
     ) -> None:
         super().__init__(shape, dtype, calibration, device)
         self._whitening = whitening.Whitening(calibration, shape, device)
+        self._calibration = torch.frombuffer(bytearray(calibration), dtype=torch.uint8)
         self._sections = self._section_bytes()
         # A CPU is fastest on what fits its cache, and a GPU on few and large launches.
         values_at_once = 1 << (18 if device.type == "cpu" else 26)
@@ -49,6 +51,12 @@ class Quantized(Codec):
             some = slice(start, start + self._tokens_at_once)
             states[some] = self._decode(rows[some]).clamp_(-largest, largest)
         return states
+
+    def is_finite(self, data: Bytes, sizes: Sequence[int], input_ids: Sequence[Tensor]) -> bool:
+        """Any code is a finite number, so only a scale or the calibration could spoil a value."""
+        scales = torch.from_numpy(data).view(-1, sum(self._sections))[:, : self._sections[0]]
+        numbers = torch.cat([scales.flatten(), self._calibration]).view(torch.bfloat16)
+        return bool(numbers.abs().max() < _SAFE) or super().is_finite(data, sizes, input_ids)
 
     def _encode(self, states: Tensor) -> Tensor:
         scale, first, second = self._quantize(self._whitening.apply(states))

@@ -12,7 +12,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...core.console import Progress
 from ...core.store import Store
 from ...verifier.weights import VerifierWeights
 from ..reader import Cache, Sample
@@ -115,11 +114,7 @@ class CacheFormat(ABC):
         return sample.taps[:, [self.cache.manifest.layers.index(each) for each in self.layers]]
 
     def count_tokens(self, *, supervised_only: bool) -> NDArray[np.int64]:
-        cache = self.cache
-        with Progress("Counting tokens", len(cache), "samples") as progress:
-            samples = progress.track(map(cache.tokens, range(len(cache))))
-            size = cache.manifest.verifier.vocab_size
-            return token_counts(samples, size, supervised_only=supervised_only)
+        return token_counts(self.cache, supervised_only=supervised_only)
 
     def vocabulary_maps(self, counts: NDArray[np.int64]) -> dict[str, Tensor]:
         """In the order of token ids: offsets from draft ids, and a mask over the verifier's."""

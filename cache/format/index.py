@@ -1,6 +1,7 @@
 """The table of all samples, put together from the shards' commit records."""
 
-from collections.abc import Iterable
+import io
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,14 +56,31 @@ def decode_index(data: bytes) -> Index:
     return Index(**{name: column(name)[order] for name in Index.__annotations__})
 
 
-def encode_index(shards: Iterable[list[IndexRow]]) -> bytes:
-    """Takes each shard's rows, in order."""
+def index_totals(data: bytes) -> tuple[int, int]:
+    """Its samples and tokens, without holding its columns."""
+    table = pq.ParquetFile(pa.BufferReader(data))
+    batches = table.iter_batches(columns=["tokens"], use_threads=False)
+    tokens = sum(int(np.asarray(each["tokens"]).sum(dtype=np.int64)) for each in batches)
+    return table.metadata.num_rows, tokens
+
+
+def encode_index(shards: Iterable[list[IndexRow]]) -> Iterator[bytes]:
+    """The file in pieces, from each shard's rows in order."""
     rows = (_columns(number, row) for number, shard in enumerate(shards) for row in shard)
-    sink = pa.BufferOutputStream()
+    sink = io.BytesIO()
     with pq.ParquetWriter(sink, SCHEMA, compression="zstd", use_dictionary=False) as writer:
         for group in batched_by(rows, lambda _: 1, _ROWS_PER_GROUP):
             writer.write_table(_table(group))
-    return bytes(sink.getvalue())
+            yield _drained(sink)
+    yield _drained(sink)
+
+
+def _drained(sink: io.BytesIO) -> bytes:
+    """Arrow counts what it has written, and never asks the file."""
+    data = sink.getvalue()
+    sink.seek(0)
+    sink.truncate()
+    return data
 
 
 def _columns(shard: int, row: IndexRow) -> tuple[object, ...]:

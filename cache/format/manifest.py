@@ -14,6 +14,9 @@ from ..codecs import codec_entry
 
 INDEX = "index.parquet"
 INDEX_RECORD = "index.json"
+TOKEN_COUNTS = "index.tokens.parquet"
+PLAN = "extract-plan.bin"
+PLAN_RECORD = "extract-plan.json"
 WEIGHTS = "verifier.safetensors"
 VERIFIER_RECORD = "verifier.json"
 VERIFIER_FOLDER = "verifier/"
@@ -63,12 +66,16 @@ class CacheManifest(Manifest, frozen=True, kw_only=True):
     RECORDS: ClassVar[tuple[str, ...]] = (
         VERIFIER_RECORD,
         INDEX_RECORD,
+        PLAN_RECORD,
         SHARD_RECORDS,
         CALIBRATION_RECORD,
     )
     FILES: ClassVar[tuple[str, ...]] = (
         INDEX_RECORD,  # The first to go, so that a half-deleted cache never looks finished.
         INDEX,
+        TOKEN_COUNTS,
+        PLAN_RECORD,
+        PLAN,
         VERIFIER_RECORD,
         WEIGHTS,
         *(VERIFIER_FOLDER + name for name in SAVED_BY_TRANSFORMERS),

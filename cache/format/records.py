@@ -12,6 +12,7 @@ from ...core.errors import DamageError, DraftcacheError
 from ...core.records import REBUILD, CheckedFile, Record, damaged, must_exist
 from ...core.store import Store
 from ...prep.prepared.format import sample_digest
+from .counts import Tokens
 from .manifest import (
     INDEX_RECORD,
     SHARD_RECORDS,
@@ -23,10 +24,12 @@ from .manifest import (
 from .spans import Span
 
 
-class SegmentSpan(Span, frozen=True, array_like=True):
+class SegmentSpan(Span, frozen=True, array_like=True, omit_defaults=True):
     """The encoded states of a run of tokens."""
 
     tokens: int
+    calibration: Span | None = None
+    """Where it is not the shard's own, because the segment came from another cache."""
 
 
 class SampleRecord(msgspec.Struct, frozen=True):
@@ -44,6 +47,9 @@ class SampleRecord(msgspec.Struct, frozen=True):
         for start, stop in self.supervised:
             mask[start:stop] = True
         return mask
+
+    def tokens(self) -> Tokens:
+        return np.fromiter(self.input_ids, np.int64, len(self.input_ids)), self.loss_mask()
 
     def segment_ids(self) -> Iterator[tuple[SegmentSpan, list[int]]]:
         stops = accumulate(segment.tokens for segment in self.segments)
@@ -150,6 +156,12 @@ class IndexRecord(Commit, frozen=True, kw_only=True):
     """Of `origin` and the shards' bytes. Version 1 runs and exports know a cache by it."""
     index: CheckedFile
     shards: list[Shard]
+
+    token_counts: CheckedFile | None = None
+    """Version 1 has none."""
+
+    def files(self) -> list[CheckedFile]:
+        return [self.index, *filter(None, [self.token_counts])]
 
 
 def read_index_record(store: Store, manifest: CacheManifest) -> IndexRecord:

@@ -103,11 +103,13 @@ def _download(store: Store, runs: Iterable[_Run]) -> None:
     except FileNotFoundError as error:
         with must_exist(store, error.filename):
             raise
-    for request, answer in zip(requests, map(memoryview, answers), strict=True):
+    for request, answer in zip(requests, answers, strict=True):
         if len(answer) != request.stop - request.start:
             raise damaged(store, request.name, "it is cut short")
         for run in request.runs:
-            run.buffer[:] = answer[run.offset - request.start : run.stop - request.start]
+            run.buffer[:] = memoryview(answer)[
+                run.offset - request.start : run.stop - request.start
+            ]
 
 
 def _requests(runs: Iterable[_Run]) -> list[_Request]:

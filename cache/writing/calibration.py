@@ -26,7 +26,7 @@ from ..format.manifest import (
 )
 from ..format.records import SampleRecord, Shard, ShardRecord
 from ..format.shard import sample_records
-from ..reader import read_states, read_weights
+from ..states import read_states, read_weights
 from .compute import ShardJob
 from .destination import require_unreplaced
 from .draw import Chosen, Excerpt, choose, gather

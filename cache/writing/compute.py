@@ -17,7 +17,7 @@ from ..format.manifest import CacheManifest, shard_record
 from ..format.records import SampleRecord, SetAside
 from ..format.shard import Member
 from ..prefix_tree import build_prefix_tree
-from .plan import Plan, PlannedSample, stored_tokens
+from .plan import Plan, PlannedSample
 from .writer import PendingShard
 
 # A run may set aside a few samples, and this share of the cache's.
@@ -100,11 +100,10 @@ def shard_jobs(
 ) -> Iterator[ShardJob]:
     """Each is made when it is asked for, with what is left of the budget by then."""
     for number in pending:
-        samples = plan.samples(number)
         if store.exists(shard_record(number)):  # Another run got there first.
-            progress.advance(stored_tokens(samples))
+            progress.advance(plan.stored_tokens(number))
         else:
-            yield ShardJob(store, manifest, number, samples, budget.tolerance)
+            yield ShardJob(store, manifest, number, plan.samples(number), budget.tolerance)
 
 
 class _Computation:

@@ -26,7 +26,7 @@ from ..format.manifest import CALIBRATION_RECORD, CacheManifest
 from ..format.records import Fitted, SegmentSpan
 from ..format.shard import HEADER_BYTES, Encoded
 from ..once import once_for
-from ..reader import fitted_codec, open_codec, read_weights
+from ..states import fitted_codec, open_codec, read_weights
 
 Result = TypeVar("Result")
 

@@ -1,29 +1,28 @@
-"""Decides which samples go in which shard, from the data alone.
+"""Decides which samples go in which shard, from the data alone: the sorted samples, cut up.
 
-Samples are sorted by their tokens, which puts each beside the one that it shares most with, and
-the sorted list is cut into shards. The tokens wait in a temporary file: memory holds only a few
-numbers a sample.
+Sorting is slow, so it is done once. An unfinished cache holds its plan, and a note holds the order
+for `--dry-run` and `inspect`, which may write nowhere else.
 """
 
-import heapq
-from array import array
-from collections.abc import Iterable, Iterator
-from itertools import pairwise
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
-import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from ...core.console import Progress
-from ...core.scratch import ScratchFile
+from ...core.console import Progress, warn
+from ...core.errors import DamageError
+from ...core.store import Store
 from ...prep.prepared.format import Prepared
+from ..format.counts import TokenCounts, Tokens
+from ..format.manifest import INDEX_RECORD, PLAN_RECORD
+from ..format.records import Shard
 from ..sizes import Totals
+from .order import Order, order_name
+from .spill import Batch, Row, Spill
+from .stored_plan import StoredPlan
 
-_TOKENS_PER_RUN = 1 << 20
-"""Sorted in memory at one time."""
 _MOST_SAVING = 64
 """A sample counts for at least 1/64 of its tokens, so that repeats can't swell a shard forever."""
 
@@ -38,126 +37,156 @@ class PlannedSample(NamedTuple):
     """How many of its first tokens it takes from the sample before it in the shard."""
 
 
-def stored_tokens(samples: Iterable[PlannedSample]) -> int:
-    return sum(len(sample.input_ids) - sample.shared for sample in samples)
-
-
-class _Row(msgspec.Struct, array_like=True, gc=False):
-    id: str
-    conversation: str
-    input_ids: bytes
-    loss_mask: bytes
-
-
 class Plan:
     def __init__(
-        self, prepared: Prepared, shard_tokens: int, longest_shared: int | None = None
+        self,
+        prepared: Prepared,
+        shard_tokens: int,
+        longest_shared: int | None = None,
+        store: Store | None = None,
     ) -> None:
-        """A sample of more than `longest_shared` tokens shares nothing."""
-        self._longest_shared = longest_shared or 1 << 31
-        self._file = ScratchFile()
-        self._offsets = array("q", [0])
-        self._text_bytes = 0
-        self.highest_token = 0
-        with Progress("Reading", prepared.samples, "samples") as progress:
-            runs = list(self._sorted_runs(prepared, progress))
-        with Progress("Planning", prepared.samples, "samples") as progress:
-            self._rows, self._lengths, self._shared = self._merge(runs, progress)
-        self._starts = _shard_starts(self._lengths, self._shared, shard_tokens)
-        self._shared[self._starts[:-1]] = 0
+        """A sample of more than `longest_shared` tokens shares nothing. `store` is the cache."""
+        self._prepared, self._store = prepared, store
+        self._name = order_name(prepared, longest_shared)
+        self._stored = StoredPlan.find(store, self._name) if store else None
+        self._spill = Spill()
+        self._order = order = self._known_order() or self._sort(longest_shared)
+        self._starts = _shard_starts(order.lengths, order.shared, shard_tokens)
         self.shards = len(self._starts) - 1
-        layout = (self._rows, self._shared, self._starts)
-        self.fingerprint = xxhash.xxh3_64_hexdigest(np.concatenate(layout).astype("<i4").data)
+        self._spilled: Collection[int] = range(self.shards if len(self._spill) else 0)
+        shared = order.shared.copy()
+        shared[self._starts[:-1]] = 0
+        self._tokens, self._saved = (
+            np.add.reduceat(each, self._starts[:-1], dtype=np.int64)
+            for each in (order.lengths, shared)
+        )
+        layout = xxhash.xxh3_64()
+        for column in (order.rows, shared, self._starts):
+            layout.update(np.asarray(column, "<i4").data)
+        self.fingerprint = layout.hexdigest()
+        self.highest_token = order.counts.highest_token
+        if self._stored and self._stored.plan != self.fingerprint:
+            self._stored = None
 
     def samples(self, shard: int) -> list[PlannedSample]:
-        return [self._sample(place) for place in range(*self._starts[shard : shard + 2])]
+        places = slice(*self._starts[shard : shard + 2])
+        numbers, shared = self._order.rows[places].tolist(), self._order.shared[places].tolist()
+        return [
+            PlannedSample(
+                number,
+                row.id,
+                row.conversation,
+                np.frombuffer(row.input_ids, "<i4").copy(),
+                np.frombuffer(row.loss_mask, np.bool_),
+                common,
+            )
+            for number, row, common in zip(
+                numbers, self._rows(shard), [0, *shared[1:]], strict=True
+            )
+        ]
 
     def first_tokens(self) -> NDArray[np.int32]:
         """Those of the prepared data's first sample."""
-        return np.frombuffer(self._read(0).input_ids, "<i4").copy()
+        return np.array(next(self._prepared.batches())["input_ids"][0].values, "<i4")
 
     def totals(self, shards: list[int] | None = None) -> Totals:
         """What these shards will hold, or all of them."""
         chosen = slice(None) if shards is None else shards
-
-        def total(values: NDArray[Any]) -> int:
-            return int(np.add.reduceat(values, self._starts[:-1], dtype=np.int64)[chosen].sum())
-
         counts = np.diff(self._starts)[chosen]
-        tokens = total(self._lengths)
+        tokens = int(self._tokens[chosen].sum())
         return Totals(
             shards=len(counts),
             samples=int(counts.sum()),
             tokens=tokens,
-            stored_tokens=tokens - total(self._shared),
-            text_bytes=self._text_bytes * tokens // int(self._lengths.sum(dtype=np.int64)),
+            stored_tokens=tokens - int(self._saved[chosen].sum()),
+            text_bytes=self._text_bytes() * tokens // int(self._tokens.sum()),
         )
 
-    def _sorted_runs(self, prepared: Prepared, progress: Progress) -> Iterator["array[int]"]:
-        run: list[tuple[bool, bytes, int]] = []
-        tokens = 0
-        for batch in prepared.batches():
-            for row in self._spill(batch):
-                run.append(self._sort_key(*row))
-                tokens += len(row[1]) // 4 + 32  # A short sample costs more than its tokens.
-            progress.advance(len(batch))
-            if tokens >= _TOKENS_PER_RUN:
-                yield array("i", (row for *_, row in sorted(run)))
-                run, tokens = [], 0
-        yield array("i", (row for *_, row in sorted(run)))
+    def stored_tokens(self, shard: int) -> int:
+        return int(self._tokens[shard] - self._saved[shard])
 
-    def _spill(self, batch: pa.RecordBatch) -> Iterator[tuple[int, bytes]]:
-        """Move a batch to the file, and give each sample's row and tokens."""
-        ids = np.asarray(batch["input_ids"].flatten(), "<i4")
-        mask = np.asarray(batch["loss_mask"].flatten(), np.bool_)
-        stops = np.cumsum(batch["input_ids"].value_lengths()).tolist()
-        names = zip(batch["id"].to_pylist(), batch["conversation"].to_pylist(), strict=True)
-        encoded = []
-        for (name, conversation), (start, stop) in zip(names, pairwise([0, *stops]), strict=True):
-            row = _Row(name, conversation, ids[start:stop].tobytes(), mask[start:stop].tobytes())
-            yield len(self._offsets) - 1, row.input_ids
-            encoded.append(msgspec.msgpack.encode(row))
-            self._offsets.append(self._offsets[-1] + len(encoded[-1]))
-            self._text_bytes += 2 * len(name) + len(conversation)
-        self._file.append(b"".join(encoded))
-        self._text_bytes += 2 * len(ids) + sum(int((ids >= 10**n).sum()) for n in range(1, 7))
-        self.highest_token = int(ids.max(initial=self.highest_token))
+    def token_counts(self, shards: list[Shard]) -> TokenCounts:
+        """Of a cache that came to have these shards: without the samples that they set aside."""
+        incomplete = [number for number, shard in enumerate(shards) if shard.set_aside]
+        self.expect(incomplete)
 
-    def _merge(self, runs: list["array[int]"], progress: Progress) -> list[NDArray[np.int32]]:
-        """In sorted order: each sample's row, its length, and what it shares with the last."""
-        keys = [(self._sort_key(row, self._read(row).input_ids) for row in run) for run in runs]
-        rows, lengths, shared = array("i"), array("i"), array("i")
-        before = b""
-        for alone, input_ids, row in progress.track(heapq.merge(*keys)):
-            rows.append(row)
-            lengths.append(len(input_ids) // 4)
-            shared.append(0 if alone else _common_tokens(before, input_ids))
-            before = input_ids
-        return [np.frombuffer(column, np.int32) for column in (rows, lengths, shared)]
+        def set_aside() -> Iterator[Tokens]:
+            for number in incomplete:
+                rows = {each.row for each in shards[number].set_aside}
+                chosen = (each for each in self.samples(number) if each.row in rows)
+                yield from ((each.input_ids, each.loss_mask) for each in chosen)
 
-    def _sort_key(self, row: int, input_ids: bytes) -> tuple[bool, bytes, int]:
-        return len(input_ids) // 4 > self._longest_shared, input_ids, row
+        return self._order.counts - TokenCounts.of(set_aside())
 
-    def _read(self, row: int) -> _Row:
-        start, stop = self._offsets[row : row + 2]
-        return msgspec.msgpack.decode(self._file.read(start, stop - start).data, type=_Row)
+    def expect(self, shards: Collection[int]) -> None:
+        """`samples` will be asked for these. Unless the plan is stored, that takes one pass."""
+        if not self._stored:
+            self.gather(shards)
 
-    def _sample(self, place: int) -> PlannedSample:
-        number = int(self._rows[place])
-        row = self._read(number)
-        input_ids = np.frombuffer(row.input_ids, "<i4").copy()
-        loss_mask = np.frombuffer(row.loss_mask, np.bool_)
-        shared = int(self._shared[place])
-        return PlannedSample(number, row.id, row.conversation, input_ids, loss_mask, shared)
+    def gather(self, shards: Collection[int]) -> None:
+        """Copy these shards' samples out of the prepared data."""
+        if all(shard in self._spilled for shard in shards):
+            return
+        wanted = np.zeros(self._prepared.samples, np.bool_)
+        for shard in shards:
+            wanted[self._numbers(shard)] = True
+        spill = Spill()
+        with Progress("Reading", len(wanted), "samples") as progress:
+            for batch in self._prepared.batches():
+                keep = wanted[len(spill) : len(spill) + len(batch)]
+                rows = iter(Batch.of(batch.filter(keep)).rows if keep.any() else ())
+                spill.extend(next(rows) if each else None for each in keep.tolist())
+                progress.advance(len(batch))
+        self._spill, self._spilled = spill, set(shards)
 
+    def store_in(self, store: Store) -> None:
+        """Unless it is there already, as it may be since this run began."""
+        found = StoredPlan.find(store, self._name)
+        if not (found and found.plan == self.fingerprint and found.read_order(store)):
+            self.gather(range(self.shards))
+            with Progress("Storing the plan", self.shards, "shards") as progress:
+                shards = map(self._rows, progress.track(range(self.shards)))
+                found = StoredPlan.write(store, self._name, self.fingerprint, self._order, shards)
+        self._store, self._stored = store, found
 
-def _common_tokens(one: bytes, other: bytes) -> int:
-    count = min(len(one), len(other)) // 4
-    if count == 0:
-        return 0
-    differs = np.frombuffer(one, "<i4", count) != np.frombuffer(other, "<i4", count)
-    first = int(differs.argmax())
-    return first if differs[first] else count
+    def _known_order(self) -> Order | None:
+        if self._store and self._stored and (order := self._stored.read_order(self._store)):
+            return order
+        return Order.recalled(self._name)
+
+    def _sort(self, longest_shared: int | None) -> Order:
+        order = Order.of(self._prepared, longest_shared, self._spill)
+        order.remember(self._name)
+        return order
+
+    def _numbers(self, shard: int) -> list[int]:
+        return list(self._order.rows[slice(*self._starts[shard : shard + 2])].tolist())
+
+    def _rows(self, shard: int) -> list[Row]:
+        if shard not in self._spilled:
+            if rows := self._stored_rows(shard):
+                return rows
+            self.gather(range(self.shards))
+        return [self._spill[number] for number in self._numbers(shard)]
+
+    def _stored_rows(self, shard: int) -> list[Row] | None:
+        store, stored = self._store, self._stored
+        if not (store and stored):
+            return None
+        try:
+            return stored.read_shard(store, shard)
+        except DamageError as error:
+            self._stored = None
+            if not store.exists(INDEX_RECORD):  # Whoever finishes a cache deletes its plan.
+                warn(f"{error.cause} The prepared data is read instead.")
+                store.delete(PLAN_RECORD)  # So that the next run stores it anew.
+            return None
+
+    def _text_bytes(self) -> int:
+        """Ids and conversations, and each token as decimal digits and a comma."""
+        counts = self._order.counts.table[0]
+        digits = sum(int(counts[10**n :].sum()) for n in range(1, 7))
+        return self._order.name_bytes + 2 * int(counts.sum()) + digits
 
 
 def _shard_starts(

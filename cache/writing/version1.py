@@ -31,12 +31,12 @@ def continued(store: Store, wanted: CacheManifest, data: Prepared, plan: Plan) -
         return wanted
     if found.prepared == data.version1_fingerprint:
         return same_data
-    numbers = map(shard_number, store.glob(SHARD_RECORDS))
-    if found.plan != wanted.plan or not all(
-        ordered_map(partial(_fits, store, found, plan), numbers)
-    ):
+    if found.plan != wanted.plan:
         return wanted
-    return same_data
+    numbers = [shard_number(name) for name in store.glob(SHARD_RECORDS)]
+    plan.gather([number for number in numbers if number < plan.shards])
+    fits = ordered_map(partial(_fits, store, found, plan), numbers)
+    return same_data if all(fits) else wanted
 
 
 def _fits(store: Store, found: CacheManifest, plan: Plan, number: int) -> bool:

@@ -1,6 +1,8 @@
 """A cache while it is being written: what it still needs, and its finishing."""
 
-from collections.abc import Iterable, Iterator
+import fnmatch
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +18,7 @@ from ...core.records import CheckedFile, fingerprint
 from ...core.scratch import SpillBuffer
 from ...core.store import Store
 from ..format.calibration import check_calibration
+from ..format.counts import TokenCounts
 from ..format.identity import version1_names
 from ..format.index import encode_index
 from ..format.manifest import (
@@ -24,6 +27,7 @@ from ..format.manifest import (
     INDEX_RECORD,
     SHARD_FILES,
     SHARD_RECORDS,
+    TOKEN_COUNTS,
     CacheManifest,
     damage_mark,
     shard_number,
@@ -33,10 +37,18 @@ from ..format.records import IndexRecord, IndexRow, SetAside, Shard, ShardRecord
 from ..format.shard import Member, write_shard_file
 from .destination import claim_cache, require_unreplaced
 from .encode import encode
+from .stored_plan import delete_plan
 
 REREAD_LIMIT = 8 << 30
 """A rerun checks every byte of a cache up to this size. In a larger one it checks the files'
 sizes, and leaves it to `verify` to mark the shards whose bytes have changed."""
+
+_UPLOADS_AT_ONCE = 2
+"""Shards that may be on their way to an object store, beside those being encoded."""
+_ENCODERS = threading.Semaphore(2)  # They share the verifier's device.
+
+CountTokens = Callable[[list[Shard]], TokenCounts]
+"""Of a cache that has these shards."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +79,8 @@ def write_shard(
 ) -> Shard:
     """Returns the shard that now exists: another writer's, if that one committed first."""
     number = pending.number
-    encoded = encode(store, manifest, pending.input_ids(), pending.states, device)
+    with _ENCODERS:
+        encoded = encode(store, manifest, pending.input_ids(), pending.states, device)
     record = write_shard_file(store, manifest, number, pending.members, encoded, pending.set_aside)
     require_unreplaced(store, record.origin)
     if store.create(shard_record(number), record.to_bytes()):
@@ -90,6 +103,10 @@ class CacheWriter:
         self.shards: dict[int, Shard] = {}
         """Those that this run has found sound, or written."""
         self.written: list[int] = []
+        self.share_missing = 1.0
+        """Of all parts' shards, as `missing` found it."""
+        self._unchecked: list[int] = []
+        self._reads_at_once = 8 if store.folder else 32
         self._upgraded = self._upgrade(prepared)
         if self.manifest.drafters and [*wanted.drafters.items()] != [
             *self.manifest.drafters.items()
@@ -97,29 +114,37 @@ class CacheWriter:
             self.manifest = replace(self.manifest, drafters=wanted.drafters)
             self.manifest.write(store)
 
-    def pending(self, expected_bytes: int, share: slice = slice(None)) -> list[int]:
-        """The shards still to write. Damaged ones are withdrawn, and so among them."""
-        numbers = range(self.manifest.shards)[share]
-        marked = set(self._numbers(DAMAGE_MARKS))
-        for number in marked.intersection(numbers):
+    def missing(self, share: slice = slice(None)) -> list[int]:
+        """The shards that have no record, or that `verify` has marked. It takes one listing."""
+        numbers, names = range(self.manifest.shards)[share], self._listing()
+        marked = {number for number in self._numbers(names, DAMAGE_MARKS) if number in numbers}
+        for number in sorted(marked):
             warn(f"`verify` found shard {number} damaged. It will be rebuilt.")
             self.withdraw(number)
             self.store.delete(damage_mark(number))
-        committed = [number for number in self._numbers(SHARD_RECORDS) if number in numbers]
-        small = expected_bytes <= REREAD_LIMIT
-        with Progress("Checking", len(committed), "shards") as progress:
-            for _ in ordered_map(lambda number: self._adopt(number, small), committed):
-                progress.advance()
-        pending = [number for number in numbers if number not in self.shards]
-        if pending:
+        committed = set(self._numbers(names, SHARD_RECORDS)) - marked
+        self.share_missing = 1 - len(committed) / self.manifest.shards
+        self._unchecked = [number for number in numbers if number in committed]
+        missing = [number for number in numbers if number not in committed]
+        if missing:
             self._unfinish()
-        return pending
+        return missing
+
+    def damaged(self, expected_bytes: int) -> list[int]:
+        """Checks the shards that `missing` found there, and withdraws those that it returns."""
+        numbers, self._unchecked = self._unchecked, []
+        adopt = partial(self._adopt, every_byte=expected_bytes <= REREAD_LIMIT)
+        with Progress("Checking", len(numbers), "shards") as progress:
+            for _ in ordered_map(adopt, numbers, self._reads_at_once):
+                progress.advance()
+        return [number for number in numbers if number not in self.shards]
 
     def write_shards(self, computed: Iterable[PendingShard], device: torch.device) -> None:
         """They are written while the next is made, which waits if the writers fall behind."""
         # A GPU makes a shard in less time than one thread takes to encode and store it.
         at_once = 1 if device.type == "cpu" else 2
-        list(ordered_map(partial(self._write, device=device), computed, at_once))
+        uploads = 0 if self.store.folder else _UPLOADS_AT_ONCE
+        list(ordered_map(partial(self._write, device=device), computed, at_once + uploads))
 
     def add(self, number: int, shard: Shard) -> None:
         """Count a shard that this run has committed."""
@@ -137,14 +162,16 @@ class CacheWriter:
             if self.shards[number].set_aside:
                 self.withdraw(number)
 
-    def finish(self) -> IndexRecord | None:
+    def finish(self, count_tokens: CountTokens) -> IndexRecord | None:
         """Write the index, if every shard is there. Whoever commits the last one does."""
-        if len(self._numbers(SHARD_RECORDS)) < self.manifest.shards:
+        names = self._listing()
+        if len(self._numbers(names, SHARD_RECORDS)) < self.manifest.shards:
             return None
-        index_record = self._sound_index() or self._index_record()
+        index_record = self._sound_index() or self._index_record(count_tokens)
+        delete_plan(self.store)
         listed = {shard.file.name for shard in index_record.shards}
         # Other files were left by writers who were killed, or lost a race.
-        for name in self.store.glob(SHARD_FILES):
+        for name in fnmatch.filter(names, SHARD_FILES):
             if name not in listed and self._record(shard_number(name)).shard.file.name != name:
                 self.store.delete(name)
         return index_record
@@ -181,27 +208,33 @@ class CacheWriter:
     def _sound_index(self) -> IndexRecord | None:
         with suppress(DamageError):
             index_record = IndexRecord.read(self.store, INDEX_RECORD, self.manifest.origin)
-            index_record.index.check(self.store)
+            for file in index_record.files():
+                file.check(self.store)
             if all(index_record.shards[number] == shard for number, shard in self.shards.items()):
                 return index_record
         return None
 
-    def _index_record(self) -> IndexRecord:
+    def _index_record(self, count_tokens: CountTokens) -> IndexRecord:
         shards: list[Shard] = []
 
         def rows(progress: Progress) -> Iterator[list[IndexRow]]:
-            for record in progress.track(ordered_map(self._record, range(self.manifest.shards))):
-                shards.append(record.shard)
+            numbers = range(self.manifest.shards)
+            records = ordered_map(self._record, numbers, self._reads_at_once)
+            for number, record in zip(numbers, progress.track(records), strict=True):
+                known = self.shards.get(number)  # One copy in memory is enough.
+                shards.append(known if known and known == record.shard else record.shard)
                 yield record.rows
+            self._refuse_if_empty(shards)
 
         with Progress("Indexing", self.manifest.shards, "shards") as progress:
-            index = encode_index(rows(progress))
-        self._refuse_if_empty(shards)
+            index = CheckedFile.write(self.store, INDEX, encode_index(rows(progress)))
+        counts = count_tokens(shards).to_bytes()
         index_record = IndexRecord(
             origin=self.manifest.origin,
             fingerprint=fingerprint([self.manifest.origin, [each.file.xxh3 for each in shards]]),
-            index=CheckedFile.write(self.store, INDEX, index),
+            index=index,
             shards=shards,
+            token_counts=CheckedFile.write(self.store, TOKEN_COUNTS, counts),
         )
         self.store.write(INDEX_RECORD, index_record.to_bytes())
         return index_record
@@ -219,6 +252,9 @@ class CacheWriter:
     def _record(self, number: int) -> ShardRecord:
         return ShardRecord.numbered(self.store, self.manifest, number)
 
-    def _numbers(self, pattern: str) -> list[int]:
-        numbers = map(shard_number, self.store.glob(pattern))
+    def _listing(self) -> list[str]:
+        return self.store.glob("shards/*")
+
+    def _numbers(self, names: list[str], pattern: str) -> list[int]:
+        numbers = map(shard_number, fnmatch.filter(names, pattern))
         return [number for number in numbers if number < self.manifest.shards]

@@ -17,15 +17,17 @@ class OutputKind(NamedTuple):
     view: Callable[[str, int | None, bool], View]
     """Of a path, given the number of a sample to show and whether a page is wanted."""
     verify: Callable[[str], Verdict]
-    verify_deep: Callable[[str, str | None, str | None, bool], Verdict] | None = None
-    """Given --model, --device and --trust-remote-code."""
+    verify_with: Callable[[str, bool, str | None, str | None, str | None, bool], Verdict] | None = (
+        None
+    )
+    """Given --deep, --part, --model, --device and --trust-remote-code."""
 
 
 # By the name that an output's manifest gives it.
 OUTPUT_KINDS = {
     "selection": OutputKind(selection.view, selection.verify),
     "prepared": OutputKind(prepared.view, prepared.verify),
-    "cache": OutputKind(cache.view, cache.verify, cache.verify_deep),
+    "cache": OutputKind(cache.view, cache.verify, cache.verify_with),
     "run": OutputKind(run.view, run.verify),
     "cache-export": OutputKind(exports.view_cache, exports.verify_cache),
     "run-export": OutputKind(exports.view_run, exports.verify_run),

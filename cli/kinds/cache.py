@@ -35,11 +35,15 @@ def verify(path: str) -> Verdict:
     return _noted(verify_cache(path))
 
 
-def verify_deep(path: str, model: str | None, device: str | None, trust: bool) -> Verdict:
+def verify_with(
+    path: str, deep: bool, part: str | None, model: str | None, device: str | None, trust: bool
+) -> Verdict:
     from ...cache.verify import verify_cache
 
     return _noted(
-        verify_cache(path, deep=True, model=model, device=device, trust_remote_code=trust)
+        verify_cache(
+            path, deep=deep, part=part, model=model, device=device, trust_remote_code=trust
+        )
     )
 
 

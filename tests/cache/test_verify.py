@@ -7,15 +7,20 @@ from unittest import mock
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from draftcache.cache import ExtractOptions, extract, extraction, open_cache, recompute
+from draftcache.cache.codecs import codec_class, codec_entry
 from draftcache.cache.engines import open_engine
 from draftcache.cache.format.manifest import CacheManifest
+from draftcache.cache.format.shard import write_shard_file
 from draftcache.cache.verify import verify_cache
 from draftcache.cache.writing import compute, writer
 from draftcache.core import DamageError, DraftcacheError
+from draftcache.core.records import checksum
 from support import tiny
 from support.caches import CODECS, FakeEngine, files_of, flip_bit, identities
+from support.commands import run, summary
 
 OPTIONS = ExtractOptions(shard_tokens=500)
 SHARD = "shards/0000001-*"
@@ -188,3 +193,50 @@ def test_deep_computes_as_extract_was_told_to(tiny_prepared, tmp_path):
 def test_deep_refuses_other_weights(tiny_cache, tmp_path):
     with pytest.raises(DraftcacheError, match="is another verifier: its weights"):
         verify_cache(tiny_cache, deep=True, model=str(tiny.save_verifier(tmp_path, seed=1)))
+
+
+def test_parts_share_the_work_and_find_each_fault_once(cache):
+    whole = verify_cache(cache)
+    parts = [verify_cache(cache, part=f"{part}/3") for part in range(3)]
+    assert [each.shards for each in parts] == [len(range(n, whole.shards, 3)) for n in range(3)]
+    assert sum(each.samples for each in parts) == whole.samples
+    for pattern in (SHARD, "verifier.safetensors", "index.parquet"):
+        HARMS["flipped"](*cache.glob(pattern))
+    found = [verify_cache(cache, part=f"{part}/3").damage for part in range(3)]
+    assert [*map(len, found)] == [2, 1, 0]
+    assert [*found[0], *found[1]] == verify_cache(cache).damage
+    assert [path.name for path in cache.glob("shards/*.damaged")] == ["0000001.damaged"]
+
+
+def test_parts_share_the_samples_of_a_deep_check(tiny_cache):
+    counts = [verify_cache(tiny_cache, deep=True, part=part).recomputed for part in ("1/5", "9/10")]
+    assert counts == [2, 0]
+
+
+@pytest.mark.parametrize("codec", [name for name in CODECS if codec_entry(name).lossy])
+def test_a_lossy_cache_is_verified_without_being_decoded(fake_caches, codec):
+    with mock.patch.object(codec_class(codec), "decode") as decode:
+        assert verify_cache(fake_caches[codec]).damage == []
+    decode.assert_not_called()
+
+
+@pytest.mark.parametrize("codec", ["q8", "q4"])
+def test_verify_sees_a_nan_scale_behind_a_right_checksum(
+    tiny_prepared, fake_engine, tmp_path, monkeypatch, codec
+):
+    def spoil(store, manifest, number, members, encoded, set_aside):
+        last, span = [*encoded.spans.items()][-1]
+        (data := encoded.segments.get(last))[2:4] = 0xFF
+        encoded.spans[last] = replace(span, xxh3=checksum(data))
+        return write_shard_file(store, manifest, number, members, encoded, set_aside)
+
+    monkeypatch.setattr(writer, "write_shard_file", spoil)
+    extract(tiny_prepared, tmp_path, ExtractOptions(codec=codec))
+    (damage,) = verify_cache(tmp_path).damage
+    assert "NaN" in damage
+
+
+def test_the_command_takes_a_part_of_a_cache_alone(fake_caches, tiny_prepared):
+    assert summary("verify", fake_caches["q4"], "--part", "1/100")["shards"] == 1
+    assert "--part can't be" in run("verify", fake_caches["q4"], "--part", "3/3", status=2).output
+    assert "--part is for caches" in run("verify", tiny_prepared, "--part", "0/2", status=2).output

@@ -16,6 +16,7 @@ from draftcache.cache import ExtractOptions, extract, extraction, open_cache
 from draftcache.cache.engines import open_engine
 from draftcache.cache.verify import verify_cache
 from draftcache.core import DraftcacheError
+from draftcache.core.store import Store
 from draftcache.prep.prepared.format import open_prepared
 from support.caches import (
     PrivateDisk,
@@ -40,7 +41,7 @@ def test_fifty_kills_at_random_moments(tiny_verifier, tmp_path, monkeypatch):
     options = ExtractOptions(codec="q8", shard_tokens=30)
     # The real engine, loaded beforehand so that the kills fall on the work.
     described = extraction._describe(open_prepared(prepared), options)
-    work = extraction._plan(open_prepared(prepared), described[0], options)
+    work = extraction._plan(open_prepared(prepared), described[0], options, Store(tmp_path))
     engine = open_engine("torch", work.manifest.verifier, work.manifest.layers, work.settings)
     monkeypatch.setattr(engine, "close", lambda: None)
     monkeypatch.setattr(engine, "check", lambda tokens: None)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftcache.cache.prefix_tree import build_prefix_tree
-from draftcache.cache.writing import plan
+from draftcache.cache.writing import order
 from draftcache.cache.writing.plan import Plan
 from draftcache.prep.prepared.format import SCHEMA
 
@@ -30,7 +30,7 @@ def prepared(rows, a_batch=3):
             masks = [[token % 2 for token in ids] for ids in some]
             yield pa.record_batch([names, names, some, masks], schema=SCHEMA)
 
-    return SimpleNamespace(samples=len(rows), batches=batches)
+    return SimpleNamespace(samples=len(rows), batches=batches, fingerprint=str(rows[:50]))
 
 
 def distinct_prefixes(rows):
@@ -59,7 +59,7 @@ def test_each_shard_stores_each_of_its_prefixes_once(rows, shard_tokens):
 @given(sequences)
 def test_the_plan_does_not_depend_on_how_the_data_was_read(rows):
     whole = Plan(prepared(rows, a_batch=100), 20)
-    with mock.patch.object(plan, "_TOKENS_PER_RUN", 50):
+    with mock.patch.object(order, "_TOKENS_PER_RUN", 50):
         assert Plan(prepared(rows, a_batch=1), 20).fingerprint == whole.fingerprint
 
 
@@ -85,7 +85,7 @@ def test_endless_repeats_do_not_make_an_endless_shard():
 
 
 def test_memory_grows_with_rows_and_not_with_tokens(monkeypatch):
-    monkeypatch.setattr(plan, "_TOKENS_PER_RUN", 100_000)
+    monkeypatch.setattr(order, "_TOKENS_PER_RUN", 100_000)
 
     def peak(count):
         rows = [[row, *[7] * 199] for row in range(count)]

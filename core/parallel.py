@@ -1,16 +1,16 @@
-"""Work on several threads or cores, in order and in bounded memory."""
+"""Work on several threads or cores, in order and in bounded memory.
 
-import multiprocessing
+multiprocessing is imported where it is used, so that commands which need none start sooner.
+"""
+
 import os
 import signal
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, InvalidStateError, ProcessPoolExecutor, ThreadPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
-from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 
 from .errors import DraftcacheError
@@ -35,6 +35,8 @@ def threads(function: Callable[[Any], Any], workers: int) -> Iterator[Submit]:
 @contextmanager
 def detached_threads(function: Callable[[Any], Any], workers: int) -> Iterator[Submit]:
     """For calls that may hang: the first failure shows at once, and nothing waits for the rest."""
+    from multiprocessing.pool import ThreadPool
+
     unfinished: set[Future[Any]] = set()
     failed = threading.Event()
 
@@ -64,6 +66,9 @@ def detached_threads(function: Callable[[Any], Any], workers: int) -> Iterator[S
 
 @contextmanager
 def processes(function: Callable[[Any], Any], workers: int) -> Iterator[Submit]:
+    import multiprocessing
+    from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+
     # A forked worker starts at once, with all that the function has loaded.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
     pool = ProcessPoolExecutor(workers, context, _start_worker, (function,))
@@ -137,6 +142,8 @@ def _start_worker(function: Callable[[Any], Any]) -> None:
 
 
 def _die_with_parent() -> None:
+    import multiprocessing
+
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

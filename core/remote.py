@@ -12,7 +12,6 @@ from typing import Any
 
 from .errors import DraftcacheError
 from .exhaustion import is_out_of_room, tmpdir_error
-from .multipart import MultipartUpload
 
 SECONDS_TO_ANSWER = 20
 """For the first request to a bucket. Later ones get the driver's own, longer patience."""
@@ -148,6 +147,8 @@ class RemoteFolder:
     def _uploading(self, name: str) -> Iterator["_Upload"]:
         with self._changing(name) as (files, path):
             if self._scheme in _S3:
+                from .multipart import MultipartUpload
+
                 file = MultipartUpload(files, path)
             else:
                 file = files.open(path, "wb", autocommit=False)

@@ -5,9 +5,9 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...core.errors import UsageError
-from ...verifier.info import VerifierInfo
 
 if TYPE_CHECKING:
+    from ...verifier.info import VerifierInfo
     from .base import Engine, EngineSettings
 
 
@@ -31,7 +31,7 @@ ENGINES = {
 
 
 def open_engine(
-    name: str, verifier: VerifierInfo, layers: Sequence[int], settings: "EngineSettings"
+    name: str, verifier: "VerifierInfo", layers: Sequence[int], settings: "EngineSettings"
 ) -> "Engine":
     """Load the verifier. `layers` are the taps, in ascending order."""
     if not layers or list(layers) != sorted(set(layers) & set(range(verifier.num_layers))):

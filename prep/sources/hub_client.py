@@ -117,7 +117,9 @@ def _rows_in_remote_footer(listing: Listing, file: str) -> int:
 
 
 @cache
-def _file_system(endpoint: str) -> hub.HfFileSystem:
+def _file_system(
+    endpoint: str,
+) -> "hub.HfFileSystem":  # Quoted, or naming it would load the client.
     """One for all threads, so that they share its listings."""
     return hub.HfFileSystem(endpoint=endpoint)
 

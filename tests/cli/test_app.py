@@ -27,7 +27,7 @@ def test_help_and_select_import_neither_torch_nor_transformers(tmp_path):
     select = ["select", "draftcache:sample", "--out", tmp_path / "rows.parquet"]
     modules = imported_by(["--help"], *([name, "--help"] for name in COMMANDS), select)
     assert "draftcache.prep.selection.select" in modules
-    assert not modules & {"torch", "transformers"}
+    assert not modules & {"torch", "transformers", "huggingface_hub.hf_api", "multiprocessing"}
 
 
 def test_extract_and_train_import_nothing_that_was_not_asked_for(tiny_prepared, tmp_path):

@@ -10,7 +10,11 @@ import pytest
 from draftcache.cli import COMMANDS, main
 from support.corpora import CHECKOUT
 
-PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+PAGES = [
+    CHECKOUT / "README.md",
+    CHECKOUT / "CHANGELOG.md",
+    *sorted((CHECKOUT / "docs").glob("*.md")),
+]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 # Flags of other programs that the prose mentions.
@@ -94,3 +98,10 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text(), flags=re.M)
             assert anchor in {re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings}
+
+
+@each_page
+def test_every_source_file_that_is_mentioned_exists(page):
+    folders = "cli|train|cache|prep|verifier|core|tests|benchmarks"
+    for path in re.findall(rf"`((?:{folders})/[\w/]+(?:/|\.py|\.toml))`", page.read_text()):
+        assert (CHECKOUT / path).exists(), path

@@ -25,9 +25,10 @@ from .engines.base import Engine, EngineSettings
 from .format.manifest import INDEX_RECORD, CacheManifest
 from .inspect import CacheSummary
 from .options import ExtractOptions
+from .reuse.old_cache import OldCache
 from .writing.calibration import choose_planned, fit_to_engine, keep_calibration
 from .writing.compute import Extraction, FailureBudget, TooManyFailures, shard_jobs
-from .writing.destination import check_new_home, check_space, is_begun
+from .writing.destination import check_new_home, check_space, grown_earlier, is_begun
 from .writing.plan import Plan
 from .writing.verifier_files import keep_verifier
 from .writing.version1 import continued
@@ -49,18 +50,20 @@ def extract(
     Run again, it goes on where it stopped, rebuilds what is damaged, or does nothing.
     """
     options, data, store = options or ExtractOptions(), open_prepared(prepared), Store(out)
-    check_destination(store, CacheManifest, inputs=[prepared])
+    check_destination(store, CacheManifest, inputs=filter(None, [prepared, options.reuse]))
     verifier, files = _describe(data, options)
     work = _plan(data, verifier, options, store)
     planned = CacheSummary.planned(
         store, work.manifest, work.plan.totals(), _sizes(work), _verifier_bytes(verifier, files)
     )
     if options.dry_run:
-        return planned
+        return replace(planned, reused_samples=_count_reusable(work))
 
     runner = _ThisProcess(work) if options.ray is None else Cluster(work, store, options)
     with closing(runner):
         wanted = continued(store, work.manifest, data, work.plan)
+        if not (work.old or overwrite):
+            wanted = grown_earlier(store, wanted)
         if not is_begun(store, wanted):
             check_new_home(store, wanted, planned.space_needed(), overwrite=overwrite)
             # Nothing is claimed or replaced for damaged data, or a verifier that won't load.
@@ -72,12 +75,9 @@ def extract(
         if writer.share_missing > (0 if options.plan_only else _WORTH_A_STORED_PLAN):
             work.plan.store_in(store)
         if options.plan_only:
-            return replace(
-                planned, finished=not writer.share_missing and store.exists(INDEX_RECORD)
-            )
+            return replace(planned, finished=store.exists(INDEX_RECORD))
         _check_space(store, work, missing)
-        keep_verifier(store, writer.manifest.origin, files, runner.weights)
-        keep_calibration(store, writer.manifest, lambda: runner.fit_codec(writer))
+        _keep_common_files(runner, writer, work.old, files)
         _write(runner, writer, work.plan, missing)
         # Checked last, so that a job which is pre-empted often spends its time on new shards.
         damaged = writer.damaged(planned.estimated_bytes[options.codec])
@@ -85,6 +85,29 @@ def extract(
         _write(runner, writer, work.plan, damaged)
     index = writer.finish(work.plan.token_counts)
     return planned.after(len(writer.written), writer.shards.values(), index)
+
+
+def _count_reusable(work: Extraction) -> int:
+    shards = range(work.plan.shards if work.old else 0)
+    work.plan.expect(shards)
+    with Progress("Matching", len(shards), "shards") as progress:
+        found = (work.reusable(work.plan.samples(shard)) for shard in progress.track(shards))
+        return sum(len(each.held) for each in found if each)
+
+
+def _keep_common_files(
+    runner: "_ThisProcess | Cluster",
+    writer: CacheWriter,
+    old: OldCache | None,
+    files: dict[str, bytes],
+) -> None:
+    store, manifest = writer.store, writer.manifest
+    keep_verifier(store, manifest.origin, files, old.weights if old else runner.weights)
+    keep_calibration(
+        store, manifest, lambda: (old and old.calibration()) or runner.fit_codec(writer)
+    )
+    if old:
+        old.check_calibration_of(store, manifest)
 
 
 def _write(
@@ -111,7 +134,9 @@ def _describe(data: Prepared, options: ExtractOptions) -> tuple[VerifierInfo, di
     model = made_for if options.model is None else resolve_model(options.model)
     if (model != made_for or model.is_folder) and has_tokenizer(model):  # A commit can't change.
         require_fit(data, model, trust_remote_code=trust)
-    verifier, configs = describe_verifier(model, trust, identify=not options.dry_run)
+    verifier, configs = describe_verifier(
+        model, trust, identify=bool(options.reuse) or not options.dry_run
+    )
     return verifier, data.tokenizer_files() | configs
 
 
@@ -120,13 +145,6 @@ def _plan(
 ) -> Extraction:
     given = None if options.layers is None else checked_taps(options.layers, verifier.num_layers)
     drafters = {name: given or default_taps(name, verifier.num_layers) for name in options.drafters}
-    plan = Plan(data, options.shard_tokens, verifier.rope_limit, store)
-    if plan.highest_token >= verifier.vocab_size:
-        raise DraftcacheError(
-            f"{data.store} holds token {plan.highest_token:,}, "
-            f"and {verifier.model} has only {verifier.vocab_size:,} tokens.",
-            "Prepare the data with this model's own tokenizer.",
-        )
     recorded = ENGINES[options.engine].args_that_change_states
     arithmetic = {name: options.engine_args.get(name) for name in recorded}
     arithmetic["compute_dtype"] = options.compute_dtype
@@ -141,9 +159,19 @@ def _plan(
         engine=options.engine,
         arithmetic={name: value for name, value in arithmetic.items() if value is not None},
         shard_tokens=options.shard_tokens,
-        shards=plan.shards,
-        plan=plan.fingerprint,
+        shards=0,
+        plan="",
     )
+    old = OldCache(options.reuse, manifest) if options.reuse else None  # Before the slow sort.
+    plan = Plan(data, options.shard_tokens, verifier.rope_limit, store)
+    if plan.highest_token >= verifier.vocab_size:
+        raise DraftcacheError(
+            f"{data.store} holds token {plan.highest_token:,}, "
+            f"and {verifier.model} has only {verifier.vocab_size:,} tokens.",
+            "Prepare the data with this model's own tokenizer.",
+        )
+    manifest = replace(manifest, shards=plan.shards, plan=plan.fingerprint)
+    manifest = old.inherited_by(manifest) if old else manifest
     settings = EngineSettings(
         device=options.device,
         stored_dtype=options.dtype,
@@ -152,7 +180,7 @@ def _plan(
         engine_args=options.engine_args,
         trust_remote_code=options.trust_remote_code,
     )
-    return Extraction(manifest if options.dry_run else manifest.signed(), plan, settings)
+    return Extraction(manifest if options.dry_run else manifest.signed(), plan, settings, old)
 
 
 def _sizes(work: Extraction, shards: list[int] | None = None) -> dict[str, int]:
@@ -200,7 +228,9 @@ class _ThisProcess:
         budget = FailureBudget(plan.totals().samples)
 
         def computed() -> Iterator[PendingShard]:
-            for job in shard_jobs(writer.store, writer.manifest, plan, pending, budget, progress):
+            for job in shard_jobs(
+                writer.store, writer.manifest, self._work, pending, budget, progress
+            ):
                 shard = job.compute(engine, progress.advance)
                 budget.charge(job.number, len(job.samples), shard.set_aside)
                 yield shard

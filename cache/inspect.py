@@ -125,6 +125,8 @@ class CacheSummary(msgspec.Struct, frozen=True, kw_only=True):
     """Before the run. None for an object store."""
     shards_written: int = 0
     """By this run."""
+    reused_samples: int = 0
+    """Taken from another cache, by any run. Until it is finished, those in this part's shards."""
     finished: bool = False
     bytes: int | None = None
     """Of the shards and the index, once finished."""
@@ -157,6 +159,7 @@ class CacheSummary(msgspec.Struct, frozen=True, kw_only=True):
         """With the results of a run that wrote some shards, and knows of these."""
         shards = index.shards if index else shards
         summary = replace(self, shards_written=written, set_aside=tuple(_set_aside(shards)))
+        summary = replace(summary, reused_samples=sum(shard.reused for shard in shards))
         if index is None:
             return summary
         size = _stored_bytes(shards, index)

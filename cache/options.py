@@ -35,6 +35,12 @@ class ExtractOptions(Options, frozen=True, kw_only=True):
     shard_tokens: Annotated[
         int, option("The most tokens in a shard, unless one sample has more.", ge=1)
     ] = 65_536
+    reuse: Annotated[
+        str | None,
+        option(
+            "Take the samples that this cache holds, and compute only the rest.", metavar="CACHE"
+        ),
+    ] = None
     dry_run: Annotated[
         bool, option("Give tokens, bytes under each codec and free space, and write nothing.")
     ] = False

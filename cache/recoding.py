@@ -86,7 +86,9 @@ def _recoded(old: CacheManifest, index: IndexRecord, codec: str) -> CacheManifes
     if CODECS[old.codec].lossy:
         warn(f"What {old.codec} lost stays lost, and a second lossy codec adds its own error.")
     formerly = {} if CODECS[codec].lossy else version1_names(old, index)
-    return replace(old, codec=codec, earlier_codecs=old.lossy_codecs, formerly=formerly).signed()
+    return replace(
+        old, codec=codec, earlier_codecs=old.lossy_codecs, formerly=formerly, reused_from=None
+    ).signed()
 
 
 def _token_counts(source: Store, manifest: CacheManifest, stored: bytes | None) -> TokenCounts:

@@ -87,6 +87,10 @@ def _states(engine: Engine, sample: Sample) -> Tensor:
 
 def _tolerance(manifest: CacheManifest) -> float:
     in_float32 = manifest.arithmetic in ({}, {"compute_dtype": "float32"})
-    exact = in_float32 and (manifest.dtype, manifest.engine) == ("float32", "torch")
+    exact = (
+        in_float32
+        and not manifest.reused_from
+        and (manifest.dtype, manifest.engine) == ("float32", "torch")
+    )
     codecs = sum(codec_entry(name).noise for name in manifest.lossy_codecs)
     return codecs + (_FLOAT32_NOISE if exact else _SIXTEEN_BIT_NOISE)

@@ -72,6 +72,8 @@ def _contents(summary: "CacheSummary") -> str:
 
 def _estimates(summary: "CacheSummary") -> Iterator[str]:
     free = summary.free_bytes
+    if summary.reused_samples:
+        yield f"Samples to take from another cache: {summary.reused_samples:,}."
     for codec, needed in summary.space_needed().items():
         size = format_bytes(summary.estimated_bytes[codec])
         yield f"  {codec:<9}{size:>10}" + (
@@ -90,6 +92,8 @@ def _results(summary: "CacheSummary") -> Iterator[str]:
         yield _contents(summary)
         start = written if summary.shards_written else "Every shard was already there"
         yield f"{start}: {summary.out} takes {format_bytes(summary.bytes)} as {summary.codec}."
+    if summary.reused_samples:
+        yield f"Samples taken from another cache: {summary.reused_samples:,}."
     if summary.set_aside:
         names = ", ".join(repr(sample.id) for sample in summary.set_aside[:_NAMES_SHOWN])
         more = " and more: `inspect` lists them" if len(summary.set_aside) > _NAMES_SHOWN else ""

@@ -51,7 +51,7 @@ class Cluster:
         budget = FailureBudget(plan.totals().samples)
         pool.wait_for_one()
         with Progress("Extracting", plan.totals(pending).stored_tokens, "tokens") as progress:
-            jobs = shard_jobs(self._store, writer.manifest, plan, pending, budget, progress)
+            jobs = shard_jobs(self._store, writer.manifest, self._work, pending, budget, progress)
             tasks = (Task(f"shard {job.number}", ("write", job)) for job in jobs)
             try:
                 for task, shard in pool.run(tasks):

@@ -1,5 +1,7 @@
 """Knows a cache by what it holds, and not by its bytes, which a repair or a recode may change."""
 
+from typing import Any
+
 from ...core.parallel import ordered_map
 from ...core.records import fingerprint
 from ...core.store import Store
@@ -18,9 +20,13 @@ def content_fingerprint(store: Store, manifest: CacheManifest, index: IndexRecor
     recorded = [shard.content for shard in index.shards if shard.content]
     unrecorded = [number for number, shard in enumerate(index.shards) if not shard.content]
     samples = combined([*recorded, *ordered_map(read_content, unrecorded)])
-    arithmetic = {k: v for k, v in manifest.arithmetic.items() if k != "compute_dtype"}
-    states = manifest.layers, manifest.dtype, manifest.lossy_codecs, arithmetic
+    states = manifest.layers, manifest.dtype, manifest.lossy_codecs, changes_to_states(manifest)
     return fingerprint([samples, manifest.verifier.identity, *states])
+
+
+def changes_to_states(manifest: CacheManifest) -> dict[str, Any]:
+    """The engine's settings that do more than round differently."""
+    return {name: value for name, value in manifest.arithmetic.items() if name != "compute_dtype"}
 
 
 def version1_names(manifest: CacheManifest, index: IndexRecord) -> dict[str, int]:

@@ -87,7 +87,7 @@ class CacheManifest(Manifest, frozen=True, kw_only=True):
     )
     INFORMATIVE: ClassVar[tuple[str, ...]] = (
         *("verifier.model", "verifier.version1_ids", "prepared_by", "drafters", "formerly"),
-        *("shards", "plan", "origin"),
+        *("shards", "plan", "origin", "reused_from"),
     )
 
     verifier: VerifierInfo
@@ -104,7 +104,9 @@ class CacheManifest(Manifest, frozen=True, kw_only=True):
     dtype: DtypeName
     codec: str
     earlier_codecs: tuple[str, ...] = ()
-    """The lossy codecs that the states went through before `recode` gave them this one."""
+    """The lossy codecs that the states went through before `recode` or `--reuse` took them."""
+    reused_from: str | None = None
+    """The fingerprint of the cache that `--reuse` named when this one was begun."""
     engine: str
     arithmetic: dict[str, Any]
     """The settings, where any were given, that change what the engine computes."""
@@ -133,7 +135,7 @@ class CacheManifest(Manifest, frozen=True, kw_only=True):
 
     def signed(self) -> Self:
         """With its `origin` filled in. Where the verifier was found is no part of that."""
-        settings = replace(self, drafters={}, formerly={}, origin="")
+        settings = replace(self, drafters={}, formerly={}, origin="", reused_from=None)
         fields = msgspec.to_builtins(settings) | {"verifier": self.verifier.identity}
         return replace(self, origin=fingerprint(fields))
 

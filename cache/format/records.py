@@ -103,6 +103,8 @@ class Shard(msgspec.Struct, frozen=True, kw_only=True):
     content: str | None = None
     """A digest of its samples' places, ids, tokens and masks. Version 1 has none."""
     fitted: Fitted | None = None
+    reused: int = 0
+    """Those of its samples whose states came from another cache."""
 
 
 class Commit(Record, frozen=True, kw_only=True):

@@ -28,6 +28,7 @@ class Member(NamedTuple):
     """Its `segments` will be filled in."""
     path: list[int]
     """Its segments' numbers."""
+    reused: bool = False
 
 
 class Encoded(NamedTuple):
@@ -39,6 +40,8 @@ class Encoded(NamedTuple):
     calibration: bytes
     errors: tuple[float, ...]
     fitted: Fitted | None = None
+    borrowed: bytes = b""
+    """The calibrations of segments that came from another cache. They follow the shard's own."""
 
 
 def write_shard_file(
@@ -50,7 +53,8 @@ def write_shard_file(
     set_aside: tuple[SetAside, ...],
 ) -> ShardRecord:
     """Returns the record that is yet to commit it."""
-    segments, spans, calibration, errors, fitted = encoded
+    segments, spans, own, errors, fitted, borrowed = encoded
+    calibration = own + borrowed
     calibration_at = HEADER_BYTES + sum(span.size for span in spans.values())
     lines, rows = _sample_lines(members, spans, calibration_at + len(calibration))
     tokens = sum(span.tokens for span in spans.values())
@@ -73,7 +77,7 @@ def write_shard_file(
     shard = Shard(
         file=CheckedFile(name, calibration_at + len(calibration) + len(lines), digest.hexdigest()),
         header=Span(0, len(header), checksum(header)),
-        calibration=Span(calibration_at, len(calibration), checksum(calibration)),
+        calibration=Span(calibration_at, len(own), checksum(own)),
         samples=len(rows),
         tokens=sum(row.tokens for row in rows),
         supervised_tokens=sum(row.supervised_tokens for row in rows),
@@ -82,6 +86,7 @@ def write_shard_file(
         set_aside=set_aside,
         content=combined(member.record.digest(member.row) for member in members),
         fitted=fitted,
+        reused=sum(member.reused for member in members),
     )
     return ShardRecord(origin=manifest.origin, shard=shard, rows=rows)
 
@@ -110,7 +115,7 @@ def _sample_lines(
     members: Sequence[Member], spans: dict[int, SegmentSpan], offset: int
 ) -> tuple[bytes, list[IndexRow]]:
     lines, rows = [], []
-    for row, bare, path in members:
+    for row, bare, path, _ in members:
         record = msgspec.structs.replace(bare, segments=[spans[number] for number in path])
         line = msgspec.json.encode(record) + b"\n"
         key = checksum(record.conversation.encode())

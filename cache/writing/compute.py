@@ -1,6 +1,6 @@
 """The unit of work: one shard's samples through an engine, with nothing suspect let by."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,8 @@ from ..format.manifest import CacheManifest, shard_record
 from ..format.records import SampleRecord, SetAside
 from ..format.shard import Member
 from ..prefix_tree import build_prefix_tree
+from ..reuse.old_cache import OldCache
+from ..reuse.transplant import Transplant
 from .plan import Plan, PlannedSample
 from .writer import PendingShard
 
@@ -71,6 +73,13 @@ class Extraction:
     manifest: CacheManifest
     plan: Plan
     settings: EngineSettings
+    old: OldCache | None = None
+
+    def reusable(self, samples: list[PlannedSample]) -> Transplant | None:
+        if self.old is None:
+            return None
+        found = self.old.find((each.row, each.input_ids.tobytes()) for each in samples)
+        return found if found.held else None
 
 
 @dataclass(frozen=True)
@@ -83,6 +92,8 @@ class ShardJob:
     samples: list[PlannedSample]
     tolerance: int
     """How many samples may be set aside."""
+    transplant: Transplant | None = None
+    """Those of the samples that need no computing."""
 
     def compute(
         self, engine: Engine, advance: Callable[[int], object] = lambda tokens: None
@@ -93,7 +104,7 @@ class ShardJob:
 def shard_jobs(
     store: Store,
     manifest: CacheManifest,
-    plan: Plan,
+    work: Extraction,
     pending: list[int],
     budget: FailureBudget,
     progress: Progress,
@@ -101,22 +112,28 @@ def shard_jobs(
     """Each is made when it is asked for, with what is left of the budget by then."""
     for number in pending:
         if store.exists(shard_record(number)):  # Another run got there first.
-            progress.advance(plan.stored_tokens(number))
+            progress.advance(work.plan.stored_tokens(number))
         else:
-            yield ShardJob(store, manifest, number, plan.samples(number), budget.tolerance)
+            samples = work.plan.samples(number)
+            yield ShardJob(
+                store, manifest, number, samples, budget.tolerance, work.reusable(samples)
+            )
 
 
 class _Computation:
     def __init__(self, job: ShardJob, engine: Engine, advance: Callable[[int], object]) -> None:
         self._job, self._engine, self._advance = job, engine, advance
-        self._tree, self._paths = build_prefix_tree(job.samples)
+        self._samples = _without(job.samples, job.transplant.held if job.transplant else ())
+        self._tree, self._paths = build_prefix_tree(self._samples)
         self._states = SpillBuffer(job.store.folder)
         self._reasons: dict[int, str] = {}
 
     def run(self) -> PendingShard:
-        self._attempt(self._paths)
+        self._advance(_stored_tokens(self._job.samples) - _stored_tokens(self._samples))
+        if self._paths:
+            self._attempt(self._paths)
         members, set_aside = [], []
-        for sample, path in zip(self._job.samples, self._paths, strict=True):
+        for sample, path in zip(self._samples, self._paths, strict=True):
             for _ in range(_RETRIES):
                 if self._failure(path):
                     self._attempt([path])  # Alone, in case a neighbour in its batch was at fault.
@@ -124,10 +141,22 @@ class _Computation:
                 set_aside.append(SetAside(sample.row, sample.id, reason))
                 stop_if_many(set_aside, self._job.tolerance)
             else:
-                members.append(Member(sample.row, _bare_record(sample), path))
+                members.append(Member(sample.row, bare_record(sample), path))
         numbers, segments = self._tree.part(member.path for member in members)
         tokens = {number: len(each.tokens) for number, each in zip(numbers, segments, strict=True)}
-        return PendingShard(self._job.number, members, tokens, self._states, tuple(set_aside))
+        if transplant := self._job.transplant:
+            members, tokens = self._with_reused(members, transplant), tokens | transplant.tokens()
+        return PendingShard(
+            self._job.number, members, tokens, self._states, tuple(set_aside), transplant
+        )
+
+    def _with_reused(self, computed: list[Member], transplant: Transplant) -> list[Member]:
+        """In the plan's order, so that the new cache can be searched in its turn."""
+        samples, by_row = self._job.samples, {member.row: member for member in computed}
+        for sample in samples:
+            if (row := sample.row) in transplant.held:
+                by_row[row] = Member(row, bare_record(sample), transplant.path(row), reused=True)
+        return [by_row[sample.row] for sample in samples if sample.row in by_row]
 
     def _attempt(self, paths: Iterable[list[int]]) -> None:
         numbers, segments = self._tree.part(paths)
@@ -170,7 +199,22 @@ class _Computation:
         return next((self._reasons.get(each, "the engine gave nothing") for each in missing), None)
 
 
-def _bare_record(sample: PlannedSample) -> SampleRecord:
+def _without(samples: list[PlannedSample], rows: Container[int]) -> list[PlannedSample]:
+    """Two sorted samples share the least that any neighbours between them do."""
+    kept, shared = [], 0
+    for sample in samples:
+        shared = min(shared, sample.shared)
+        if sample.row not in rows:
+            kept.append(sample._replace(shared=shared))
+            shared = len(sample.input_ids)
+    return kept
+
+
+def _stored_tokens(samples: list[PlannedSample]) -> int:
+    return sum(len(sample.input_ids) - sample.shared for sample in samples)
+
+
+def bare_record(sample: PlannedSample) -> SampleRecord:
     edges = np.flatnonzero(np.diff(sample.loss_mask, prepend=False, append=False)).tolist()
     runs = list(zip(edges[::2], edges[1::2], strict=True))
     return SampleRecord(sample.id, sample.conversation, sample.input_ids.tolist(), runs, [])

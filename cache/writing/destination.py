@@ -3,6 +3,8 @@
 import tempfile
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from ...core.console import format_bytes, warn
 from ...core.errors import DamageError, DraftcacheError
 from ...core.manifest import MANIFEST, claim, differences, replace_output
@@ -18,6 +20,14 @@ def is_begun(store: Store, wanted: CacheManifest) -> bool:
     except DraftcacheError:
         return _has_lost_manifest(store, wanted)
     return not differences(found, wanted) and found.plan == wanted.plan
+
+
+def grown_earlier(store: Store, wanted: CacheManifest) -> CacheManifest:
+    """A cache that `--reuse` began goes on without it, and keeps the record of what was lost."""
+    with suppress(DraftcacheError):
+        if (found := CacheManifest.read(store)).reused_from:
+            return replace(wanted, earlier_codecs=found.earlier_codecs)
+    return wanted
 
 
 def check_new_home(

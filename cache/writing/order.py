@@ -18,6 +18,7 @@ from ...core.notes import recall, remember
 from ...core.records import checksum, fingerprint
 from ...prep.prepared.format import Prepared
 from ..format.counts import TokenCounts, Tokens
+from ..format.order import SortKey, sort_key
 from .spill import Batch, Spill
 
 _RULES = 1
@@ -25,13 +26,6 @@ _RULES = 1
 _TOKENS_PER_RUN = 1 << 20
 """Sorted in memory at one time."""
 _TOKENS_WORTH_A_NOTE = 1 << 20
-
-SortKey = tuple[bool, bytes]
-
-
-def sort_key(input_ids: bytes, longest_shared: int | None) -> SortKey:
-    """Samples that are too long to share anything come last."""
-    return longest_shared is not None and len(input_ids) // 4 > longest_shared, input_ids
 
 
 def order_name(prepared: Prepared, longest_shared: int | None) -> str:

@@ -17,7 +17,7 @@ from ..format.records import ShardRecord, VerifierRecord
 from ..format.shard import content_of
 from .plan import Plan
 
-_LATER_FIELDS = ("prepared_by", "drafters", "formerly")
+_LATER_FIELDS = ("prepared_by", "drafters", "formerly", "reused_from")
 
 
 def continued(store: Store, wanted: CacheManifest, data: Prepared, plan: Plan) -> CacheManifest:

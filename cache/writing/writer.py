@@ -34,7 +34,8 @@ from ..format.manifest import (
     shard_record,
 )
 from ..format.records import IndexRecord, IndexRow, SetAside, Shard, ShardRecord
-from ..format.shard import Member, write_shard_file
+from ..format.shard import Encoded, Member, write_shard_file
+from ..reuse.transplant import Transplant, is_verbatim
 from .destination import claim_cache, require_unreplaced
 from .encode import encode
 from .stored_plan import delete_plan
@@ -62,11 +63,13 @@ class PendingShard:
     states: SpillBuffer
     """Each segment's states, in the stored dtype."""
     set_aside: tuple[SetAside, ...]
+    transplant: Transplant | None = None
+    """Those of the segments that are not in `states`, but in another cache."""
 
     def input_ids(self) -> dict[int, list[int]]:
         """Each segment's, in the order of `tokens`."""
         found: dict[int, list[int]] = {}
-        for _, record, path in self.members:
+        for _, record, path, _ in self.members:
             stops = accumulate(self.tokens[number] for number in path)
             for number, stop in zip(path, stops, strict=True):
                 if number not in found:
@@ -80,7 +83,7 @@ def write_shard(
     """Returns the shard that now exists: another writer's, if that one committed first."""
     number = pending.number
     with _ENCODERS:
-        encoded = encode(store, manifest, pending.input_ids(), pending.states, device)
+        encoded = _encode(store, manifest, pending, device)
     record = write_shard_file(store, manifest, number, pending.members, encoded, pending.set_aside)
     require_unreplaced(store, record.origin)
     if store.create(shard_record(number), record.to_bytes()):
@@ -89,6 +92,19 @@ def write_shard(
     if winner.file != record.shard.file:
         store.delete(record.shard.file.name)
     return winner
+
+
+def _encode(
+    store: Store, manifest: CacheManifest, pending: PendingShard, device: torch.device
+) -> Encoded:
+    input_ids, transplant = pending.input_ids(), pending.transplant
+    if transplant and is_verbatim(transplant.manifest, manifest):
+        computed = {number: ids for number, ids in input_ids.items() if number in pending.states}
+        encoded = encode(store, manifest, computed, pending.states, device)
+        return transplant.copied_after(encoded, input_ids)
+    if transplant:
+        transplant.decode_into(pending.states, manifest, input_ids, device)
+    return encode(store, manifest, input_ids, pending.states, device)
 
 
 class CacheWriter:

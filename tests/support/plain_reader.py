@@ -26,10 +26,10 @@ def samples(folder):
         path = folder / shard["file"]["name"]
         sample = json.loads(span(path, row["offset"], row["size"], f"{row['xxh3']:016x}"))
         assert row["conversation_key"] == xxhash.xxh3_64_intdigest(sample["conversation"].encode())
-        calibration = span(path, *shard["calibration"])
         pieces = [
-            decode(manifest, span(path, *place), tokens, calibration)
-            for *place, tokens in sample["segments"]
+            decode(manifest, span(path, *each[:3]), each[3], span(path, *calibration))
+            for each in sample["segments"]
+            for calibration in each[4:] or [shard["calibration"]]
         ]
         runs = [range(*run) for run in sample["supervised"]]
         mask = [any(token in run for run in runs) for token in range(row["tokens"])]

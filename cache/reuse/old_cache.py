@@ -1,0 +1,124 @@
+"""The cache that `--reuse` names: whether it suits the new one, and which samples it holds.
+
+Every cache is sorted by its samples' tokens, so a binary search over the shards finds a sample, and
+memory holds nothing for the others.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NoReturn
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from ...core.console import warn
+from ...core.errors import DraftcacheError
+from ...core.manifest import MANIFEST
+from ...core.store import Location, Store
+from ..codecs import codec_entry
+from ..format.calibration import CalibrationRecord, committed_calibration
+from ..format.identity import changes_to_states, content_fingerprint
+from ..format.manifest import CALIBRATION_RECORD, VERIFIER_RECORD, CacheManifest
+from ..format.order import SortKey, sort_key
+from ..format.records import SampleRecord, ShardRecord, VerifierRecord, read_index_record
+from ..format.shard import sample_records
+from .transplant import Held, Transplant, is_verbatim
+
+
+class OldCache:
+    def __init__(self, location: Location, wanted: CacheManifest) -> None:
+        """Refuses one whose states are not those that `wanted` describes."""
+        store = Store(location)
+        self.store = Store(store.folder.absolute()) if store.folder else store  # For Ray's workers.
+        if not store.exists(MANIFEST):
+            raise DraftcacheError(
+                f"--reuse names {store}, which holds no cache.",
+                "Check the path. If that cache has been deleted, leave --reuse out.",
+            )
+        self.manifest = CacheManifest.read(store)
+        self._check_suits(wanted)
+        self._verbatim = is_verbatim(self.manifest, wanted)
+        index = read_index_record(store, self.manifest)
+        self._fingerprint = content_fingerprint(store, self.manifest, index)
+        self._shards = [number for number, shard in enumerate(index.shards) if shard.samples]
+        self._first_key = lru_cache(256)(self._read_first_key)
+        self._contents = lru_cache(2)(self._read_contents)
+
+    def inherited_by(self, wanted: CacheManifest) -> CacheManifest:
+        """What the old states have lost stays on record."""
+        old = self.manifest
+        lost = old.earlier_codecs if self._verbatim else old.lossy_codecs
+        if lost != old.earlier_codecs:
+            warn(
+                f"What {old.codec} lost stays lost in the samples that are reused. "
+                f"With --codec {old.codec}, they would take no more room than in {self.store}."
+            )
+        return replace(wanted, earlier_codecs=lost, reused_from=self._fingerprint)
+
+    def find(self, samples: Iterable[tuple[int, bytes]]) -> Transplant:
+        """Takes each sample's row, and its tokens as little-endian int32. Sorted is quickest."""
+        found = {}
+        for row, input_ids in samples:
+            key = sort_key(input_ids, self.manifest.verifier.rope_limit)
+            after = bisect_right(self._shards, key, key=self._first_key)
+            if after and (held := self._contents(self._shards[after - 1]).get(key)):
+                found[row] = held
+        return Transplant(self.store, self.manifest, found)
+
+    def weights(self) -> bytes:
+        """A fitted codec decodes from the embedding, so the new cache takes this very one."""
+        record = VerifierRecord.read(self.store, VERIFIER_RECORD, self.manifest.origin)
+        return record.weights.read(self.store)
+
+    def calibration(self) -> bytes | None:
+        """The one that the new cache must have, if any."""
+        if not (self._verbatim and codec_entry(self.manifest.codec).fitted):
+            return None
+        record = CalibrationRecord.read(self.store, CALIBRATION_RECORD, self.manifest.origin)
+        return record.file.read(self.store)
+
+    def check_calibration_of(self, store: Store, new: CacheManifest) -> None:
+        theirs = committed_calibration(self.store, self.manifest.origin)
+        if self._verbatim and committed_calibration(store, new.origin) != theirs:
+            raise DraftcacheError(
+                f"{store} was begun with another calibration than that of {self.store}.",
+                "Go on without --reuse, or choose another --out.",
+            )
+
+    def _check_suits(self, wanted: CacheManifest) -> None:
+        old, remedy = self.manifest, "Give --reuse a cache of this verifier, or leave it out."
+        old.verifier.require_same(wanted.verifier, self.store, remedy)
+        held = ",".join(map(str, old.layers))
+        if lacking := ",".join(str(tap) for tap in wanted.layers if tap not in old.layers):
+            self._refuse(f"holds the taps {held}, and lacks {lacking}", "Use taps that it holds")
+        if old.dtype != wanted.dtype:
+            self._refuse(f"holds {old.dtype}, not {wanted.dtype}", f"Add --dtype {old.dtype}")
+        theirs, ours = changes_to_states(old), changes_to_states(wanted)
+        if theirs != ours:
+            shown = (msgspec.json.encode(each).decode() for each in (theirs, ours))
+            fault = "was made with the engine arguments {}, not {}".format(*shown)
+            self._refuse(fault, "Give the same --engine and --engine-arg")
+        if is_verbatim(old, wanted) and old.codec != wanted.codec:
+            fault = f"is in {old.codec}, and {wanted.codec} would round its states a second time"
+            self._refuse(fault, f"Use --codec {old.codec}")
+        if is_verbatim(old, wanted) and old.layers != wanted.layers:
+            fault = f"has the taps {held} encoded together, so none can be left out"
+            self._refuse(fault, f"Add --layers {held}, of which `train` can pick some")
+
+    def _refuse(self, fault: str, remedy: str) -> NoReturn:
+        raise DraftcacheError(f"{self.store} {fault}.", f"{remedy}, or leave --reuse out.")
+
+    def _read_first_key(self, number: int) -> SortKey:
+        record = ShardRecord.numbered(self.store, self.manifest, number)
+        return self._key(*sample_records(self.store, replace(record, rows=record.rows[:1])))
+
+    def _read_contents(self, number: int) -> dict[SortKey, Held]:
+        record = ShardRecord.numbered(self.store, self.manifest, number)
+        samples = sample_records(self.store, record)
+        return {self._key(each): Held(record.shard, each.segments) for each in samples}
+
+    def _key(self, sample: SampleRecord) -> SortKey:
+        input_ids = np.array(sample.input_ids, "<i4").tobytes()
+        return sort_key(input_ids, self.manifest.verifier.rope_limit)

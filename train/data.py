@@ -24,7 +24,7 @@ from .options import Hyperparameters
 Numbers = NDArray[np.int64]
 
 _MOST_HELD_OUT = 500
-_BATCHES_AHEAD = 3
+BATCHES_AHEAD = 3
 READS_AT_ONCE = 32
 """Of single samples' tokens, each of which waits for an object store's answer."""
 _SMALLEST_VOCABULARY, _LARGEST_VOCABULARY = 8_192, 32_000
@@ -178,7 +178,7 @@ class Corpus:
         return Batch.of(parts, self.dtype, planned.seed)
 
     def batches(self, plan: Iterable[Planned]) -> Iterator[Batch]:
-        return ordered_map(self.batch, plan, _BATCHES_AHEAD)
+        return ordered_map(self.batch, plan, BATCHES_AHEAD)
 
     def _conversation_keys(self) -> NDArray[np.uint64]:
         return np.concatenate([cache.conversation_keys for cache in self.caches])

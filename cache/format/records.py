@@ -24,12 +24,16 @@ from .manifest import (
 from .spans import Span
 
 
-class SegmentSpan(Span, frozen=True, array_like=True, omit_defaults=True):
+class SegmentSpan(Span, frozen=True, array_like=True):
     """The encoded states of a run of tokens."""
 
     tokens: int
     calibration: Span | None = None
     """Where it is not the shard's own, because the segment came from another cache."""
+
+    def as_stored(self) -> tuple[object, ...]:
+        items = self.offset, self.size, self.xxh3, self.tokens
+        return (*items, self.calibration) if self.calibration else items
 
 
 class SampleRecord(msgspec.Struct, frozen=True):

@@ -116,7 +116,7 @@ def _sample_lines(
 ) -> tuple[bytes, list[IndexRow]]:
     lines, rows = [], []
     for row, bare, path, _ in members:
-        record = msgspec.structs.replace(bare, segments=[spans[number] for number in path])
+        record = msgspec.structs.replace(bare, segments=[spans[each].as_stored() for each in path])
         line = msgspec.json.encode(record) + b"\n"
         key = checksum(record.conversation.encode())
         supervised = sum(stop - start for start, stop in record.supervised)

@@ -181,7 +181,7 @@ def test_samples_that_were_set_aside_are_computed(data, fake_engine, tmp_path):
         ("raw", ("--layers", "2,3,7"), "holds the taps 2,4,5, and lacks 3,7"),
         ("raw", ("--dtype", "float32"), "Add --dtype bfloat16"),
         ("raw", ("--engine", "vllm", "--engine-arg", "quantization=fp8"), '{"quantization":"fp8"}'),
-        ("q8", ("--codec", "q4"), "a second time. Use --codec q8"),
+        ("q8", ("--codec", "q4"), "q4 would round its states a second time"),
         ("q4", ("--codec", "q4", "--layers", "2,4"), "Add --layers 2,4,5"),
     ],
 )

@@ -12,12 +12,10 @@ from typing import Any
 
 from .errors import DraftcacheError
 from .exhaustion import is_out_of_room, tmpdir_error
+from .presigned import CONNECTIONS, Range, read_presigned
 
 SECONDS_TO_ANSWER = 20
 """For the first request to a bucket. Later ones get the driver's own, longer patience."""
-
-_CONNECTIONS = 128
-"""To S3, whose answers are slow and can only be waited for side by side. Its client allows 10."""
 
 _S3 = ("s3", "s3a")
 # These have no folders to make, and an object appears only once it is whole.
@@ -39,6 +37,7 @@ class RemoteFolder:
         self._scheme = location.partition("://")[0]
         self._in_bucket = self._scheme in _OBJECT_STORES
         self._bucket_answered = False
+        self._presigning_works: bool | None = None
         if self._in_bucket and _CREDENTIALS.search(location):
             raise DraftcacheError(
                 f"The address of {self._shown} holds credentials, which its driver does not read.",
@@ -85,13 +84,22 @@ class RemoteFolder:
                     return b""
                 raise
 
-    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
-        if not ranges:
-            return []
-        names, starts, stops = map(list, zip(*ranges, strict=True))
-        with self._reaching("") as (files, root):
-            answers = files.cat_ranges([f"{root}{name}" for name in names], starts, stops)
-        return [self._answer_to(*pair) for pair in zip(ranges, answers, strict=True)]
+    def read_ranges(self, ranges: Sequence[Range]) -> list[bool]:
+        filled = [False] * len(ranges)
+        if ranges and self._scheme in _S3 and self._presigning_works is not False:
+            with self._reaching("") as (_, root):
+                signer = self._open(signature_version="s3v4")[0]  # The default is obsolete.
+                filled = read_presigned(lambda name: signer.url(root + name), ranges)
+            self._presigning_works = self._presigning_works or any(filled) or None
+        if left := [number for number, done in enumerate(filled) if not done]:
+            answers = self._cat_ranges([ranges[number] for number in left])
+            for number, answer in zip(left, answers, strict=True):
+                buffer = ranges[number][2]
+                buffer[: len(answer)] = answer
+                filled[number] = len(answer) == len(buffer)
+            if self._scheme in _S3 and self._presigning_works is None and all(filled):
+                self._give_up_presigning()
+        return filled
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Any]:
@@ -125,6 +133,22 @@ class RemoteFolder:
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError), self._reaching(name) as (files, path):
             files.rm_file(path)
+
+    def _give_up_presigning(self) -> None:
+        from .console import warn
+
+        self._presigning_works = False
+        warn(
+            f"{self._shown} can't be read through presigned addresses, so reading takes more CPU "
+            "time. Check that AWS_DEFAULT_REGION is the bucket's region."
+        )
+
+    def _cat_ranges(self, ranges: list[Range]) -> list[bytes]:
+        asked = [(name, offset, offset + len(buffer)) for name, offset, buffer in ranges]
+        names, starts, stops = map(list, zip(*asked, strict=True))
+        with self._reaching("") as (files, root):
+            answers = files.cat_ranges([f"{root}{name}" for name in names], starts, stops)
+        return [self._answer_to(*pair) for pair in zip(asked, answers, strict=True)]
 
     def _answer_to(self, asked: tuple[str, int, int], answer: bytes | Exception) -> bytes:
         if isinstance(answer, FileNotFoundError):
@@ -197,14 +221,16 @@ class RemoteFolder:
                 "Check the address, the credentials and the network, then run the command again.",
             ) from None
 
-    def _open(self) -> tuple[Any, str]:
+    def _open(self, **s3_config: str) -> tuple[Any, str]:
         import fsspec
 
         # Other workers write here too, so a listing must never be reused.
         settings: dict[str, Any] = {"use_listings_cache": False} if self._in_bucket else {}
         if self._scheme in _S3:
             users_own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-            settings["config_kwargs"] = {"max_pool_connections": _CONNECTIONS} | users_own
+            settings["config_kwargs"] = (
+                {"max_pool_connections": CONNECTIONS} | s3_config | users_own
+            )
         try:
             # Looked up each time: fsspec keeps one client a process, which makes forking safe.
             files, root = fsspec.url_to_fs(self._location, **settings)

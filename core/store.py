@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import BinaryIO, cast
 
 from .errors import DraftcacheError
+from .presigned import Range
 from .remote import RemoteFolder, without_secrets
 
 Location = str | os.PathLike[str]
@@ -81,13 +82,13 @@ class Store:
                 return file.read(-1 if stop is None else stop - start)
         return self._remote.read(name, start, stop)
 
-    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
-        """Each is a name, a start and a later stop. A server is asked for all of them at once.
+    def read_ranges(self, ranges: Sequence[Range]) -> list[bool]:
+        """Fills buffers, none of them empty, all at once. False where a file ends too soon.
 
         A missing file: FileNotFoundError, whose `filename` ends with its name.
         """
         if self.folder:
-            return [self.read(*each) for each in ranges]
+            return [_fill(self.folder / name, offset, buffer) for name, offset, buffer in ranges]
         return self._remote.read_ranges(ranges)
 
     @contextmanager
@@ -148,6 +149,12 @@ def _files_in(folder: Path, *, recursive: bool = True) -> Iterator[str]:
                 yield entry.name
             elif recursive and entry.is_dir(follow_symlinks=False):
                 yield from (f"{entry.name}/{name}" for name in _files_in(Path(entry)))
+
+
+def _fill(path: Path, offset: int, buffer: memoryview) -> bool:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.readinto(buffer) == len(buffer)
 
 
 def write_error(target: object, error: OSError) -> DraftcacheError:

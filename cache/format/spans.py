@@ -98,18 +98,21 @@ def _read_from_disk(store: Store, read: Read, buffer: memoryview) -> None:
 
 def _download(store: Store, runs: Iterable[_Run]) -> None:
     requests = _requests(runs)
+    buffers = [
+        each.runs[0].buffer if len(each.runs) == 1 else buffer_of(each.stop - each.start).data
+        for each in requests
+    ]
+    ranges = [(each.name, each.start, data) for each, data in zip(requests, buffers, strict=True)]
     try:
-        answers = store.read_ranges([(each.name, each.start, each.stop) for each in requests])
+        filled = store.read_ranges(ranges)
     except FileNotFoundError as error:
         with must_exist(store, error.filename):
             raise
-    for request, answer in zip(requests, answers, strict=True):
-        if len(answer) != request.stop - request.start:
+    for request, data, is_whole in zip(requests, buffers, filled, strict=True):
+        if not is_whole:
             raise damaged(store, request.name, "it is cut short")
-        for run in request.runs:
-            run.buffer[:] = memoryview(answer)[
-                run.offset - request.start : run.stop - request.start
-            ]
+        for run in request.runs if len(request.runs) > 1 else ():
+            run.buffer[:] = data[run.offset - request.start : run.stop - request.start]
 
 
 def _requests(runs: Iterable[_Run]) -> list[_Request]:

@@ -61,7 +61,7 @@ def test_requests_are_joined_and_cut_without_changing_a_byte(asked):
         mock.patch.object(store, "read_ranges", wraps=store.read_ranges) as requested,
     ):
         assert [each.tobytes() for each in read_together(store, reads)] == [*map(b"".join, pieces)]
-    assert all(stop - start <= 16 for _, start, stop in requested.call_args.args[0])
+    assert all(len(buffer) <= 16 for _, _, buffer in requested.call_args.args[0])
 
 
 def test_near_spans_share_a_request():
@@ -70,7 +70,8 @@ def test_near_spans_share_a_request():
     reads = [Read("a", [Span(at, 10, checksum(bytes(10)))]) for at in (900_000, 5000, 0)]
     with mock.patch.object(store, "read_ranges", wraps=store.read_ranges) as requested:
         read_together(store, reads)
-    assert requested.call_args.args[0] == [("a", 0, 5010), ("a", 900_000, 900_010)]
+    asked = [(offset, len(buffer)) for _, offset, buffer in requested.call_args.args[0]]
+    assert asked == [(0, 5010), (900_000, 10)]
 
 
 def test_a_missing_shard_is_named_among_the_others_of_a_batch(fake_caches, tmp_path):

@@ -10,9 +10,10 @@ import pytest
 import torch
 from s3fs import S3FileSystem
 from torch.utils.data import DataLoader
+from urllib3.connection import HTTPConnection
 
 from draftcache.cache import open_cache
-from draftcache.core import remote
+from draftcache.core import console, remote
 from draftcache.core.errors import DamageError
 from draftcache.core.store import Store
 from support.caches import fork, wait
@@ -89,6 +90,39 @@ def test_the_cache_is_the_local_one_and_holds_no_secret(uploaded, tiny_cache, ti
     assert files == files_in(tiny_cache)
     assert not any(secret.encode() in data for data in files.values() for secret in (KEY, SECRET))
     assert summary("extract", tiny_prepared, "--out", uploaded, *SETTINGS)["shards_written"] == 0
+
+
+def test_a_batch_is_read_through_presigned_addresses_on_kept_connections(
+    uploaded, tiny_cache, monkeypatch
+):
+    cache, local = open_cache(uploaded), open_cache(tiny_cache)
+    monkeypatch.setattr(S3FileSystem, "_cat_file", None)
+    assert torch.equal(cache.packed(range(40)).taps, local.packed(range(40)).taps)
+    monkeypatch.setattr(HTTPConnection, "connect", None)
+    assert cache.id_of(7) == local.id_of(7)
+
+
+def test_a_server_that_refuses_presigned_addresses_is_read_by_the_driver(
+    uploaded, tiny_cache, monkeypatch
+):
+    sign, signed, warnings = S3FileSystem.url, [], []
+
+    def wrongly(files, path):
+        signed.append(path)
+        return sign(files, path) + "0"
+
+    monkeypatch.setattr(S3FileSystem, "url", wrongly)
+    monkeypatch.setattr(console, "warn", warnings.append)
+    cache = open_cache(uploaded)
+    assert all(torch.equal(cache[n].final, open_cache(tiny_cache)[n].final) for n in range(3))
+    assert (len(signed), len(warnings)) == (1, 1)
+
+
+def test_a_cache_grows_from_one_in_a_bucket(uploaded, out, tiny_prepared, tiny_cache):
+    made = summary("extract", tiny_prepared, "--out", out, *SETTINGS, "--reuse", uploaded)
+    assert made["reused_samples"] == 40
+    grown, local = (open_cache(each).packed(range(40)) for each in (out, tiny_cache))
+    assert torch.equal(grown.taps, local.taps)
 
 
 def test_a_killed_run_resumes(out, tiny_prepared, tiny_cache):

@@ -36,11 +36,13 @@ class StoreContract:
     def test_ranges_are_read_together_as_they_are_alone(self, store):
         store.write("a", b"0123456789")
         store.write("s/b", b"abc")
-        asked = [("a", 0, 2), ("s/b", 1, 9), ("a", 1, 10), ("a", 20, 30)]
-        assert store.read_ranges(asked) == [b"01", b"bc", b"123456789", b""]
+        places = [("a", 0, 2), ("s/b", 1, 2), ("a", 1, 9), ("s/b", 1, 8), ("a", 20, 10)]
+        asked = [(name, offset, memoryview(bytearray(size))) for name, offset, size in places]
+        assert store.read_ranges(asked) == [True, True, True, False, False]
+        assert [buffer for _, _, buffer in asked[:3]] == [b"01", b"bc", b"123456789"]
         assert store.read_ranges([]) == []
         with pytest.raises(FileNotFoundError) as raised:
-            store.read_ranges([("a", 0, 2), ("s/lost", 0, 2)])
+            store.read_ranges([asked[0], ("s/lost", *asked[1][1:])])
         assert raised.value.filename.endswith("s/lost")
 
     def test_a_missing_file_is_missing_to_every_method(self, store):

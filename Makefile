@@ -70,8 +70,8 @@ test-interop: $(INSTALLED) install-interop ## Slow tests against other programs
 test-gpu: $(INSTALLED) ## The tests that need a GPU
 	DRAFTCACHE_TEST_GPU=1 $(BIN)/pytest -q tests/gpu $(ARGS)
 
-BENCH ?= select prepare cache extract train
-bench: $(INSTALLED) $(PEERS) ## Speed and size beside the peers; BENCH picks stages
+BENCH ?= select prepare cache extract train scale
+bench: $(INSTALLED) install-interop ## Speed and size beside the peers; BENCH picks stages
 	@for stage in $(BENCH); do $(BIN)/python -m benchmarks.$$stage || exit; done
 
 bench-release: $(INSTALLED) ## Each command's time beside the last release's

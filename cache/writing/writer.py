@@ -113,7 +113,7 @@ class CacheWriter:
     def __init__(
         self, store: Store, wanted: CacheManifest, *, overwrite: bool, prepared: str | None = None
     ) -> None:
-        """`prepared` is the data's fingerprint by content, which a version 1 cache then takes."""
+        """`prepared` is the data's fingerprint by content, for an unfinished version 1 cache."""
         self.store = store
         self.manifest = claim_cache(store, wanted, overwrite=overwrite)
         self.shards: dict[int, Shard] = {}
@@ -200,7 +200,9 @@ class CacheWriter:
         with suppress(DamageError):
             index = IndexRecord.read(self.store, INDEX_RECORD, manifest.origin)
             manifest = replace(manifest, formerly=version1_names(manifest, index))
-        return replace(manifest, prepared=prepared, prepared_by="content") if prepared else manifest
+        if manifest.formerly or not prepared:  # Copies of a finished one know it by `prepared`.
+            return manifest
+        return replace(manifest, prepared=prepared, prepared_by="content")
 
     def _unfinish(self) -> None:
         if self._upgraded and self._upgraded != self.manifest:

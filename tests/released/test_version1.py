@@ -57,6 +57,16 @@ def test_a_run_resumes_after_its_cache_was_repaired_to_other_bytes():
     run(*shlex.split(COMMANDS["exports/speculators"]))
 
 
+def test_a_recode_that_met_damage_goes_on_after_its_source_was_repaired():
+    command = ("recode", "caches/raw", "--codec", "q8", "--out", "small")
+    flip_bit(max(Path().glob("caches/raw/shards/*.safetensors")), 600)
+    assert "is damaged" in run(*command, status=1).stderr
+    copied = len([*Path().glob("small/shards/*.json")])
+    run("extract", "prepared", "--out", "caches/raw", *SETTINGS)
+    done = summary(*command)
+    assert (done["finished"], done["shards_written"], copied > 0) == (True, 1, True)
+
+
 @pytest.mark.parametrize(("cache", "missing"), [("caches/raw", 0), ("half-caches/raw", 2)])
 def test_data_that_was_prepared_again_still_belongs_to_its_cache(cache, missing):
     prepare_again()

@@ -4,6 +4,7 @@ import hashlib
 import json
 import time
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -42,7 +43,8 @@ def weight_files(model: ModelFiles) -> list[str]:
     """Those that transformers would load, and no other copy that lies beside them."""
     named = model.json("config.json").get("transformers_weights")
     candidates = [str(named)] if named else _WEIGHTS
-    found = next(filter(model.at_hand, candidates), None) or next(filter(model.has, candidates), "")
+    # Safetensors at hand need no word from the hub. A pickle does: it serves only without them.
+    found = next(chain(filter(model.at_hand, candidates[:2]), filter(model.has, candidates)), "")
     if not found:
         raise DraftcacheError(
             f"{model.name} holds no weights.",

@@ -60,6 +60,13 @@ def test_a_hub_id_its_snapshot_and_a_copy_are_one_verifier(
     assert weights_fingerprint(resolve_model(snapshot)) == before_download
 
 
+def test_a_cached_copy_that_transformers_would_pass_over_is_not_the_verifier(hub, tiny_verifier):
+    hub.publish(NAME, files_of(tiny_verifier) | {"pytorch_model.bin": b"The same, as a pickle."})
+    resolve_model(NAME).find("pytorch_model.bin")
+    by_id, by_folder = (weights_fingerprint(resolve_model(each)) for each in (NAME, tiny_verifier))
+    assert by_id == by_folder
+
+
 def test_a_real_model_is_the_same_by_its_id_and_its_folder():
     folder = snapshot_download(SMOLLM, allow_patterns=["config.json", "model.safetensors"])
     by_id, by_folder = (describe_verifier(resolve_model(each))[0] for each in (SMOLLM, folder))

@@ -1,7 +1,6 @@
 """What a kind of output hands to `inspect` and `verify`, and the lines that kinds share."""
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import msgspec
@@ -19,8 +18,6 @@ class Page(NamedTuple):
     template: str
     """A file in this folder."""
     values: dict[str, Any]
-    inputs: tuple[Path, ...] = ()
-    """Files that the page must not replace."""
 
 
 class View(NamedTuple):

@@ -5,19 +5,32 @@ from pathlib import Path
 import jinja2
 
 from ...core.console import format_bytes, note
+from ...core.errors import DraftcacheError
 from ...core.store import atomic_file
-from ...prep.selection.file import refuse_inputs
 from .base import Page, visible
+
+# How the first release's page about a selection began.
+_OLD_START = b'<!doctype html><meta charset="utf-8"><title>Conversations</title>'
 
 
 def write_page(path: Path, page: Page) -> None:
-    refuse_inputs(path, filter(Path.exists, page.inputs))
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
     templates.filters |= {"visible": visible, "bytes": format_bytes, "number": "{:,}".format}
+    html = templates.get_template(page.template).render(page.values).encode()
+    if path.is_file() and not _may_replace(path, head=html.partition(b"<title>")[0].lstrip()):
+        raise DraftcacheError(
+            f"{path} exists, and is not a page that `inspect` wrote.", "Give --html another name."
+        )
     with atomic_file(path) as file:
-        file.write(templates.get_template(page.template).render(page.values).encode())
+        file.write(html)
     note(f"Wrote {path}.")
+
+
+def _may_replace(path: Path, head: bytes) -> bool:
+    with path.open("rb") as file:
+        start = file.read(2 * len(head)).lstrip()
+    return not start or start.startswith((head, _OLD_START))

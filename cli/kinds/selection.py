@@ -19,7 +19,6 @@ _CONVERSATIONS_PER_PAGE = 20
 
 def view(path: str, sample: int | None, paged: bool) -> View:
     """Without a sample, the page shows the first conversations."""
-    from ...prep.selection.file import manifest_path
     from ...prep.selection.inspect import inspect_selection
 
     file = expanded(path)
@@ -35,7 +34,7 @@ def view(path: str, sample: int | None, paged: bool) -> View:
         lines += _conversation_lines(overview.examples[0])
     conversations = [(each.id, _messages(each)) for each in overview.examples]
     values = {"location": str(file), "conversations": conversations}
-    page = Page("selection.html.jinja", values, inputs=(file, manifest_path(file)))
+    page = Page("selection.html.jinja", values)
     return View({"kind": "selection", **msgspec.structs.asdict(overview)}, lines, page)
 
 

@@ -73,3 +73,17 @@ def test_an_exported_drafter_is_inspected_and_verified(name, tmp_path):
     (fault,) = verify_run_export(out)
     assert name in fault
     assert fault in run("verify", out, status=1).stderr
+
+
+def test_a_page_replaces_an_earlier_page_and_no_other_file(tiny_prepared, tiny_chats, tmp_path):
+    prepared = shutil.copytree(tiny_prepared, tmp_path / "prepared")
+    run("select", tiny_chats, "--out", rows := tmp_path / "rows.jsonl")
+    (mine := tmp_path / "mine.html").write_text("<!doctype html>\n<title>Mine</title>")
+    (page := tmp_path / "page.html").touch()
+    for output, title in [(prepared, "prepared data"), (rows, "conversations")]:
+        for path in (mine, rows, prepared / "manifest.json", prepared / "train-00000.parquet"):
+            before = path.read_bytes()
+            assert "--html" in run("inspect", output, "--html", path, status=1).stderr
+            assert path.read_bytes() == before
+        run("inspect", output, "--html", page)
+        assert f"{title}</title>" in page.read_text()

@@ -39,6 +39,17 @@ def require_fit(
         )
 
 
+def require_rendered_by(data: Prepared, template: TemplateSpec) -> None:
+    """For a copy of the samples, whose manifest would name `template`."""
+    made_with = data.manifest.template
+    if made_with.text is not None and not made_with.has_text_of(template):
+        raise DraftcacheError(
+            f"{data.store} was made with another chat template than this command's, "
+            "and its samples can't be rendered again.",
+            "Give its own with --chat-template, or prepare the conversations themselves.",
+        )
+
+
 def _require_same_tokenizer(
     data: Prepared, model: ModelFiles, tokenizer: Tokenizer, trust_remote_code: bool
 ) -> None:

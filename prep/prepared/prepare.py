@@ -26,7 +26,7 @@ from ..row_stream import RowStream, Sources, open_rows
 from ..rows import RawRow, read_rejection, strict_error
 from ..templates.spec import template_spec
 from .destination import Destination
-from .fit import require_fit
+from .fit import require_fit, require_rendered_by
 from .format import (
     PARTS,
     REJECTS,
@@ -76,7 +76,8 @@ def prepare(
     masker = RowMasker(rows.parser, tokenizer, wanted.template, wanted.max_length, vocabulary)
     for warning in masker.template.warnings() if masker.template else ():
         warn(warning)
-    for source in _prepared_among(rows):
+    prepared_sources = list(_prepared_among(rows))
+    for source in prepared_sources:
         require_fit(
             source, model, trust_remote_code=options.trust_remote_code, template=wanted.template
         )
@@ -91,6 +92,8 @@ def prepare(
             raise strict_error(rejection)
         note(f"{store} is up to date.")
     else:
+        for source in prepared_sources:
+            require_rendered_by(source, wanted.template)
         with destination.claimed(overwrite=overwrite):
             workers = options.workers or available_cores()
             contents = _build(destination, rows, masker, tokenizer, workers)

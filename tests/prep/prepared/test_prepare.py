@@ -449,7 +449,8 @@ def test_it_is_a_python_function_too(tiny_chats, model, out):
 
 def test_preparing_prepared_data_keeps_a_split_conversation_together(command, model, out, tmp_path):
     run(*command([chat("a", "b", "c", "d")], "--chat-template", QWEN3))
-    counts = summary("prepare", out, "--model", model, "--dedupe", "--out", tmp_path / "copy")
+    flags = ("--model", model, "--chat-template", QWEN3, "--dedupe")
+    counts = summary("prepare", out, *flags, "--out", tmp_path / "copy")
     assert (counts["read"], counts["kept"]) == (2, 2)
     assert samples_in(tmp_path / "copy") == samples_in(out)
 
@@ -512,6 +513,17 @@ def test_prepared_data_is_no_source_for_another_stock_template(command, model, o
     again = ("prepare", out, "--model", model, "--out", tmp_path / "copy")
     assert "another chat template" in run(*again, status=1).stderr
     run(*again, "--chat-template", out / "tokenizer" / "chat_template.jinja")
+
+
+def test_a_copy_of_prepared_data_names_the_template_that_rendered_it(command, model, out, tmp_path):
+    (other := tmp_path / "other.jinja").write_text("!" + tiny.CHATML)
+    run(*command([chat("a", "b")], "--chat-template", QWEN3))
+    again = ("prepare", out, "--model", model, "--out", tmp_path / "copy")
+    for flags in [(), ("--chat-template", other)]:
+        assert "another chat template" in run(*again, *flags, status=1).stderr
+        assert not (tmp_path / "copy").exists()
+    run(*again, "--chat-template", out / "tokenizer" / "chat_template.jinja")
+    assert open_prepared(tmp_path / "copy").manifest.template.text == QWEN3.read_text()
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,8 @@ def regenerate(
     if output.found and not _to_retry(output.found):
         if rows.options.strict:
             output.require_none_rejected(output.found)
+        if not output.is_current:  # Answers cost too much for a standing --overwrite to drop them.
+            note(f"Older parsing rules read the rows of {output.path}. Delete it to ask again.")
         return RegenerateSummary(**asdict(output.summary(output.found)), to_retry=0)
     with open_journal(output.path.with_name(f"{output.path.name}.journal")) as journal:
         _claim_journal(journal, wanted, rows, overwrite)

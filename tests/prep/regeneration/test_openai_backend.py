@@ -20,7 +20,7 @@ from draftcache.core import http
 from support.chat_server import ChatServer, Reply, completion, error
 from support.commands import run
 from support.tiny import write_jsonl
-from support.version1 import as_version1
+from support.version1 import as_version1, downgrade
 
 KEY = "sk-test-0123456789"
 
@@ -466,3 +466,15 @@ def test_an_old_journal_resumes_without_the_answers_to_misread_rows(job, server,
     job.run()
     assert [len(server.asked(each)) for each in ("q0", "q1", "more 1", "more 2")] == [0, 0, 1, 0]
     assert [each["content"] for each in job.rows()[1]["messages"][1::2]] == ["old", "re: more 1"]
+
+
+def test_a_finished_file_of_older_rules_stays_and_says_so(job, server):
+    job.run()
+    assert "Older parsing rules" not in run(*job.arguments()).stderr
+    downgrade(job.folder / "out.jsonl.manifest.json")
+    server.requests.clear()
+    assert "Older parsing rules" in run(*job.arguments("--overwrite")).stderr
+    assert not server.requests
+    job.out.unlink()
+    assert not job.run()["up_to_date"]
+    assert len(server.requests) == 16

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, ClassVar, Self, TypeVar
 
 from .errors import DamageError, DraftcacheError, UsageError
-from .records import FORMAT_PREFIX, Record, checked_fields
+from .records import FORMAT_PREFIX, KINDS, Record, checked_fields
 from .store import Location, Store, remove_abandoned
 
 MANIFEST = "manifest.json"
@@ -66,8 +66,10 @@ def check_destination(
     # Listed before the last look: a run that starts meanwhile writes its manifest first of all.
     present = [] if store.exists(MANIFEST) else store.glob(*kind.FILES, *kind.FOREIGN)
     if store.exists(MANIFEST):
-        with suppress(DamageError):
+        try:
             kind.read(store)  # Refuses another stage's, and another program's.
+        except DamageError:
+            _refuse_another_stages_damage(store, kind.KIND)
     elif not _has_record(store, kind):
         if _holds_a_model(store):
             raise DraftcacheError(f"{store} holds a model.", _OWN_FOLDER)
@@ -119,6 +121,14 @@ def replace_output(store: Store, own_files: list[str], wanted: AnyManifest) -> A
         store.delete(name)
     wanted.write(store)
     return wanted
+
+
+def _refuse_another_stages_damage(store: Store, own: str) -> None:
+    """A damaged manifest mostly still names its kind, and that output may yet be mended."""
+    data = store.read(MANIFEST)
+    for kind, words in KINDS.items():
+        if kind != own and f'"format": "{FORMAT_PREFIX}{kind}"'.encode() in data:
+            raise DraftcacheError(f"{store} holds {words}, whose manifest is damaged.", _OWN_FOLDER)
 
 
 def _has_record(store: Store, kind: Manifest | type[Manifest]) -> bool:

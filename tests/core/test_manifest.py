@@ -80,6 +80,14 @@ def test_a_damaged_manifest_of_ours_can_be_replaced(tmp_path):
     assert json.loads((tmp_path / "manifest.json").read_text())["pages"] == 1
 
 
+def test_a_damaged_manifest_of_another_stages_is_never_replaced(tiny_prepared, tmp_path):
+    cut = (tiny_prepared / "manifest.json").read_bytes()[:200]
+    (tmp_path / "manifest.json").write_bytes(cut)
+    with pytest.raises(DraftcacheError, match="holds prepared data"):
+        claim(Store(tmp_path), NOTES, overwrite=True)
+    assert (tmp_path / "manifest.json").read_bytes() == cut
+
+
 @pytest.mark.parametrize("kept", [0, 5])
 def test_the_zeros_that_a_crash_leaves_are_damage(kept):
     with pytest.raises(DamageError):

@@ -96,7 +96,7 @@ def _vllm():
 
 
 def timed_extract(prepared, out, options, clock):
-    """The time from the first batch to a sealed cache, and the summary.
+    """The time from the first batch to a finished cache, and the summary.
 
     Loading, checking and closing the verifier are left out: they don't grow with the data.
     """

@@ -24,7 +24,7 @@ from .run.manifest import RunManifest
 _SET_BY = {"batches_a_step": "accumulate", "precision": "compute_dtype"}
 
 
-class Plan(NamedTuple):
+class RunPlan(NamedTuple):
     corpus: Corpus
     init: SavedDrafter | None
     manifest: RunManifest
@@ -40,7 +40,7 @@ def plan_run(
     begun: RunManifest | None = None,
     *,
     overwrite: bool = False,
-) -> Plan:
+) -> RunPlan:
     """An option that is left out is as in the run `begun`, or with `overwrite` is the default."""
     kept = None if overwrite else begun
     caches = {str(Store(each)): CacheManifest.read(Store(each)) for each in locations}
@@ -76,8 +76,8 @@ def plan_run(
             "Choose another --out, or add --overwrite to replace it.",
         )
     if begun and not changes:
-        return Plan(corpus, init, begun, resumes=True)
-    return Plan(corpus, init, replace(wanted, caches=corpus.fingerprints), resumes=False)
+        return RunPlan(corpus, init, begun, resumes=True)
+    return RunPlan(corpus, init, replace(wanted, caches=corpus.fingerprints), resumes=False)
 
 
 def _made_for(caches: dict[str, CacheManifest]) -> str:

@@ -26,7 +26,7 @@ from .drafters.base import HEAD, Drafter
 from .drafters.build import new_drafter
 from .metrics import Metrics, MetricsLog, read_metrics
 from .options import TrainOptions
-from .plan import Plan, plan_run
+from .plan import RunPlan, plan_run
 from .run import BASE, MANIFEST_COPY, checkpoints
 from .run.base import BaseFiles, HeldOut
 from .run.manifest import ManifestLost, RunManifest
@@ -151,7 +151,7 @@ def _begun(store: Store) -> tuple[RunManifest | None, bool]:
         return None, False
 
 
-def _split(plan: Plan, store: Store) -> tuple[Numbers, Numbers]:
+def _split(plan: RunPlan, store: Store) -> tuple[Numbers, Numbers]:
     """The training and the held-out samples. A run keeps those that it was begun with."""
     if plan.resumes:
         with suppress(DamageError):
@@ -161,7 +161,7 @@ def _split(plan: Plan, store: Store) -> tuple[Numbers, Numbers]:
 
 
 def _starting_drafter(
-    plan: Plan, store: Store, verifier: VerifierWeights, samples: Numbers, ranks: Ranks
+    plan: RunPlan, store: Store, verifier: VerifierWeights, samples: Numbers, ranks: Ranks
 ) -> Drafter[Any]:
     manifest = plan.manifest
     kind, config = drafter_class(manifest.drafter), manifest.drafter_config
@@ -187,7 +187,7 @@ def _stand_in_for_init(store: Store) -> dict[str, Tensor]:
     )
 
 
-def _vocabulary(plan: Plan, store: Store, samples: Numbers, ranks: Ranks) -> Tensor:
+def _vocabulary(plan: RunPlan, store: Store, samples: Numbers, ranks: Ranks) -> Tensor:
     manifest = plan.manifest
     size, whole = manifest.hyperparameters.draft_vocab, manifest.verifier.vocab_size
     if plan.resumes:
@@ -205,7 +205,7 @@ def _vocabulary(plan: Plan, store: Store, samples: Numbers, ranks: Ranks) -> Ten
 
 
 def _completed(
-    plan: Plan, drafter: Drafter[Any], verifier: VerifierWeights, sampler: Sampler
+    plan: RunPlan, drafter: Drafter[Any], verifier: VerifierWeights, sampler: Sampler
 ) -> RunManifest:
     if plan.resumes:
         return plan.manifest

@@ -91,7 +91,7 @@ class Batches:
         return min(sum(self.data.approx_lengths[number] for number in samples), self.data.max_len)
 
 
-class Learner:
+class PeerTrainer:
     def __init__(self, told, model):
         self.model, self.arguments = model, model.get_trainer_kwargs(**vars(told))[0]
         self.optimizers = build_optimizers(model, told)
@@ -102,7 +102,7 @@ class Learner:
         with torch.autocast("cpu", torch.bfloat16, enabled=self.in_bfloat16):
             return self.model(**batch, **self.arguments)[1]
 
-    def learn(self, batch, progress):
+    def train_step(self, batch, progress):
         """speculators' schedule: up in a line for 1% of the run, then down in a line."""
         factor = min(progress / WARM_UP_SHARE, (1 - progress) / (1 - WARM_UP_SHARE))
         for group, peak in self.peaks:
@@ -123,8 +123,8 @@ def main():
     ours, told = parse()
     model = build_model(told)
     batches = Batches(told, model, json.loads(ours.held_out.read_text()) if ours.held_out else [])
-    learner = Learner(told, model)
-    learner.loss(batches.read(next(batches.plan([0])))).backward()  # A first pass is slow.
+    trainer = PeerTrainer(told, model)
+    trainer.loss(batches.read(next(batches.plan([0])))).backward()  # A first pass is slow.
 
     timed = ours.cpu_seconds is not None
     plan = batches.plan(itertools.count()) if timed else list(batches.plan(range(told.epochs)))
@@ -134,7 +134,7 @@ def main():
         progress = spent / ours.cpu_seconds if timed else step / len(plan)
         if progress >= 1:
             break
-        losses.append(learner.learn(batches.read(samples), progress))
+        losses.append(trainer.train_step(batches.read(samples), progress))
         tokens += batches.tokens(samples)
     spent = time.process_time() - started
 

@@ -84,7 +84,7 @@ class Part(msgspec.Struct, frozen=True):
     """A digest of its samples, whatever wrote the file. Version 1 has none."""
 
 
-class Commit(Record, frozen=True, kw_only=True):
+class PartCommit(Record, frozen=True, kw_only=True):
     """Written just before its part, to show whose that is. The manifest takes over at the end."""
 
     KIND: ClassVar[str] = "prepared-commit"
@@ -172,7 +172,7 @@ class PreparedManifest(Manifest, frozen=True, kw_only=True):
     rules_version: int = 1
     """Of the parsing rules that read the rows."""
     contents: Contents | None = None
-    """TemplateMessage last: without it, the run has not finished."""
+    """Written last: without it, the run has not finished."""
 
     @property
     def files(self) -> ModelFiles:
@@ -185,7 +185,7 @@ class PreparedManifest(Manifest, frozen=True, kw_only=True):
         committed = set()
         for name in commits:
             with suppress(DraftcacheError, FileNotFoundError):
-                if part := Commit.from_bytes(store.read(name), name).part:
+                if part := PartCommit.from_bytes(store.read(name), name).part:
                     committed.add(part.file.name)
         # A commit may be damaged, and the first release wrote each part before its commit.
         numbers = range(len(commits) + (self.rules_version == 1))

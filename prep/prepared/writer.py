@@ -21,9 +21,9 @@ from .format import (
     REJECTS,
     SCHEMA,
     TOKENIZER_FOLDER,
-    Commit,
     Contents,
     Part,
+    PartCommit,
     PreparedCounts,
     commit_name,
     part_name,
@@ -81,7 +81,7 @@ class PreparedWriter:
             data = _parquet(table)
             file = _described(part_name(len(self.parts)), data)
             part = Part(file, len(table), table_digest(table, before))
-        commit = Commit(part=part, outcomes=msgspec.msgpack.encode(pending.outcomes))
+        commit = PartCommit(part=part, outcomes=msgspec.msgpack.encode(pending.outcomes))
         with self._destination.changing():
             if part:
                 self._require_free(part.file)
@@ -123,7 +123,7 @@ class PreparedWriter:
         pieces = (self._rejects.read(start, stop - start).tobytes() for start, stop in edges)
         return CheckedFile.write(self._store, REJECTS, pieces)
 
-    def _adopt(self, commit: Commit) -> None:
+    def _adopt(self, commit: PartCommit) -> None:
         self._commits += 1
         if commit.part:
             self.parts.append(commit.part)
@@ -148,10 +148,10 @@ class PreparedWriter:
             return [row_id]
         return [self._deduplicator.id_for(f"{row_id}#{number + 1}") for number in range(samples)]
 
-    def _sound_commits(self) -> Iterator[tuple[Commit, list[Outcome]]]:
+    def _sound_commits(self) -> Iterator[tuple[PartCommit, list[Outcome]]]:
         for name in map(commit_name, itertools.count()):
             try:
-                commit = Commit.from_bytes(self._store.read(name), name)
+                commit = PartCommit.from_bytes(self._store.read(name), name)
                 outcomes = msgspec.msgpack.decode(commit.outcomes, type=list[Outcome])
             except (FileNotFoundError, DraftcacheError, msgspec.ValidationError):
                 return

@@ -37,7 +37,10 @@ from .trainer import Trainer
 _SMALLER_DRAFTER = (
     "Free some memory, or train a smaller drafter: lower its intermediate_size with --set."
 )
-_SMALLER_BATCH = "Lower --batch-tokens, and raise --accumulate to match."
+_SMALLER_BATCH = (
+    "Lower --batch-tokens, and raise --accumulate to match. "
+    "That starts another run, so choose another --out or add --overwrite."
+)
 
 
 class TrainSummary(msgspec.Struct, frozen=True, kw_only=True):

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ...core.console import Progress
 from ...core.notes import recall, remember
 from ...core.records import checksum, fingerprint
-from ...prep.prepared.format import Prepared
+from ...prep.prepared.format import TOKENS_WORTH_A_NOTE, Prepared
 from ..format.counts import TokenCounts, Tokens
 from ..format.order import SortKey, sort_key
 from .spill import Batch, Spill
@@ -25,7 +25,6 @@ _RULES = 1
 """Raise it with any change to the order or to its bytes, so that stored ones are passed over."""
 _TOKENS_PER_RUN = 1 << 20
 """Sorted in memory at one time."""
-_TOKENS_WORTH_A_NOTE = 1 << 20
 
 
 def order_name(prepared: Prepared, longest_shared: int | None) -> str:
@@ -61,7 +60,7 @@ class Order:
         return cls.from_bytes(data) if checksum(data) == digest else None
 
     def remember(self, name: str) -> None:
-        if self.lengths.sum(dtype=np.int64) >= _TOKENS_WORTH_A_NOTE:
+        if self.lengths.sum(dtype=np.int64) >= TOKENS_WORTH_A_NOTE:
             data = self.to_bytes()
             remember("plans", ["order", name], (checksum(data), data))
 

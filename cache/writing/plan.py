@@ -49,6 +49,7 @@ class Plan:
         self._prepared, self._store = prepared, store
         self._name = order_name(prepared, longest_shared)
         self._stored = StoredPlan.find(store, self._name) if store else None
+        self._keeps_stored = False
         self._spill = Spill()
         self._order = order = self._known_order() or self._sort(longest_shared)
         self._starts = _shard_starts(order.lengths, order.shared, shard_tokens)
@@ -147,7 +148,7 @@ class Plan:
             with Progress("Storing the plan", self.shards, "shards") as progress:
                 shards = map(self._rows, progress.track(range(self.shards)))
                 found = StoredPlan.write(store, self._name, self.fingerprint, self._order, shards)
-        self._store, self._stored = store, found
+        self._store, self._stored, self._keeps_stored = store, found, True
 
     def _known_order(self) -> Order | None:
         if self._store and self._stored and (order := self._stored.read_order(self._store)):
@@ -179,7 +180,8 @@ class Plan:
             self._stored = None
             if not store.exists(INDEX_RECORD):  # Whoever finishes a cache deletes its plan.
                 warn(f"{error.cause} The prepared data is read instead.")
-                store.delete(PLAN_RECORD)  # So that the next run stores it anew.
+                if self._keeps_stored:  # So that the next run stores it anew.
+                    store.delete(PLAN_RECORD)
             return None
 
     def _text_bytes(self) -> int:

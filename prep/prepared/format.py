@@ -14,6 +14,7 @@ import xxhash
 
 from ...core.errors import DamageError, DraftcacheError
 from ...core.manifest import Manifest
+from ...core.notes import recall, remember
 from ...core.records import CheckedFile, Record, fingerprint
 from ...core.store import Location, Store
 from ...verifier.files import ModelFiles
@@ -33,6 +34,8 @@ PARTS = "train-[0-9][0-9][0-9][0-9][0-9].parquet"
 COMMITS = "commits/[0-9][0-9][0-9][0-9][0-9].json"
 REJECTS = "rejects.jsonl"
 TOKENIZER_FOLDER = "tokenizer/"
+TOKENS_WORTH_A_NOTE = 1 << 20
+"""What takes a pass over so much data to learn is remembered."""
 _SAMPLES_PER_BATCH = 256
 _RERUN = "Run the same `draftcache prepare` command again: it completes or mends the output."
 
@@ -212,12 +215,18 @@ class Prepared:
     @cached_property
     def fingerprint(self) -> str:
         """Of the samples themselves, and so the same under any parquet writer."""
-        parts = self.contents.parts
+        parts, key = self.contents.parts, ["samples", self.version1_fingerprint]
+        is_slow = self.tokens >= TOKENS_WORTH_A_NOTE and not all(part.content for part in parts)
+        if is_slow and (known := recall("version1-prepared", key, str)):
+            return known
         starts = accumulate((part.samples for part in parts), initial=0)
-        return combined(
+        found = combined(
             part.content or table_digest(self._open(part).read(use_threads=False), start)
             for part, start in zip(parts, starts, strict=False)
         )
+        if is_slow:
+            remember("version1-prepared", key, found)
+        return found
 
     @property
     def version1_fingerprint(self) -> str:

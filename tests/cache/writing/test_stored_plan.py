@@ -1,6 +1,7 @@
 """Planning is done once: parts, resumes, dry runs and `inspect` read what it found."""
 
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -9,11 +10,13 @@ from huggingface_hub import constants
 from draftcache.cache import ExtractOptions, extract
 from draftcache.cache.writing import order
 from draftcache.core.scratch import ScratchFile
+from draftcache.prep.prepared import format as prepared_format
 from draftcache.prep.prepared.format import open_prepared
 from support.caches import files_of, flip_bit, identities, prepare_tokens
 from support.commands import run, summary
 
 SMALL_SHARDS = ("--shard-tokens", 500)
+VERSION_1 = Path(__file__).parents[2] / "released" / "version1"
 
 
 @pytest.fixture
@@ -25,7 +28,8 @@ def sorts(monkeypatch):
 @pytest.fixture
 def notes(monkeypatch, tmp_path):
     """Even a tiny plan is noted, in this folder."""
-    monkeypatch.setattr(order, "_TOKENS_WORTH_A_NOTE", 0)
+    for module in (order, prepared_format):
+        monkeypatch.setattr(module, "TOKENS_WORTH_A_NOTE", 0)
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", tmp_path / "notes")
     return tmp_path / "notes"
 
@@ -84,6 +88,14 @@ def test_a_note_serves_only_its_own_data_and_only_when_whole(tiny_verifier, sort
     for note in notes.glob("*/plans/*"):
         note.write_bytes(note.read_bytes().replace(b"AAAA", b"AAAB", 1))
     assert (stored_tokens(one), sorts.call_count) == (4, 3)
+
+
+def test_version_1_data_is_read_once_too(notes, tmp_path, monkeypatch):
+    model = ("--model", VERSION_1 / "verifier")
+    command = ("extract", VERSION_1 / "prepared", "--out", tmp_path, *model, "--dry-run")
+    first = summary(*command)["estimated_bytes"]
+    monkeypatch.setattr(prepared_format.pq, "ParquetFile", None)
+    assert summary(*command)["estimated_bytes"] == first
 
 
 @pytest.mark.parametrize("harm", ["record", "order", "samples", "missing"])

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, ClassVar, Self
 
 import msgspec
@@ -45,7 +45,9 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     def to_bytes(self) -> bytes:
         fields = {"format": FORMAT_PREFIX + self.KIND, "version": self.VERSION}
         fields |= msgspec.to_builtins(self, enc_hook=str, str_keys=True)
-        return json.dumps(fields | {"checksum": fingerprint(fields)}, indent=1).encode() + b"\n"
+        # Joined a few at a time: a large index's small strings take several times its size.
+        words = json.JSONEncoder(indent=1).iterencode(fields | {"checksum": fingerprint(fields)})
+        return b"".join(iter(lambda: "".join(islice(words, 4096)).encode(), b"")) + b"\n"
 
     @classmethod
     def from_bytes(cls, data: bytes, where: str) -> Self:

@@ -70,7 +70,7 @@ test-interop: $(INSTALLED) install-interop ## Slow tests against other programs
 test-gpu: $(INSTALLED) ## The tests that need a GPU
 	DRAFTCACHE_TEST_GPU=1 $(BIN)/pytest -q tests/gpu $(ARGS)
 
-BENCH ?= select prepare cache extract train scale
+BENCH ?= select prepare cache codecs extract train scale
 bench: $(INSTALLED) install-interop ## Speed and size beside the peers; BENCH picks stages
 	@for stage in $(BENCH); do $(BIN)/python -m benchmarks.$$stage || exit; done
 
@@ -80,8 +80,9 @@ bench-release: $(INSTALLED) ## Each command's time beside the last release's
 bench-gpu: ## Check and time the CUDA paths, with the Python at hand if there is no .venv
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
-bench-quality: $(INSTALLED) $(PEERS) ## Acceptance lengths from one real run
-	$(BIN)/python -m benchmarks.quality $(ARGS)
+bench-quality: $(INSTALLED) $(PEERS) ## Acceptance lengths from real runs, under each codec
+	$(BIN)/python -m benchmarks.quality
+	$(BIN)/python -m benchmarks.codec_quality $(ARGS)
 
 # torch goes in first and alone, so that no other package picks a build of it.
 define new_environment

@@ -1,5 +1,6 @@
 """What the benchmarks share: corpora, the peers' environments, timing and the report."""
 
+import functools
 import json
 import os
 import platform
@@ -59,6 +60,24 @@ def measure(*command, threads=1, env=None):
 
 def draftcache(*arguments, threads=1):
     return measure(sys.executable, "-m", "draftcache.cli", *arguments, "--json", threads=threads)
+
+
+def kept_under(folder):
+    """A decorator for steps whose results are JSON: each is run once, and then read from disk."""
+
+    def kept(step):
+        @functools.wraps(step)
+        def from_disk_if_there(*arguments):
+            path = folder / f"{'-'.join([step.__name__, *arguments])}.json"
+            if not path.exists():
+                text = json.dumps(step(*arguments))
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(text)
+            return json.loads(path.read_text())
+
+        return from_disk_if_there
+
+    return kept
 
 
 def heading(title):

@@ -4,7 +4,6 @@ Each step's result is kept under out/bench/quality, so a run that was stopped go
 Delete that folder to measure afresh.
 """
 
-import functools
 import json
 import os
 import sys
@@ -15,6 +14,7 @@ from draftcache.cache import open_cache
 from draftcache.core.store import Store
 from draftcache.train.run.folder import Run
 
+from .codec_quality import NEW_TOKENS, SMALL_DFLASH, SOURCE
 from .harness import (
     PEERS_PYTHON,
     SMOLLM,
@@ -23,6 +23,7 @@ from .harness import (
     corpus,
     draftcache,
     heading,
+    kept_under,
     measure,
     report,
 )
@@ -31,12 +32,9 @@ from .train import PRECISION
 
 HERE = WORK / "quality"
 PEERS = Path(__file__).parent / "peers"
-SOURCE = "conversations/mtbench101.jsonl"
 CHATS = HERE / "chats.jsonl"
 EVERY = 2  # Rows are sorted by task, so every other one keeps them all.
-NEW_TOKENS = 64
 
-SMALL_DFLASH = "--set num_hidden_layers=2 --set block_size=8 --set max_anchors=256"
 RUNS = {
     "eagle3": ("raw", "--epochs 3"),
     "dflash": ("raw", f"--drafter dflash {SMALL_DFLASH} --draft-vocab 8192 --epochs 2"),
@@ -52,17 +50,7 @@ SPECULATORS_BATCH = 1024
 PROMPT_SETS = {"held-out": 12, "mt_bench": 16, "gsm8k": 8}
 
 
-def kept(step):
-    @functools.wraps(step)
-    def from_disk_if_there(*arguments):
-        path = HERE / "results" / f"{'-'.join([step.__name__, *arguments])}.json"
-        if not path.exists():
-            text = json.dumps(step(*arguments))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text)
-        return json.loads(path.read_text())
-
-    return from_disk_if_there
+kept = kept_under(HERE / "results")
 
 
 @kept

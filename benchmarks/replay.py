@@ -8,6 +8,7 @@ to score many drafters on the same text, which is what tells small differences f
 import json
 import sys
 
+import numpy as np
 import torch
 
 from draftcache.cache import open_cache
@@ -23,13 +24,24 @@ def replay(location, answers):
     saved = open_drafter(location, cache.manifest.verifier)
     kind = drafter_class(saved.drafter)
     drafter = kind.restored(saved.config, saved.tensors, cache.verifier_weights()).float()
-    batches = (Batch.of([cache.packed([number])], torch.float32) for number in range(len(cache)))
+    taps = [cache.manifest.layers.index(tap) for tap in saved.config.taps]
+    samples = (cache.packed([number]) for number in range(len(cache)))
+    batches = (
+        Batch.of([each._replace(taps=each.taps[:, taps])], torch.float32) for each in samples
+    )
     return [_rounds(drafter, batch) for batch in batches]
 
 
 def acceptance_length(counts):
     rounds, accepted = map(sum, zip(*counts, strict=True))
     return 1 + accepted / rounds
+
+
+def standard_error(counts, baseline):
+    """Of the ratio of two drafters' lengths on the same samples, by the bootstrap."""
+    picks = np.random.default_rng(0).integers(len(counts), size=(1000, len(counts)))
+    ours, theirs = (np.array(each)[picks].sum(1) for each in (counts, baseline))
+    return float(np.std((ours.sum(1) / ours[:, 0]) / (theirs.sum(1) / theirs[:, 0])))
 
 
 def _rounds(drafter, batch):

@@ -16,6 +16,7 @@ from ..core.store import Location, Store
 from ..prep.prepared.format import Prepared
 from ..verifier.taps import default_taps
 from .codecs.sizes import ITEM_BYTES
+from .format.calibration import copies
 from .format.identity import content_fingerprint
 from .format.manifest import (
     INDEX_RECORD,
@@ -33,7 +34,7 @@ from .format.records import (
     read_index_record,
 )
 from .options import ExtractOptions
-from .sizes import Totals
+from .sizes import Totals, calibration_bytes
 from .writing.plan import Plan
 
 
@@ -66,8 +67,12 @@ class CacheReport(msgspec.Struct, frozen=True, kw_only=True):
     plain_bytes: int
     """What every sample's states would take in the stored dtype, with nothing shared."""
     verifier_bytes: int
+    calibration_bytes: int
+    """Of a codec that is fitted to the cache, with the spare copy."""
     codec_error: dict[str, float]
     """The mean relative error a token, as measured on writing, in each tap and in `final`."""
+    teacher_kl: float | None
+    """The mean KL divergence from the exact teacher, in nats, where the codec measures it."""
     set_aside: list[SetAside]
 
 
@@ -97,10 +102,12 @@ def inspect_cache(location: Location) -> CacheReport:
         bytes=_stored_bytes(shards, index_record),
         plain_bytes=totals.tokens * slots * hidden * ITEM_BYTES[manifest.dtype],
         verifier_bytes=sum(file.size for file in _verifier_files(store, manifest)),
+        calibration_bytes=_calibration_bytes(shards),
         codec_error={
             name: sum(shard.errors[slot] for shard in shards) / max(totals.stored_tokens, 1)
             for slot, name in enumerate(manifest.slot_names)
         },
+        teacher_kl=_teacher_kl(shards),
         set_aside=_set_aside(shards),
     )
 
@@ -121,6 +128,8 @@ class CacheSummary(msgspec.Struct, frozen=True, kw_only=True):
     """Under each codec, without the verifier's files."""
     verifier_bytes: int
     """About what those add."""
+    calibration_bytes: dict[str, int]
+    """What a codec that is fitted to the cache adds once, whatever the cache's size."""
     free_bytes: int | None
     """Before the run. None for an object store."""
     shards_written: int = 0
@@ -149,11 +158,15 @@ class CacheSummary(msgspec.Struct, frozen=True, kw_only=True):
             **totals.counts(),
             estimated_bytes=sizes,
             verifier_bytes=verifier_bytes,
+            calibration_bytes=calibration_bytes(manifest.state_shape, manifest.dtype),
             free_bytes=store.free_bytes(),
         )
 
     def space_needed(self) -> dict[str, int]:
-        return {codec: size + self.verifier_bytes for codec, size in self.estimated_bytes.items()}
+        return {
+            codec: size + self.verifier_bytes + self.calibration_bytes.get(codec, 0)
+            for codec, size in self.estimated_bytes.items()
+        }
 
     def after(self, written: int, shards: Collection[Shard], index: IndexRecord | None) -> Self:
         """With the results of a run that wrote some shards, and knows of these."""
@@ -190,6 +203,17 @@ def _verifier_files(store: Store, manifest: CacheManifest) -> list[CheckedFile]:
 
 def _stored_bytes(shards: Iterable[Shard], index: IndexRecord | None) -> int:
     return sum(shard.file.size for shard in shards) + (index.index.size if index else 0)
+
+
+def _calibration_bytes(shards: Iterable[Shard]) -> int:
+    files = {shard.fitted.calibration for shard in shards if shard.fitted}
+    return sum(copy.size for file in files for copy in copies(file))
+
+
+def _teacher_kl(shards: Iterable[Shard]) -> float | None:
+    measured = [(shard.fitted.kl, shard.stored_tokens) for shard in shards if shard.fitted]
+    total = sum(tokens for _, tokens in measured)
+    return sum(kl * tokens for kl, tokens in measured) / total if total else None
 
 
 def _set_aside(shards: Iterable[Shard]) -> list[SetAside]:

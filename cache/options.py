@@ -19,7 +19,9 @@ from ..core.options import (
 from .codecs import CODECS
 from .engines import ENGINES
 
-Codec = Annotated[str, option("How states are stored. q8 and q4 lose precision.", choices=CODECS)]
+Codec = Annotated[
+    str, option("How states are stored. Those named q lose precision.", choices=CODECS)
+]
 
 
 class ExtractOptions(Options, frozen=True, kw_only=True):

@@ -114,8 +114,11 @@ class Cache:
         loss_mask = torch.empty(len(states), dtype=torch.bool)
         for (record, stored), rows in zip(found, places, strict=True):
             input_ids[rows], loss_mask[rows] = _tokens(record)
-            if not in_place:
+            if not in_place and not stored.shard.fitted:
                 states[rows] = stored.decode(self._store, self.manifest, input_ids[rows], device)
+        if found and found[0][1].shard.fitted:  # Its large matrices are best read once a batch.
+            whole = StoredStates.joined([stored for _, stored in found])
+            states = whole.decode(self._store, self.manifest, input_ids, device)
         small = (torch.tensor(lengths, dtype=torch.int64), input_ids, loss_mask)
         ids = [record.id for record, _ in found]
         return Packed._make(

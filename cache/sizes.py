@@ -58,3 +58,9 @@ class Totals(msgspec.Struct, frozen=True, kw_only=True):
             + _BYTES_PER_CACHE
             for name, size in sizes.items()
         }
+
+
+def calibration_bytes(shape: tuple[int, int], dtype: str) -> dict[str, int]:
+    """For each codec that is fitted to a cache."""
+    states = States(*shape, dtype, dtype)
+    return {name: codec.size(states).calibration for name, codec in CODECS.items() if codec.fitted}

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,6 +36,12 @@ class StoredStates(NamedTuple):
     segments: Sequence[SegmentSpan]
     data: Bytes
     calibration: bytes
+
+    @staticmethod
+    def joined(parts: Sequence["StoredStates"]) -> "StoredStates":
+        """Of any shards of a cache whose codec is fitted, since they all decode alike."""
+        segments = [segment for part in parts for segment in part.segments]
+        return parts[0]._replace(segments=segments, data=np.concatenate([p.data for p in parts]))
 
     def decode(
         self, store: Store, manifest: CacheManifest, input_ids: Tensor, device: torch.device

@@ -76,9 +76,10 @@ def _estimates(summary: "CacheSummary") -> Iterator[str]:
         yield f"Samples to take from another cache: {summary.reused_samples:,}."
     for codec, needed in summary.space_needed().items():
         size = format_bytes(summary.estimated_bytes[codec])
-        yield f"  {codec:<9}{size:>10}" + (
-            "  won't fit" if free is not None and needed > free else ""
-        )
+        line = f"  {codec:<9}{size:>10}"
+        if codec in summary.calibration_bytes:
+            line += f"  and {format_bytes(summary.calibration_bytes[codec])} of calibration"
+        yield line + ("  won't fit" if free is not None and needed > free else "")
     yield f"The verifier's own files add {format_bytes(summary.verifier_bytes)}."
     if free is not None:
         yield f"{summary.out} has {format_bytes(free)} free."

@@ -60,6 +60,10 @@ class VerifierWeights:
             self, embedding=embedding, head=embedding if self.tied else self.head.to(device, dtype)
         )
 
+    def to_head(self, device: torch.device, dtype: torch.dtype) -> Self:
+        """As `to`, for `logits` alone: an embedding of its own is left behind."""
+        return replace(self, embedding=self.head).to(device, dtype)
+
     def to_bytes(self) -> bytes:
         """A safetensors file."""
         tensors = {

@@ -31,6 +31,8 @@ CODECS = {
     "lossless": CodecEntry(f"{__name__}.exact:Lossless", sizes.lossless),
     "q8": CodecEntry(f"{__name__}.quantized:Q8", sizes.q8, noise=0.01),
     "q4": CodecEntry(f"{__name__}.quantized:Q4", sizes.q4, noise=0.12),
+    "q2": CodecEntry(f"{__name__}.predictive.codec:Q2", sizes.q2, noise=0.3, fitted=True),
+    "q1": CodecEntry(f"{__name__}.predictive.codec:Q1", sizes.q1, noise=0.45, fitted=True),
 }
 
 

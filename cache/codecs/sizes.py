@@ -24,6 +24,22 @@ class Size(NamedTuple):
     per_token: float
     per_sample: int = 0
     per_shard: int = 0
+    calibration: int = 0
+    """Once for the cache, with its spare."""
+
+
+class Bits(NamedTuple):
+    """What a fitted codec spends on a value, all told. It tunes itself to that."""
+
+    tap: float
+    final: float
+
+    def by_slot(self, slots: int) -> list[float]:
+        return [*[self.tap] * (slots - 1), self.final]
+
+
+Q2_BITS, Q1_BITS = Bits(tap=1.85, final=2.85), Bits(tap=0.87, final=1.82)
+HEADER_BYTES_PER_VECTOR = 2
 
 
 def raw(states: States) -> Size:
@@ -44,6 +60,14 @@ def q4(states: States) -> Size:
     return Size(sum(q4_sections(*states[:2])), per_shard=_calibration_bytes(states))
 
 
+def q2(states: States) -> Size:
+    return _predictive(states, Q2_BITS)
+
+
+def q1(states: States) -> Size:
+    return _predictive(states, Q1_BITS)
+
+
 def q8_sections(slots: int, hidden: int) -> list[int]:
     """The bytes in each of the three sections of a token's row."""
     return [2 * slots, slots * -(-hidden // Q8_GROUP), slots * hidden]
@@ -51,6 +75,13 @@ def q8_sections(slots: int, hidden: int) -> list[int]:
 
 def q4_sections(slots: int, hidden: int) -> list[int]:
     return [2 * slots, -(-slots * hidden // 2), -(-hidden // 4)]
+
+
+def _predictive(states: States, bits: Bits) -> Size:
+    slots, hidden = states[:2]
+    matrices = (3 * slots - 1) * hidden * hidden * 2
+    tables = (3 * slots + 2) * hidden * 4 + slots * 4400 + 42_000
+    return Size(sum(bits.by_slot(slots)) * hidden / 8, calibration=2 * (matrices + tables))
 
 
 def _calibration_bytes(states: States) -> int:

@@ -46,11 +46,11 @@ def keep_calibration(store: Store, manifest: CacheManifest, fit: Callable[[], by
     if file is None or not _mend(store, file):
         data = fit()
         lost, file = file, CheckedFile(calibration_file(checksum(data)), len(data), checksum(data))
-        if lost not in (None, file) and _used_by_shards(store, manifest):
+        if lost and lost != file and _used_by_shards(store, manifest):
             raise DamageError(
                 f"The calibration that the shards of {store} need is lost, with its spare, "
                 "and fitting it again gave another.",
-                f"Restore {lost and lost.name} from a copy, or run the command on the device "
+                f"Restore {lost.name} from a copy, or run the command on the device "
                 "that began the cache, or start again with --overwrite.",
             )
         require_unreplaced(store, origin)
@@ -125,7 +125,8 @@ def fit_to_cache(
 
 def _fit(store: Store, manifest: CacheManifest, draw: Draw, device: torch.device) -> bytes:
     codec = cast("type[FittedCodec]", codec_class(manifest.codec))
-    return Room(device).run(partial(codec.fit, draw, read_weights(store, manifest)))
+    weights = read_weights(store, manifest)
+    return Room(device, "the codec is fitted").run(partial(codec.fit, draw, weights))
 
 
 def _used_by_shards(store: Store, manifest: CacheManifest) -> CheckedFile | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from functools import cache, partial
 from typing import TypeVar
 
@@ -65,8 +64,8 @@ def encode(
 class Room:
     """A device that the verifier shares, and may have left too little memory on."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, what: str) -> None:
+        self.device, self._what = device, what
 
     def run(self, work: Callable[[torch.device], Result]) -> Result:
         """On the device until its memory runs out, and from then on the CPU."""
@@ -76,7 +75,7 @@ class Room:
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-        warn(f"{self.device} has no memory to spare, so the codec runs on the CPU for now.")
+        warn(f"{self.device} has no memory to spare, so {self._what} on the CPU.")
         self.device = _CPU
         return work(_CPU)
 
@@ -94,7 +93,7 @@ class _Encoder:
         self._input_ids = input_ids
         self._tokens = sum(map(len, input_ids.values()))
         self._entry = CODECS[manifest.codec]
-        self._room = Room(device if self._entry.lossy else _CPU)
+        self._room = Room(device if self._entry.lossy else _CPU, "this shard is encoded")
         self.errors = torch.zeros(manifest.state_shape[0], dtype=torch.float64)
         self.calibration = b""
         """The shard's own."""
@@ -198,8 +197,7 @@ class _Encoder:
         dtype = compute_dtype(device, stored=self._manifest.dtype)
 
         def head_alone() -> VerifierWeights:
-            weights = read_weights(self._store, self._manifest)
-            return replace(weights, embedding=weights.head).to(device, dtype)
+            return read_weights(self._store, self._manifest).to_head(device, dtype)
 
         weights = once_for(self._store, (self._shared, "head", device), head_alone)
         pairs = torch.cat(self._finals, 1).to(device, dtype).split(_KL_TOKENS_AT_ONCE, 1)

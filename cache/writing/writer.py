@@ -243,6 +243,7 @@ class CacheWriter:
                 shards.append(known if known and known == record.shard else record.shard)
                 yield record.rows
             self._refuse_if_empty(shards)
+            self._refuse_if_mixed(shards)
 
         with Progress("Indexing", self.manifest.shards, "shards") as progress:
             index = CheckedFile.write(self.store, INDEX, encode_index(rows(progress)))
@@ -256,6 +257,11 @@ class CacheWriter:
         )
         self.store.write(INDEX_RECORD, index_record.to_bytes())
         return index_record
+
+    def _refuse_if_mixed(self, shards: list[Shard]) -> None:
+        """Readers count on one calibration for all."""
+        for shard in {each.fitted.calibration: each for each in shards if each.fitted}.values():
+            check_calibration(self.store, self.manifest, shard)
 
     def _refuse_if_empty(self, shards: list[Shard]) -> None:
         if any(shard.samples for shard in shards):

@@ -84,6 +84,11 @@ def _report_lines(store: Store, report: "CacheReport") -> Iterator[str]:
     errors = ", ".join(f"{name} {error:.2%}" for name, error in report.codec_error.items())
     lossy = any(report.codec_error.values())
     yield f"Codec: {report.codec}. Mean relative error a token: {errors if lossy else 'none'}."
+    if report.teacher_kl is not None:
+        yield (
+            f"The teacher's mean KL from the exact one: {report.teacher_kl:.4f}. "
+            f"The calibration adds {format_bytes(report.calibration_bytes)}."
+        )
     if report.earlier_codecs:
         yield f"That leaves out what {' and '.join(report.earlier_codecs)} lost before a recode."
     for sample in report.set_aside:

@@ -14,8 +14,17 @@ import xxhash
 from safetensors import safe_open
 
 from draftcache.cache import ExtractOptions, extract, open_cache, verify_cache
+from draftcache.cache.codecs.base import relative_errors
 from support import plain_reader
-from support.caches import CODECS, fake_states, files_of, states_of
+from support.caches import (
+    CODECS,
+    FITTED,
+    UNFITTED,
+    fake_states,
+    files_of,
+    prepare_tokens,
+    states_of,
+)
 from support.commands import run, summary
 
 VERSION_1 = Path(__file__).parent / "version1"
@@ -28,6 +37,10 @@ def assert_both_readers_agree(folder):
         assert (ours.id, ours.conversation) == (plain["id"], plain["conversation"])
         assert ours.input_ids.tolist() == plain["input_ids"]
         assert ours.loss_mask.tolist() == plain["loss_mask"]
+        if cache.manifest.codec in FITTED:
+            apart = relative_errors(torch.from_numpy(plain["states"]).float(), states_of(ours))
+            assert apart.max() < (1e-5 if cache.dtype == torch.float32 else 0.01)
+            continue
         torch.testing.assert_close(
             states_of(ours).double(),
             torch.from_numpy(plain["states"]),
@@ -36,14 +49,30 @@ def assert_both_readers_agree(folder):
         )
 
 
-@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("codec", FITTED)
+def test_a_reader_written_from_the_docs_agrees_on_a_fitted_codec(fake_caches, codec):
+    assert_both_readers_agree(fake_caches[codec])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_it_agrees_on_vectors_that_are_kept_exact(tiny_verifier, fake_engine, tmp_path, dtype):
+    prepared = prepare_tokens(tmp_path, tiny_verifier, [list(range(3, 200)), [3, 4, 9, 9]])
+    huge = torch.ones(197, 1, 1).index_fill(0, torch.tensor([0, 77]), 3000)
+    fake_engine.spoil = lambda _, states: states * huge[: len(states)]
+    extract(prepared, tmp_path / "cache", ExtractOptions(codec="q1", dtype=dtype))
+    assert_both_readers_agree(tmp_path / "cache")
+    first = states_of(open_cache(tmp_path / "cache")[0])[0]
+    assert torch.equal(first, (fake_states([3])[0] * 3000).to(first.dtype))
+
+
+@pytest.mark.parametrize("codec", UNFITTED)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_a_reader_written_from_the_docs_agrees(tiny_prepared, fake_engine, tmp_path, codec, dtype):
     extract(tiny_prepared, tmp_path, ExtractOptions(codec=codec, dtype=dtype, shard_tokens=1500))
     assert_both_readers_agree(tmp_path)
 
 
-@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("codec", ["raw", "lossless", "q8", "q4"])
 def test_version_1_still_opens(codec):
     assert_both_readers_agree(VERSION_1 / codec)
     cache, exact = open_cache(VERSION_1 / codec), open_cache(VERSION_1 / "raw")

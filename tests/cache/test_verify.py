@@ -19,7 +19,7 @@ from draftcache.cache.writing import compute, writer
 from draftcache.core import DamageError, DraftcacheError
 from draftcache.core.records import checksum
 from support import tiny
-from support.caches import CODECS, FakeEngine, files_of, flip_bit, identities
+from support.caches import CODECS, HARMS, FakeEngine, files_of, flip_bit, identities
 from support.commands import run, summary
 
 OPTIONS = ExtractOptions(shard_tokens=500)
@@ -35,12 +35,6 @@ FILES = {
     "verifier.safetensors": ("verifier.safetensors",),
     "verifier/tokenizer.json": ("verifier/tokenizer.json",),
     "verifier/config.json": ("verifier/config.json",),
-}
-HARMS = {
-    "flipped": lambda path: flip_bit(path, path.stat().st_size // 2),
-    "cut": lambda path: path.write_bytes(path.read_bytes()[:-10]),
-    "emptied": lambda path: path.write_bytes(b""),
-    "missing": lambda path: path.unlink(),
 }
 
 

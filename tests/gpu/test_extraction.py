@@ -11,7 +11,7 @@ from support.caches import files_of, states_of
 from support.commands import run
 
 SHAPE = [(9, None), (20, 0), (17, 1), (1, 1), (30, 0), (1, None), (90, None), (7, None), (70, None)]
-BOUNDS = {"raw": 0, "lossless": 0, "q8": 0.008, "q4": 0.1}
+BOUNDS = {"raw": 0, "lossless": 0, "q8": 0.008, "q4": 0.1, "q2": 0.24, "q1": 0.38}
 each_architecture = pytest.mark.parametrize("name", [*verifiers.ARCHITECTURES, "qwen3_vl"])
 
 

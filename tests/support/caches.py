@@ -18,6 +18,8 @@ from . import tiny
 from .commands import run
 
 CODECS = tuple(codecs.CODECS)
+FITTED = tuple(name for name in CODECS if codecs.CODECS[name].fitted)
+UNFITTED = tuple(name for name in CODECS if name not in FITTED)
 _VECTORS = torch.randn(1021, 9, 64, generator=torch.Generator().manual_seed(0))
 
 
@@ -103,6 +105,14 @@ def flip_bit(path, offset):
     data = bytearray(path.read_bytes())
     data[offset] ^= 1
     path.write_bytes(data)
+
+
+HARMS = {
+    "flipped": lambda path: flip_bit(path, path.stat().st_size // 2),
+    "cut": lambda path: path.write_bytes(path.read_bytes()[:-10]),
+    "emptied": lambda path: path.write_bytes(b""),
+    "missing": lambda path: path.unlink(),
+}
 
 
 def fork(work):

@@ -1,6 +1,7 @@
 """A reader written from docs/cache-format.md alone. It shares no code with draftcache."""
 
 import hashlib
+import io
 import json
 import math
 from statistics import NormalDist
@@ -11,6 +12,7 @@ import xxhash
 import zstandard
 
 HALF = [0.1284, 0.3881, 0.6568, 0.9424, 1.2562, 1.6181, 2.0690, 2.7326]
+WIDTHS = [1, 2, 3, 4, 5, 6, 8, 12, 16, 24]
 L16 = np.sort([*HALF, *(-level for level in HALF)])
 L64 = np.array([math.sqrt(3) * NormalDist().inv_cdf((i + 0.5) / 64) for i in range(64)])
 
@@ -26,11 +28,16 @@ def samples(folder):
         path = folder / shard["file"]["name"]
         sample = json.loads(span(path, row["offset"], row["size"], f"{row['xxh3']:016x}"))
         assert row["conversation_key"] == xxhash.xxh3_64_intdigest(sample["conversation"].encode())
-        pieces = [
-            decode(manifest, span(path, *each[:3]), each[3], span(path, *calibration))
-            for each in sample["segments"]
-            for calibration in each[4:] or [shard["calibration"]]
-        ]
+        pieces, ids = [], sample["input_ids"]
+        for offset, size, checksum, tokens, *borrowed in sample["segments"]:
+            data, own, ids = span(path, offset, size, checksum), ids[:tokens], ids[tokens:]
+            if shard.get("fitted"):
+                fitted = tensors(folder, shard["fitted"]["calibration"])
+                weights = tensors(folder, record(folder / "verifier.json")["weights"])
+                pieces.append(predictive(manifest, data, weights["embedding"][own], fitted))
+            else:
+                calibration = span(path, *(borrowed or [shard["calibration"]])[0])
+                pieces.append(decode(manifest, data, tokens, calibration))
         runs = [range(*run) for run in sample["supervised"]]
         mask = [any(token in run for run in runs) for token in range(row["tokens"])]
         yield sample | {"loss_mask": mask, "states": np.concatenate(pieces)}
@@ -63,6 +70,47 @@ def decode(manifest, data, tokens, calibration):
     code = {"q8": q8, "q4": q4}[manifest["codec"]](rows[:, 2 * slots :], slots, hidden)
     mean, weight = numbers(calibration, "bfloat16").reshape(2, slots, hidden)
     return rotate(scale * code) * weight + mean
+
+
+def tensors(folder, entry):
+    data = span(folder / entry["name"], 0, entry["size"], entry["xxh3"])
+    start = 8 + int.from_bytes(data[:8], "little")
+    dtypes, found = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}, {}
+    for name, each in json.loads(data[8:start]).items():
+        if name != "__metadata__":
+            own = data[start:][slice(*each["data_offsets"])]
+            whole = each["dtype"] == "I32"
+            values = np.frombuffer(own, "<i4") if whole else numbers(own, dtypes[each["dtype"]])
+            found[name] = values.reshape(each["shape"])
+    return found
+
+
+def predictive(manifest, data, embedded, fitted):
+    (tokens, hidden), slots = embedded.shape, len(manifest["layers"]) + 1
+    header = np.frombuffer(data, np.uint8, 2 * tokens * slots).reshape(tokens, slots, 2).tolist()
+    body, states = io.BytesIO(data[2 * tokens * slots :]), np.empty((tokens, slots, hidden))
+    halves = np.split(fitted["codebooks"], np.cumsum(WIDTHS)[:-1], 1)
+    books = [np.concatenate([half, -half]) for half in halves]
+    for token in range(tokens):
+        given = e = tame((embedded[token] - fitted["embedding.mean"]) / fitted["embedding.weight"])
+        for s, (grade, gain) in enumerate(header[token]):
+            mean, weight = fitted[f"{s}.mean"], fitted[f"{s}.weight"]
+            if grade == 255:
+                size = hidden * (4 if manifest["dtype"] == "float32" else 2)
+                y = (numbers(body.read(size), manifest["dtype"]) - mean) / weight
+            else:
+                pairs = zip(books, fitted[f"{s}.counts"][grade], strict=True)
+                rows = [book[byte] for book, count in pairs for byte in body.read(count)]
+                code = np.concatenate([*rows, np.zeros(hidden)])[:hidden]
+                rest = code * fitted[f"{s}.deviation"] * 2 ** ((gain - 128) / 8)
+                y = given @ fitted[f"{s}.predictor"] + rest @ fitted[f"{s}.axes"]
+            states[token, s], given = y * weight + mean, np.concatenate([e, tame(y)])
+    assert not body.read()
+    return states
+
+
+def tame(vector):
+    return vector / max(1, math.sqrt(vector @ vector / len(vector)) / 2)
 
 
 def numbers(data, dtype):

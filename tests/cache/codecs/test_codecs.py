@@ -15,6 +15,8 @@ from draftcache.cache.verify import verify_cache
 from draftcache.core import DraftcacheError
 from draftcache.train.batch import Batch
 from support.caches import (
+    FITTED,
+    UNFITTED,
     FakeEngine,
     fake_states,
     files_of,
@@ -25,7 +27,7 @@ from support.caches import (
 from support.commands import run, summary
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-BOUNDS = {"raw": 0, "lossless": 0, "q8": 0.006, "q4": 0.1}
+BOUNDS = {"raw": 0, "lossless": 0, "q8": 0.006, "q4": 0.1, "q2": 0.24, "q1": 0.38}
 
 
 def round_trip(name, states, lengths=None):
@@ -50,8 +52,14 @@ def two_samples(tmp_path_factory, tiny_verifier):
     return prepare_tokens(tmp_path_factory.mktemp("two"), tiny_verifier, sequences)
 
 
-@pytest.mark.parametrize("codec", CODECS)
-@pytest.mark.parametrize(("computed", "stored"), list(itertools.product(DTYPES, DTYPES)), ids=str)
+# A codec meets only the stored dtype, so those that take long to fit are spared the other pairs.
+PAIRINGS = [
+    *itertools.product(UNFITTED, DTYPES, DTYPES),
+    *zip(itertools.cycle(FITTED), DTYPES, reversed(DTYPES), strict=False),
+]
+
+
+@pytest.mark.parametrize(("codec", "computed", "stored"), PAIRINGS, ids=str)
 @settings(max_examples=2)
 @given(scale=st.floats(0.01, 2000))
 def test_every_pairing_of_dtypes_gives_what_direct_casts_would(
@@ -129,7 +137,7 @@ def test_values_at_the_limits_stay_finite(codec):
     assert errors(states[:1], round_trip(codec, states[:1])).max() < BOUNDS[codec]
 
 
-@pytest.mark.parametrize("codec", ["q8", "q4"])
+@pytest.mark.parametrize("codec", ["q8", "q4", *FITTED])
 def test_a_callers_autocast_changes_nothing(fake_caches, codec):
     cache = open_cache(fake_caches[codec])
     with torch.autocast("cpu", torch.bfloat16):
@@ -137,14 +145,16 @@ def test_a_callers_autocast_changes_nothing(fake_caches, codec):
     assert torch.equal(states_of(inside), states_of(cache[3]))
 
 
-@pytest.mark.parametrize("codec", ["q8", "q4"])
+@pytest.mark.parametrize("codec", ["q8", "q4", *FITTED])
 def test_decoding_keeps_to_the_device_that_is_asked_for(fake_caches, codec):
     sample = open_cache(fake_caches[codec]).read(0, "meta")
     assert {tensor.device.type for tensor in sample[2:]} == {"meta"}
 
 
-@pytest.mark.parametrize("source", ["raw", "lossless"])
-@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize(
+    ("source", "codec"),
+    [*itertools.product(["raw", "lossless"], UNFITTED), ("raw", "q2"), ("lossless", "q1")],
+)
 def test_recoding_an_exact_cache_gives_extracts_bytes(fake_caches, tmp_path, source, codec):
     run("recode", fake_caches[source], "--codec", codec, "--out", tmp_path)
     assert files_of(tmp_path) == files_of(fake_caches[codec])

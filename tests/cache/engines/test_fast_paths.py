@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from draftcache.cache import ExtractOptions, extract, extraction, open_cache
+from draftcache.cache.codecs.predictive.codec import Predictive
 from draftcache.cache.codecs.quantized import Quantized
 from draftcache.cache.engines.hf import batching, methods, tree_attention
 from draftcache.core import DraftcacheError
@@ -123,3 +124,17 @@ def test_encoding_on_a_device_is_compared_with_the_cpus(
     with pytest.raises(DraftcacheError, match=f"On cpu:0, {codec} loses"):
         extract(tiny_prepared, tmp_path, options)
     assert not list(tmp_path.glob("shards/*"))
+
+
+def test_so_is_a_fitted_codecs(tiny_prepared, fake_engine, tmp_path, monkeypatch):
+    device, embedded = torch.device("cpu", 0), Predictive._embedded
+    monkeypatch.setattr(extraction, "pick_device", lambda _=None: device)
+    monkeypatch.setattr("draftcache.cache.writing.encode._checked", set())
+    options = ExtractOptions(codec="q2", layers=(3,))
+    with monkeypatch.context() as faulty:  # The device agrees with itself, but with no other.
+        faulty.setattr(
+            Predictive, "_embedded", lambda it, ids: embedded(it, ids) + 9 * (it.device == device)
+        )
+        with pytest.raises(DraftcacheError, match="On cpu:0, q2 loses"):
+            extract(tiny_prepared, tmp_path, options)
+    assert extract(tiny_prepared, tmp_path, options).finished

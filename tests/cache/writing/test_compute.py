@@ -11,7 +11,7 @@ from draftcache.cache.format.records import SetAside
 from draftcache.cache.verify import verify_cache
 from draftcache.cache.writing.compute import FailureBudget
 from draftcache.core import DraftcacheError
-from support.caches import CODECS, fake_states, files_of, identities, prepare_tokens, states_of
+from support.caches import UNFITTED, fake_states, files_of, identities, prepare_tokens, states_of
 from support.commands import run, summary
 
 SEQUENCES = [[3, 4, 5, 10 + number, 7, 8, 100 + number] for number in range(12)]
@@ -128,7 +128,7 @@ def test_a_dead_engine_cannot_use_up_a_large_caches_share():
     assert budget.tolerance == 100
 
 
-@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("codec", UNFITTED)  # The others keep their calibration: see its tests.
 @pytest.mark.parametrize("fault", [torch.neg, torch.zeros_like])
 def test_recode_follows_a_source_that_was_made_again(prepared, fake_engine, tmp_path, codec, fault):
     source, options = tmp_path / "source", RecodeOptions(codec=codec)

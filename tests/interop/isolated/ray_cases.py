@@ -15,16 +15,17 @@ import ray
 import ray.cluster_utils
 from safetensors.torch import load_file, save_file
 
-from draftcache.cache import extraction
+from draftcache.cache import extraction, open_cache
 from draftcache.cache.cluster import driver
 from draftcache.cache.cluster.pool import Pool, Task
 from draftcache.cache.cluster.ray_internals import on_loopback
 from draftcache.cache.cluster.resources import Resources
 from draftcache.cache.cluster.session import session
+from draftcache.cache.codecs.base import relative_errors
 from draftcache.cache.writing.writer import CacheWriter
 from draftcache.core.errors import DraftcacheError
 from draftcache.prep.prepared.format import open_prepared
-from support.caches import files_of
+from support.caches import files_of, states_of
 from support.commands import run
 from support.seaweedfs import free_ports
 
@@ -206,6 +207,15 @@ class TestOnTwoNodes:
         assert "Error: Too many samples have failed" in result.stderr
         records = [json.loads(path.read_text()) for path in tmp_path.glob("cache/shards/*.json")]
         assert not any(record["shard"]["set_aside"] for record in records)
+
+    def test_a_worker_fits_the_calibration_that_all_then_use(self, extract, tiny_cache, tmp_path):
+        extract(tmp_path, "--codec", "q1", "--ray-workers", 2)
+        shards = json.loads((tmp_path / "index.json").read_text())["shards"]
+        assert len({shard["fitted"]["calibration"]["xxh3"] for shard in shards}) == 1
+        exact, rough = (
+            states_of(open_cache(at).packed(range(40))) for at in (tiny_cache, tmp_path)
+        )
+        assert relative_errors(exact, rough).mean() < 0.36
 
     def test_with_a_worker_and_a_node_lost_the_cache_is_one_processs(
         self, nodes, extract, expected, tmp_path, monkeypatch

@@ -1,0 +1,55 @@
+"""The 256 points that a byte can name, for each number of axes that one byte may stand for."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+WIDTHS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24)
+"""From 8 bits an axis down to a third of one."""
+HALF = 128
+"""Point 128 + i is the negative of point i."""
+
+_ROUNDS, _DRAWS = 24, 8192
+
+
+@cache
+def gaussian_codebooks() -> tuple[Tensor, Tensor]:
+    """The first half of each, side by side: [128, sum(WIDTHS)]. Then each one's squared error."""
+    generator = torch.Generator().manual_seed(0)
+    books, errors = zip(*(_trained(width, generator) for width in WIDTHS), strict=True)
+    return torch.cat(books, 1), torch.stack(errors)
+
+
+def nearest(vectors: Tensor, half: Tensor) -> Tensor:
+    """The number of each vector's nearest point."""
+    # A CPU is fastest on what fits its cache, and a GPU on few and large launches.
+    at_once = 1 << (10 if vectors.device.type == "cpu" else 19)
+    less = -half.square().sum(1) / 2
+    places = [_highest((some @ half.T).abs_().add_(less)) for some in vectors.split(at_once)]
+    place = torch.cat(places)
+    return place + HALF * ((vectors * half.index_select(0, place)).sum(1) < 0)
+
+
+def _highest(scores: Tensor) -> Tensor:
+    """On a CPU, NumPy's search is four times as fast as torch's."""
+    return torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
+
+
+def _trained(width: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Lloyd's algorithm, on fresh draws each round."""
+    if width == 1:  # Steps that widen far past a Gaussian's tail, to catch what others can't.
+        half = torch.sinh((torch.arange(HALF)[:, None] + 0.5) / 36)
+        return half, torch.tensor(2e-4)
+    half = torch.randn(HALF, width, generator=generator)
+    half *= 1.4 if width == 2 else 2.5 / width**0.5
+    sums, counts = half.clone(), torch.ones(HALF, 1)
+    for _ in range(_ROUNDS):
+        vectors = torch.randn(_DRAWS, width, generator=generator)
+        codes = nearest(vectors, half)
+        vectors[codes >= HALF] *= -1
+        error = (vectors - half[codes % HALF]).square().mean()
+        sums = (sums / 2).index_add_(0, codes % HALF, vectors)
+        counts = counts / 2 + torch.bincount(codes % HALF, minlength=HALF)[:, None]
+        half = sums / counts
+    return half, error

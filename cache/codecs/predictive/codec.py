@@ -1,0 +1,176 @@
+"""A segment is a grade and a gain for each vector, and then each vector's bytes, token by token."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+import safetensors.torch
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ....core.devices import compute_dtype, name_of
+from ....core.scratch import Bytes
+from ....verifier.weights import VerifierWeights
+from ..base import Cut, Draw, FittedCodec
+from ..sizes import HEADER_BYTES_PER_VECTOR, Q1_BITS, Q2_BITS
+from . import fitting
+from .fitting import Targets
+from .grades import EXACT, GRADES
+from .slot import Aim, Scaling, Slot, tamed
+
+
+class Predictive(FittedCodec):
+    TARGETS: ClassVar[Targets]
+
+    def __init__(
+        self,
+        shape: tuple[int, int],
+        dtype: torch.dtype,
+        calibration: bytes,
+        device: torch.device,
+        embedding: Tensor,
+    ) -> None:
+        super().__init__(shape, dtype, calibration, device, embedding)
+        (slots, hidden), tensors = shape, safetensors.torch.load(calibration)
+
+        def under(prefix: object) -> dict[str, Tensor]:
+            pairs = ((name.partition("."), tensor) for name, tensor in tensors.items())
+            return {name: tensor for (first, _, name), tensor in pairs if first == str(prefix)}
+
+        self._arithmetic = compute_dtype(device, stored=name_of(dtype))
+        self._scaling = Scaling(**{k: v.to(device) for k, v in under("embedding").items()})
+        self._slots = [
+            Slot(under(slot), tensors["codebooks"], device, self._arithmetic)
+            for slot in range(slots)
+        ]
+        self._aims = [Aim(*under(slot)["aim"].tolist()) for slot in range(slots)]
+        self._exact_bytes = hidden * dtype.itemsize
+        self._sizes = np.full((slots, EXACT + 1), self._exact_bytes)
+        self._sizes[:, :GRADES] = [slot.layouts.sizes.tolist() for slot in self._slots]
+        # Enough rows for a matrix product to reach its speed, and few enough to bound the memory.
+        self._tokens_at_once = 512 if device.type == "cpu" else max(1, (1 << 24) // hidden)
+
+    @classmethod
+    def fit(cls, draw: Draw, weights: VerifierWeights, device: torch.device) -> bytes:
+        return fitting.fit(draw, weights, cls.TARGETS, device)
+
+    def encode(self, segments: Sequence[Tensor], input_ids: Sequence[Tensor]) -> list[Bytes]:
+        states = torch.cat([segment.to(self.device) for segment in segments])
+        step = self._tokens_at_once
+        pairs = zip(states.split(step), torch.cat([*input_ids]).split(step), strict=True)
+        headers, bodies = zip(*(self._encode(*pair) for pair in pairs), strict=True)
+        whole = np.concatenate([*(each.ravel() for each in headers), *bodies])
+        header, body = self._parts(whole, len(states))
+        rows = np.cumsum([len(segment) for segment in segments])[:-1]
+        places = np.cumsum(self._vector_bytes(header).sum(1))[rows - 1]
+        return [
+            np.concatenate([some.ravel(), data])
+            for some, data in zip(np.split(header, rows), np.split(body, places), strict=True)
+        ]
+
+    def decode(self, data: Bytes, sizes: Sequence[int], input_ids: Sequence[Tensor]) -> Tensor:
+        header, body = self._joined(data, sizes, input_ids)
+        ids, edges = torch.cat([*input_ids]), self._edges(header)
+        states = torch.empty(len(ids), *self.shape, dtype=self.dtype, device=self.device)
+        for start in range(0, len(ids), self._tokens_at_once):
+            rows = slice(start, stop := min(start + self._tokens_at_once, len(ids)))
+            self._decode(
+                header[rows], body[edges[start] : edges[stop] + 1], ids[rows], states[rows]
+            )
+        return states
+
+    def is_finite(self, data: Bytes, sizes: Sequence[int], input_ids: Sequence[Tensor]) -> bool:
+        """Codes can name nothing else, so only the exact vectors need a look."""
+        header, body = self._joined(data, sizes, input_ids)
+        exact = self._exact_at(body, self._places(header)[header[..., 0] == EXACT])
+        return bool(exact.isfinite().all())
+
+    def splice(self, cuts: Sequence[Cut]) -> Bytes:
+        headers, bodies = [], []
+        for data, tokens, start, stop in cuts:
+            header, body = self._parts(data, tokens)
+            edges = self._edges(header)
+            headers.append(header[start:stop].ravel())
+            bodies.append(body[edges[start] : edges[stop]])
+        return np.concatenate([*headers, *bodies])
+
+    def _encode(self, states: Tensor, input_ids: Tensor) -> tuple[Bytes, Bytes]:
+        inputs = embedded = self._embedded(input_ids)
+        headers, rows = [], []
+        for slot, aim, exact in zip(self._slots, self._aims, states.unbind(1), strict=True):
+            coded = slot.encode(exact, slot.predict(inputs), aim)
+            inputs = torch.cat([embedded, tamed(coded.scaled, self._arithmetic)], 1)
+            headers.append(torch.stack([coded.grades, coded.gains], 1))
+            rows.append(row := exact.clone(memory_format=torch.contiguous_format).view(torch.uint8))
+            kept = (coded.grades == EXACT)[:, None]
+            row[:, : self.shape[1]] = torch.where(kept, row[:, : self.shape[1]], coded.codes)
+        header = torch.stack(headers, 1).to("cpu", torch.uint8).numpy()
+        sizes = torch.from_numpy(self._vector_bytes(header)).to(self.device)
+        used = torch.arange(self._exact_bytes, device=self.device) < sizes[..., None]
+        return header, torch.stack(rows, 1)[used].cpu().numpy()
+
+    def _decode(self, header: Bytes, body: Bytes, input_ids: Tensor, into: Tensor) -> None:
+        """Every place is worked out from the header on the CPU, so a GPU is never waited for."""
+        places = self._places(header)
+        data, starts, grades, gains = (
+            torch.from_numpy(each).to(self.device)
+            for each in (body, places.astype(np.int32), *np.moveaxis(header.astype(np.int32), 2, 0))
+        )
+        inputs = embedded = self._embedded(input_ids)
+        for number, slot in enumerate(self._slots):
+            scaled = slot.decode(
+                slot.predict(inputs), data, starts[:, number], grades[:, number], gains[:, number]
+            )
+            into[:, number] = slot.scaling.undo(scaled, self.dtype)
+            if len(rows := np.flatnonzero(header[:, number, 0] == EXACT)):
+                exact = self._exact_at(body, places[rows, number]).to(self.device)
+                index = torch.from_numpy(rows).to(self.device)
+                into[index, number], scaled[index] = exact, slot.scaling.apply(exact)
+            if number + 1 < len(self._slots):
+                inputs = torch.cat([embedded, tamed(scaled, self._arithmetic)], 1)
+
+    def _embedded(self, input_ids: Tensor) -> Tensor:
+        embedded = self.embedding.index_select(0, input_ids.to(self.device))
+        return tamed(self._scaling.apply(embedded), self._arithmetic)
+
+    def _exact_at(self, body: Bytes, places: NDArray[np.int64]) -> Tensor:
+        found = torch.empty(len(places), self.shape[1], dtype=self.dtype)
+        for row, place in zip(found.view(torch.uint8).numpy(), places, strict=True):
+            row[:] = body[place : place + len(row)]
+        return found
+
+    def _joined(
+        self, data: Bytes, sizes: Sequence[int], input_ids: Sequence[Tensor]
+    ) -> tuple[Bytes, Bytes]:
+        """The segments' headers as one, and their bodies as one."""
+        pieces = zip(np.split(data, np.cumsum(sizes)[:-1]), map(len, input_ids), strict=True)
+        headers, bodies = zip(*(self._parts(*piece) for piece in pieces), strict=True)
+        # A vector of no bytes at the very end still points at one.
+        return np.concatenate(headers), np.concatenate([*bodies, np.zeros(1, np.uint8)])
+
+    def _parts(self, segment: Bytes, tokens: int) -> tuple[Bytes, Bytes]:
+        """Its header, [tokens, slots, 2], and its body."""
+        header, body = np.split(segment, [tokens * self.shape[0] * HEADER_BYTES_PER_VECTOR])
+        return header.reshape(tokens, self.shape[0], HEADER_BYTES_PER_VECTOR), body
+
+    def _vector_bytes(self, header: Bytes) -> NDArray[np.int64]:
+        sizes: NDArray[np.int64] = self._sizes[np.arange(self.shape[0]), header[..., 0]]
+        return sizes
+
+    def _places(self, header: Bytes) -> NDArray[np.int64]:
+        """Where each vector's bytes start in the body."""
+        sizes = self._vector_bytes(header)
+        return sizes.cumsum().reshape(sizes.shape) - sizes
+
+    def _edges(self, header: Bytes) -> NDArray[np.int64]:
+        """Where each token's bytes start in the body, and where the last one's end."""
+        return np.concatenate([[0], self._vector_bytes(header).sum(1).cumsum()])
+
+
+class Q2(Predictive):
+    TARGETS = Targets(Q2_BITS, finest=0.09, coarsest=0.22, kl=0.027, worst=0.4)
+
+
+class Q1(Predictive):
+    TARGETS = Targets(Q1_BITS, finest=0.15, coarsest=0.36, kl=0.08, worst=0.6)

@@ -1,0 +1,170 @@
+"""Codes the vectors of one slot: one tap, or `final`."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .codebooks import WIDTHS, nearest
+from .grades import EXACT, GRADES, GRADES_PER_OCTAVE, Layouts
+
+_UNIT_GAIN, _GAINS_PER_OCTAVE = 128, 8
+_LARGEST_INPUT = 2.0
+# What a vector that missed its limit tries next: so many more grades, and steps of gain.
+_RETRIES = ((2, 0), (4, 1), (7, 2), (12, 4), (20, 6))
+# Where a byte is just worth its price, the error on an axis is about this share of it.
+_ERROR_PER_PRICE = 0.1
+
+
+class Scaling(NamedTuple):
+    """Centres vectors, and weighs their channels so that the mean square is about 1."""
+
+    mean: Tensor
+    weight: Tensor
+
+    def apply(self, vectors: Tensor) -> Tensor:
+        return (vectors - self.mean).div_(self.weight)
+
+    def undo(self, scaled: Tensor, dtype: torch.dtype) -> Tensor:
+        largest = torch.finfo(dtype).max  # An error must not carry a value to infinity.
+        return torch.addcmul(self.mean, scaled, self.weight).clamp_(-largest, largest).to(dtype)
+
+
+def tamed(scaled: Tensor, dtype: torch.dtype) -> Tensor:
+    """As a predictor's input. A sample's huge first token would throw it far off."""
+    size: Tensor = scaled.norm(dim=-1, keepdim=True) / scaled.shape[-1] ** 0.5
+    return (scaled / (size / _LARGEST_INPUT).clamp_(min=1)).to(dtype)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """In the dtype of `right`. With `out`, a caller's autocast can't change that."""
+    return torch.mm(left.to(right.dtype), right, out=right.new_empty(len(left), right.shape[1]))
+
+
+class Aim(NamedTuple):
+    """What only an encoder needs. Errors are squared lengths, on the slot's axes."""
+
+    price: float
+    """The error that a byte must remove."""
+    limit: float
+    """The most error that a vector may keep."""
+    norm: float
+    """A typical vector's length. For a shorter one, the other two shrink in proportion."""
+    worst: float
+    """The relative error past which a vector is stored exactly."""
+
+
+class Coded(NamedTuple):
+    grades: Tensor
+    gains: Tensor
+    codes: Tensor
+    """uint8 [vectors, hidden]. A grade uses only the first few."""
+    scaled: Tensor
+    """What the decoder will find."""
+    errors: Tensor
+    lost: Tensor
+    """The relative error of the last try, even where the vector was then stored exactly."""
+
+
+class Slot:
+    def __init__(
+        self,
+        tensors: dict[str, Tensor],
+        codebooks: Tensor,
+        device: torch.device,
+        arithmetic: torch.dtype,
+    ) -> None:
+        self.scaling = Scaling(tensors["mean"].to(device), tensors["weight"].to(device))
+        self._predictor = tensors["predictor"].to(device, arithmetic)
+        self._axes = tensors["axes"].to(device, arithmetic)
+        self._deviation = tensors["deviation"].to(device)
+        self._codebooks = codebooks.to(device).split(WIDTHS, 1)
+        self.layouts = Layouts(tensors["counts"], codebooks, len(self._axes), device)
+
+    def predict(self, inputs: Tensor) -> Tensor:
+        return product(inputs, self._predictor)
+
+    def decode(
+        self, predicted: Tensor, data: Tensor, starts: Tensor, grades: Tensor, gains: Tensor
+    ) -> Tensor:
+        """The scaled vectors. Those whose grade is EXACT are left for the caller to fill in."""
+        values = self.layouts.values(data, starts, grades * (grades != EXACT))
+        return self._rebuild(predicted, values.mul_(self._deviation).mul_(_gain(gains)))
+
+    def encode(self, states: Tensor, predicted: Tensor, aim: Aim) -> Coded:
+        scaled, sizes = self.scaling.apply(states), lengths(states)
+        wanted = product(scaled - predicted, self._inverse_axes).float()
+        shortness = (sizes / aim.norm).clamp_(max=1).square_()
+        grades, gains = self._first_guess(wanted, aim.price, shortness)
+
+        def attempt(rows: Tensor | slice, more_grades: int, more_gain: int) -> Coded:
+            grade = (grades[rows] + more_grades).clamp_(max=GRADES - 1)
+            gain = (gains[rows] + more_gain).clamp_(max=255)
+            codes, found = self._quantize(wanted[rows], grade, gain)
+            rebuilt = self._rebuild(predicted[rows], found)
+            lost = lengths((rebuilt - scaled[rows]).mul_(self.scaling.weight)) / sizes[rows]
+            return Coded(grade, gain, codes, rebuilt, (found - wanted[rows]).square_().sum(1), lost)
+
+        def missed() -> Tensor:
+            """Put this way round, NaN misses too, as does a vector of zeros."""
+            return ~((coded.errors <= aim.limit * shortness) & (coded.lost <= aim.worst))
+
+        coded = attempt(slice(None), 0, 0)
+        for more in _RETRIES:
+            if not len(rows := missed().nonzero()[:, 0]):
+                return coded
+            for whole, part in zip(coded, attempt(rows, *more), strict=True):
+                whole[rows] = part
+        rows = missed().nonzero()[:, 0]
+        coded.grades[rows], coded.scaled[rows], coded.errors[rows] = EXACT, scaled[rows], 0
+        return coded
+
+    def usual_error(self, price: float) -> float:
+        """About what a typical vector keeps, by reverse water-filling."""
+        return float(self._deviation.square().clamp(max=_ERROR_PER_PRICE * price).sum())
+
+    @cached_property
+    def _inverse_axes(self) -> Tensor:
+        inverse: Tensor = torch.linalg.inv(self._axes.float())
+        return inverse.to(self._axes.dtype).contiguous()
+
+    def _rebuild(self, predicted: Tensor, values: Tensor) -> Tensor:
+        return product(values, self._axes).float().add_(predicted)
+
+    def _first_guess(
+        self, wanted: Tensor, price: float, shortness: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """A gain that fits the axes that will get bits, and the grade that `price` pays for."""
+        variance = self._deviation.square()
+        weights = 1 / (variance + _ERROR_PER_PRICE * price)
+        power = (wanted.square() * weights).sum(1) / (variance * weights).sum()
+        gains = _UNIT_GAIN + _GAINS_PER_OCTAVE / 2 * power.log2()
+        grades = GRADES_PER_OCTAVE * (5 + (power * variance[0] / (price * shortness)).log2())
+        return _whole(grades, GRADES - 1), _whole(gains, 255)
+
+    def _quantize(self, wanted: Tensor, grades: Tensor, gains: Tensor) -> tuple[Tensor, Tensor]:
+        """The codes, and the values on the axes that they stand for."""
+        spread = self._deviation * _gain(gains)
+        unit, hidden = (wanted / spread).flatten(), wanted.shape[1]
+        codes = torch.zeros_like(unit, dtype=torch.uint8)
+        for book, places, axes in self.layouts.by_book(grades):
+            vectors = unit.unfold(0, WIDTHS[book], 1).index_select(0, axes)
+            codes[places] = nearest(vectors, self._codebooks[book]).to(torch.uint8)
+        starts = torch.arange(0, len(codes), hidden, dtype=torch.int32, device=codes.device)
+        return codes.view(-1, hidden), self.layouts.values(codes, starts, grades).mul_(spread)
+
+
+def lengths(vectors: Tensor) -> Tensor:
+    """Of any size: dividing by the peak keeps the squares in range."""
+    peak = vectors.abs().amax(-1, keepdim=True).float().clamp_(min=torch.finfo(torch.float32).tiny)
+    found: Tensor = (vectors / peak).norm(dim=-1) * peak[..., 0]
+    return found
+
+
+def _gain(gains: Tensor) -> Tensor:
+    return torch.exp2((gains.float() - _UNIT_GAIN) / _GAINS_PER_OCTAVE)[:, None]
+
+
+def _whole(numbers: Tensor, highest: int) -> Tensor:
+    return numbers.nan_to_num_(0).round_().clamp_(0, highest).int()

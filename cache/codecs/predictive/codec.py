@@ -161,7 +161,7 @@ class Predictive(FittedCodec):
     def _places(self, header: Bytes) -> NDArray[np.int64]:
         """Where each vector's bytes start in the body."""
         sizes = self._vector_bytes(header)
-        return sizes.cumsum().reshape(sizes.shape) - sizes
+        return np.reshape(sizes.cumsum() - sizes.ravel(), sizes.shape)
 
     def _edges(self, header: Bytes) -> NDArray[np.int64]:
         """Where each token's bytes start in the body, and where the last one's end."""

@@ -146,7 +146,7 @@ class _Fitting:
         """
         weights = self._weights.to_head(self._device, self._arithmetic)
         head, hidden = weights.head, states.shape[1]
-        centre = head.mean(0, dtype=torch.float32)
+        centre = torch.stack([rows.float().sum(0) for rows in head.split(8192)]).sum(0) / len(head)
         chances = torch.full((len(head),), _ANY_TOKEN / len(head), device=self._device)
         metric = torch.zeros(hidden, hidden, device=self._device)
         for some in self._trials.split(256):

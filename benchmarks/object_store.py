@@ -3,7 +3,7 @@
 import os
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -88,6 +88,16 @@ def write_noise(store, manifest, plan, size):
     writer.finish(plan.token_counts)
 
 
+def servers_cpu_seconds():
+    """They are this process's children, and share its cores as a real server would not."""
+    ticks = 0
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            fields = path.read_text().rpartition(")")[2].split()
+            ticks += sum(map(int, fields[11:13])) if int(fields[1]) == os.getpid() else 0
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
 def time_batches(codec, plan, size, link):
     cache, rng = open_cache(f"s3://bucket/{codec}"), np.random.default_rng(0)
     shards = [[each.row for each in plan.samples(number)] for number in range(plan.shards)]
@@ -103,10 +113,13 @@ def time_batches(codec, plan, size, link):
     batches = [batch() for _ in range(BATCHES)]
     list(ordered_map(fetch, batches[:BATCHES_AHEAD], BATCHES_AHEAD))  # Opens the connections.
     requests, started, cpu_before = link.requests.value, time.perf_counter(), time.process_time()
+    servers_before = servers_cpu_seconds()
     tokens = sum(ordered_map(fetch, batches, BATCHES_AHEAD))
     rate, cpu = tokens / (time.perf_counter() - started), time.process_time() - cpu_before
     report(f"{codec}: shuffled batches from S3", rate, "tokens/s", at_least=TARGET)
     report(f"{codec}: that is", rate * size.per_token / 1e6, "MB/s")
     report(f"{codec}: by the trainer's own CPU time", tokens / cpu, "tokens/CPU s")
+    servers = servers_cpu_seconds() - servers_before
+    report(f"{codec}: by that of the server and the delay", tokens / servers, "tokens/CPU s")
     a_sample = (link.requests.value - requests) / sum(map(len, batches))
     report(f"{codec}: requests a sample", a_sample)

@@ -25,6 +25,7 @@ from draftcache.core import DamageError
 from support import plain_reader, tiny
 from support.caches import (
     CODECS,
+    FITTED,
     FakeEngine,
     fake_states,
     files_of,
@@ -35,7 +36,6 @@ from support.caches import (
 from support.commands import run, summary
 
 VERSION_1 = Path(__file__).parents[1] / "released" / "version1"
-FITTED = [name for name in CODECS if codec_entry(name).fitted]
 _rng = random.Random(0)
 ALL = [[5, 6, 7, *_rng.choices([8, 9], k=3), *_rng.choices(range(300), k=20)] for _ in range(24)]
 OLD = ALL[:14]

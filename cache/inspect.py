@@ -202,7 +202,8 @@ def _verifier_files(store: Store, manifest: CacheManifest) -> list[CheckedFile]:
 
 
 def _stored_bytes(shards: Iterable[Shard], index: IndexRecord | None) -> int:
-    return sum(shard.file.size for shard in shards) + (index.index.size if index else 0)
+    files = [*(shard.file for shard in shards), *(index.files() if index else ())]
+    return sum(file.size for file in files)
 
 
 def _calibration_bytes(shards: Iterable[Shard]) -> int:

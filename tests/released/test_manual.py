@@ -163,7 +163,9 @@ def test_the_python_api_goes_from_chats_to_a_drafter(swaps, capsys):
 
 def test_the_cache_page_writes_and_reads_a_cache(swaps, made):
     shutil.copytree(made / "prepared", "prepared")
+    swaps["more-prepared"] = "prepared"
     done = dict(run_commands(commands_in("docs/cache.md"), swaps))
+    assert done["extract"]["reused_samples"] == CHATS
     assert (done["inspect"]["codec"], done["verify"]["damage"]) == ("q4", [])
 
     names = run_python("docs/cache.md", {"cuda": "cpu"})

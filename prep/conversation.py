@@ -31,6 +31,8 @@ class Conversation(msgspec.Struct, frozen=True, omit_defaults=True):
     tools: list[dict[str, Any]] | None = None
     category: str | None = None
     """The row's own, by which `eval` reports."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    """The row's own template arguments. They win over --template-arg, as a request's would."""
 
 
 def is_supervised(message: Message) -> bool:

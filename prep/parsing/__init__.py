@@ -16,8 +16,10 @@ from .layouts.named_field import read_named_field
 from .messages import (
     MEDIA_FIELDS,
     SYSTEM_PROMPTS,
+    TEMPLATE_FIELDS,
     TOOL_FIELDS,
     read_system_prompt,
+    read_template_arguments,
     read_tools,
     refuse_media,
     role_table,
@@ -31,8 +33,8 @@ RULES_VERSION = 2
 
 _IDS = ("id", "conversation_id", "uuid", "question_id", "prompt_id")
 _BESIDE_ANY_LAYOUT = frozenset(
-    (*ANSWERS_BESIDE, *SYSTEM_PROMPTS, *TOOL_FIELDS, *MEDIA_FIELDS, *_IDS, "category")
-)
+    (*ANSWERS_BESIDE, *SYSTEM_PROMPTS, *TOOL_FIELDS, *TEMPLATE_FIELDS, *MEDIA_FIELDS, *_IDS)
+) | {"category"}
 _HASH = re.compile("[0-9a-f]{32}")
 _calls_of = attrgetter("tool_calls")
 _canonical_json = msgspec.json.Encoder(order="deterministic").encode
@@ -48,14 +50,15 @@ class Parsed(msgspec.Struct, frozen=True, kw_only=True):
     tokens: Tokens | None = None
     repairs: tuple[str, ...] = ()
     part_of: str | None = None
-    """The conversation that a row of prepared data came from. Held-out splits go by it."""
+    """The hash that held-out splits go by, where that is not `digest`."""
 
     @property
     def digest(self) -> str:
         """A hash of what the row says, and not of its id."""
         chat = self.conversation
-        said = [chat.messages, chat.tools] if chat else self.tokens
-        return hashlib.sha256(_canonical_json(said)).hexdigest()[:32]
+        if chat and chat.chat_template_kwargs:
+            return _hash([chat.messages, chat.tools, chat.chat_template_kwargs])
+        return _hash([chat.messages, chat.tools] if chat else self.tokens)
 
     def with_id(self, new_id: str) -> "Parsed":
         if new_id == self.id:
@@ -110,14 +113,20 @@ class Parser:
             messages, rearranged = repair_turns(with_answer(found, answer), self._roles)
         if messages[0].role != "system" and (system := read_system_prompt(row)):
             messages.insert(0, system)
-        conversation = Conversation(row_id, messages, tools, label(row.get("category")))
+        arguments = read_template_arguments(row)
+        conversation = Conversation(row_id, messages, tools, label(row.get("category")), arguments)
         return Parsed(
             id=row_id,
             number=raw.number,
             place=raw.place,
             conversation=conversation,
             repairs=tuple(sorted(repairs | rearranged)),
+            part_of=_hash([messages, tools]) if arguments else None,
         )
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(_canonical_json(value)).hexdigest()[:32]
 
 
 def _may_hold_nulls(raw: RawRow) -> bool:

@@ -39,6 +39,7 @@ _USUAL_ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in na
 MESSAGE_LISTS = ("messages", "conversations", "conversation")
 SYSTEM_PROMPTS = ("system", "system_prompt")
 TOOL_FIELDS = ("tools", "functions", "metadata")
+TEMPLATE_FIELDS = ("chat_template_kwargs", "extra_body")
 _SPEAKERS = ("role", "from", "speaker")
 TEXTS = ("content", "value", "text")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
@@ -251,6 +252,22 @@ def read_tools(row: Fields) -> list[Fields] | None:
     if tools:
         check_nesting({"tools": tools})
     return tools or None
+
+
+def read_template_arguments(row: Fields) -> Fields | None:
+    if row.keys().isdisjoint(TEMPLATE_FIELDS):
+        return None
+    given = unwrapped(row.get("chat_template_kwargs"))
+    if not given and isinstance(extra := unwrapped(row.get("extra_body")), dict):
+        given = unwrapped(extra.get("chat_template_kwargs"))  # As OpenAI's client takes them.
+    if not given or given == "null":
+        return None
+    if not isinstance(given, dict):
+        raise Rejected(
+            "bad template arguments", f"chat_template_kwargs is {brief(given)}, not an object."
+        )
+    # A table gives each row the others' arguments, as nulls.
+    return {name: value for name, value in given.items() if value is not None} or None
 
 
 def _calls(calls: Any) -> list[Fields] | None:

@@ -10,7 +10,7 @@ import msgspec
 
 from ...core.errors import DraftcacheError
 from ...core.parallel import detached_threads, ordered_map
-from ..conversation import Message
+from ..conversation import Conversation, Message
 from ..options import RegenerateOptions
 from ..rows import Rejected, Rejection
 from .openai_client import RERUN, Choice, Client
@@ -20,7 +20,7 @@ from .transient import is_transient
 # How far the others may run ahead of a slow conversation, for each request in flight.
 _LOOKAHEAD = 32
 _NO_ROOM = re.compile(r"context (length|size|window)|max_model_len", re.IGNORECASE)
-_GREETING = [Message("user", "Say hello.")]
+_GREETING = Conversation("greeting", [Message("user", "Say hello.")])
 _OUR_FIELDS = ("weight", "finish_reason", "follow_up")
 
 
@@ -51,7 +51,7 @@ class Endpoint:
         return rewrite
 
     def _answer(self, rewrite: Rewrite) -> Message | Rejection:
-        reply = self._ask(rewrite.messages, rewrite.tools)
+        reply = self._ask(rewrite.conversation)
         if isinstance(reply, Choice):
             self._has_answered = True
             return _read(reply)
@@ -61,7 +61,7 @@ class Endpoint:
 
     def _check_server(self) -> None:
         """A failure is the row's only if the server can answer something else."""
-        reply = self._ask(_GREETING, None)
+        reply = self._ask(_GREETING)
         if isinstance(reply, Rejection):
             suspect = (
                 "the server's log" if is_transient(reply) else "--model and the sampling options"
@@ -72,10 +72,8 @@ class Endpoint:
             )
         self._has_answered = True
 
-    def _ask(
-        self, messages: list[Message], tools: list[dict[str, Any]] | None
-    ) -> Choice | Rejection:
-        body = self._body(messages, tools)
+    def _ask(self, prompt: Conversation) -> Choice | Rejection:
+        body = self._body(prompt)
         reply = self._client.ask(body)
         if (
             isinstance(reply, Rejection)
@@ -87,18 +85,21 @@ class Endpoint:
             return self._client.ask(body)
         return reply
 
-    def _body(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> dict[str, Any]:
+    def _body(self, prompt: Conversation) -> dict[str, Any]:
         options = self._options
         body = {
             "model": options.model,
-            "messages": [_on_the_wire(message) for message in messages],
-            "tools": tools,
+            "messages": [_on_the_wire(message) for message in prompt.messages],
+            "tools": prompt.tools,
             "max_tokens": options.max_new_tokens,
             "temperature": options.temperature,
             "top_p": options.top_p,
             "chat_template_kwargs": options.template_args or None,
             **options.request_args,
         }
+        if prompt.chat_template_kwargs:
+            for_all = body["chat_template_kwargs"] or {}
+            body["chat_template_kwargs"] = for_all | prompt.chat_template_kwargs
         return {name: value for name, value in body.items() if value is not None}
 
 

@@ -130,6 +130,7 @@ def _forget_misasked(journal: Journal, rows: RowStream) -> None:
         has_preamble = chat.tools or chat.messages[0].role == "system"
         if (
             NULLS_DROPPED in row.repairs
+            or chat.chat_template_kwargs
             or not all(message.weight for message in chat.messages)
             or field.rpartition(".")[2] in PREFERENCES
             or ("." in field and has_preamble)

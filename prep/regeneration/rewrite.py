@@ -32,6 +32,7 @@ class Rewrite:
         assert parsed.conversation is not None
         self.number, self.place = number, parsed.place
         self.tools = parsed.conversation.tools
+        self.template_arguments = parsed.conversation.chat_template_kwargs
         self.messages: list[Message] = []
         self.repairs = set(parsed.repairs)
         self.answers = 0

@@ -37,13 +37,15 @@ _MESSAGE = pa.struct(
         "follow_up": pa.bool_(),
     }
 )
-# Tools are JSON text, because no one column type fits every tool's parameters.
+# No one column type fits every row's value of these.
+_AS_JSON_TEXT = ("tools", "chat_template_kwargs")
 _SCHEMA = pa.schema(
     {
         "id": pa.string(),
         "messages": pa.list_(_MESSAGE),
         "tools": pa.string(),
         "category": pa.string(),
+        "chat_template_kwargs": pa.string(),
     }
 )
 
@@ -293,8 +295,8 @@ def _write_parquet(file: BinaryIO, lines: Iterable[bytes]) -> None:
 
 def _cells(line: bytes) -> dict[str, Any]:
     row: dict[str, Any] = msgspec.json.decode(line)
-    if "tools" in row:
-        row["tools"] = msgspec.json.encode(row["tools"]).decode()
+    for name in row.keys() & _AS_JSON_TEXT:
+        row[name] = msgspec.json.encode(row[name]).decode()
     return row
 
 

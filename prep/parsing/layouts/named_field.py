@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...rows import Rejected
-from ..messages import SYSTEM_PROMPTS, TOOL_FIELDS, usual_role
+from ..messages import SYSTEM_PROMPTS, TEMPLATE_FIELDS, TOOL_FIELDS, usual_role
 from ..values import Fields, brief, fields_of, fold, unwrapped
 from . import exchange
 from .base import ANSWERS_BESIDE, as_list, as_messages
@@ -25,7 +25,12 @@ def read_named_field(row: Fields, field: str, repairs: set[str]) -> list[Any]:
             "Check --messages-field.",
         )
     # What stands beside nested messages belongs to them, as in the body of a request.
-    for beside in holder.keys() & {*TOOL_FIELDS, *SYSTEM_PROMPTS, *ANSWERS_BESIDE}:
+    for beside in holder.keys() & {
+        *TOOL_FIELDS,
+        *TEMPLATE_FIELDS,
+        *SYSTEM_PROMPTS,
+        *ANSWERS_BESIDE,
+    }:
         row[beside] = row.get(beside) or holder[beside]
     if name in ANSWERS_BESIDE:
         del row[name]  # It is no answer to itself.

@@ -56,6 +56,20 @@ def test_tools_and_a_system_prompt_beside_a_nested_field_are_taken():
     }
 
 
+def test_a_rows_template_arguments_are_taken_wherever_a_request_has_them():
+    own = {"chat_template_kwargs": {"enable_thinking": False}}
+    in_table = {"chat_template_kwargs": '{"enable_thinking": false, "effort": null}'}
+    for beside in (own, in_table, {"extra_body": own}):
+        assert read({"messages": [Q]} | beside)[0] == {"id": "row-7", "messages": [Q]} | own
+    assert read({"body": {"messages": [Q]} | own}, "body.messages")[0].items() >= own.items()
+    assert parse({"messages": [Q], "chat_template_kwargs": "on"}).reason == "bad template arguments"
+
+
+def test_other_template_arguments_make_no_repeat_but_are_held_out_together():
+    plain, switched = parse([Q, A]), parse({"messages": [Q, A], "chat_template_kwargs": {"a": 1}})
+    assert switched.digest != plain.digest == switched.part_of
+
+
 @pytest.mark.parametrize("name", ["loss_mask", "step_loss_mask", "train", "Training", "trainable"])
 @pytest.mark.parametrize("flag", [True, False])
 def test_a_flag_decides_whether_an_answer_is_trained_on(name, flag):

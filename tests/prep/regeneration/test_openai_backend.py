@@ -102,6 +102,15 @@ def test_each_answer_is_asked_for_after_the_new_ones_before_it(job, server):
     assert names == {"in.jsonl", "out.jsonl", "out.jsonl.manifest.json"}
 
 
+def test_a_rows_own_template_arguments_are_sent_over_the_commands_and_kept(job, server):
+    own = {"enable_thinking": True}
+    write_jsonl(job.source, [{"prompt": "q", "chat_template_kwargs": own}, {"prompt": "plain"}])
+    job.run("--template-arg", "enable_thinking=false", "--template-arg", "effort=low")
+    sent = [server.asked(text)[0].body["chat_template_kwargs"] for text in ("q", "plain")]
+    assert sent == [{"enable_thinking": thinks, "effort": "low"} for thinks in (True, False)]
+    assert [row.get("chat_template_kwargs") for row in job.rows()] == [own, None]
+
+
 def test_order_holds_while_a_slow_row_is_overtaken_within_the_bound(job, server):
     together, overtaken = threading.Barrier(3), threading.Event()
     in_flight, counts = set(), []

@@ -27,6 +27,7 @@ RICH = [
             assistant("A", reasoning_content="T", finish_reason="length"),
         ],
         "tools": [TOOL],
+        "chat_template_kwargs": {"enable_thinking": False, "Effort": "low"},
     },
 ]
 

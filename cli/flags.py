@@ -58,7 +58,7 @@ def _flag(field: msgspec.structs.FieldInfo) -> Callable[[Command], Command]:
     settings: dict[str, Any] = {"help": meta.description, "metavar": (meta.extra or {})["metavar"]}
     if field.required:
         settings["required"] = True
-    elif field.default not in (None, msgspec.NODEFAULT):
+    elif field.default not in (None, (), msgspec.NODEFAULT):
         settings |= {"default": field.default, "show_default": field.default is not False}
     if (settings["metavar"] or "").startswith("["):  # As in --ray [ADDRESS]. Left out, it is auto.
         settings |= {"is_flag": False, "flag_value": "auto"}
@@ -79,8 +79,11 @@ def _flag(field: msgspec.structs.FieldInfo) -> Callable[[Command], Command]:
             settings["type"] = click.Choice(values)
         case types.CustomType():
             settings["type"] = click.Path(path_type=Path)
-        case types.VarTupleType():
-            settings |= {"callback": _integers, "type": str}
+        case types.VarTupleType(item_type=types.CustomType()):
+            settings |= {"type": click.Path(path_type=Path), "multiple": True}
+        case types.VarTupleType(item_type=item_type):
+            number = float if isinstance(item_type, types.FloatType) else int
+            settings |= {"callback": functools.partial(_numbers, number), "type": str}
         case types.DictType(value_type=value_type):
             parse = _json_or_text if isinstance(value_type, types.AnyType) else str
             settings |= {"multiple": True, "callback": functools.partial(_pairs, parse)}
@@ -96,11 +99,15 @@ def _value_type(info: types.Type) -> types.Type:
     return info
 
 
-def _integers(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, ...] | None:
+def _numbers(
+    number: Callable[[str], float], _: click.Context, flag: click.Parameter, text: str | None
+) -> tuple[float, ...] | None:
     try:
-        return None if text is None else tuple(int(part) for part in text.split(","))
+        return None if text is None else tuple(map(number, text.split(",")))
     except ValueError:
-        raise click.BadParameter(f"{text!r} is not a list of numbers such as 2,15,27.") from None
+        raise click.BadParameter(
+            f"{text!r} is not a list of numbers such as {flag.metavar}."
+        ) from None
 
 
 def _pairs(

@@ -1,6 +1,8 @@
 """The settings of `select`, `prepare` and `regenerate`."""
 
 import json
+import math
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,10 +37,31 @@ class SelectOptions(Options, frozen=True, kw_only=True):
     ] = None
     limit: Annotated[int | None, option("Read this many rows.", ge=1)] = None
     seed: Annotated[int | None, option("Shuffle all sources together, before --limit.")] = None
+    weights: Annotated[
+        tuple[float, ...] | None,
+        option("Mix the sources' kept rows in this ratio, until one runs out.", metavar="3,1"),
+    ] = None
+    where: Annotated[
+        str | None,
+        option('Keep the rows for which this SQL holds, such as "score >= 8".', metavar="SQL"),
+    ] = None
+    exclude: Annotated[
+        tuple[Path, ...],
+        option(
+            "Drop conversations that hold one of this file's prompts. Can be repeated.",
+            metavar="FILE",
+        ),
+    ] = ()
     dedupe: Annotated[bool, option("Drop exact repeats of a conversation.")] = False
     messages_field: Annotated[
         str | None,
         option("The field that holds the messages; a.b reaches inside a.", metavar="NAME"),
+    ] = None
+    prompt_field: Annotated[
+        str | None, option("The field that holds the prompt.", metavar="NAME")
+    ] = None
+    answer_field: Annotated[
+        str | None, option("The field that holds the answer.", metavar="NAME")
     ] = None
     roles: Annotated[
         dict[str, str],
@@ -49,6 +72,23 @@ class SelectOptions(Options, frozen=True, kw_only=True):
         ),
     ] = msgspec.field(default_factory=dict)
     strict: Annotated[bool, option("Stop at the first rejected row.")] = False
+
+    def __post_init__(self) -> None:
+        # One path will do for a list of them.
+        paths = self.exclude if isinstance(self.exclude, list | tuple) else [self.exclude]
+        names = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in paths]
+        msgspec.structs.force_setattr(self, "exclude", names)
+        super().__post_init__()
+        if self.weights is not None and not all(0 < each < math.inf for each in self.weights):
+            raise UsageError(
+                "Each of the --weights must be a number above 0.",
+                "To take nothing from a source, leave it out.",
+            )
+        if self.messages_field and self.prompt_field:
+            raise UsageError(
+                "--messages-field and --prompt-field both say where the question is.",
+                "Give one of them.",
+            )
 
 
 class PrepareOptions(Options, frozen=True, kw_only=True):
@@ -64,6 +104,10 @@ class PrepareOptions(Options, frozen=True, kw_only=True):
             ge=2,
         ),
     ] = None
+    max_tokens: Annotated[
+        int | None, option("Stop before the row that would take the tokens past this.", ge=1)
+    ] = None
+    last_answer_only: Annotated[bool, option("Supervise only each row's final answer.")] = False
     chat_template: ChatTemplateFile = None
     template_args: TemplateArgs = msgspec.field(default_factory=dict)
     workers: Annotated[

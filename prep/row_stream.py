@@ -1,12 +1,14 @@
 """The stream of rows that `select`, `prepare`, `regenerate` and `eval` all start from."""
 
-import os
 import sqlite3
 import weakref
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
+from os import fspath
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import msgspec
 import xxhash
@@ -15,23 +17,59 @@ from ..core.console import warn
 from ..core.errors import UsageError
 from ..core.scratch import temporary_file_error
 from ..core.store import Location
+from .curation.mix import Mix
+from .curation.screen import Screen
 from .options import SelectOptions
-from .parsing import Parsed, Parser
-from .rows import Place, RawRow, Rejection, Tally
+from .parsing import Parsed
+from .rows import FILTERED, Place, RawRow, Rejection, Tally
 from .sources import Source, open_source
-from .sources.local import LocalFile, LocalSource
+from .sources.hub import HubSource
+from .sources.in_memory import as_sources, is_name, open_in_memory
+from .sources.local import LocalFile, LocalSource, showable
 from .sources.mapping import Numbers, read_mapping
 from .sources.numbering import NumberedRows, shuffled
+from .sources.reading import Reading
 
-Sources = Location | Sequence[Location]
+if TYPE_CHECKING:
+    from .curation.exclusion import Exclusion
+
+
+class Table(Protocol):
+    """A list of rows, a `datasets.Dataset`, or a polars, pandas or Arrow table."""
+
+    def __getitem__(self, key: Any, /) -> Any: ...
+
+
+Sources = Location | Table | Sequence[Location | Table]
+Row = TypeVar("Row")
+
+# Outputs of the first release don't have these, so an identity has them only where they are set.
+_LATER_OPTIONS = ("weights", "where", "exclude", "prompt_field", "answer_field")
 
 
 class RowStream:
     def __init__(self, sources: Sequence[Source], options: SelectOptions) -> None:
         self.sources, self.options = sources, options
-        self.parser = Parser(options.messages_field, options.roles)
+        if options.weights is not None and len(options.weights) != len(sources):
+            raise UsageError(
+                f"--weights has {len(options.weights)} numbers, for {len(sources)} sources.",
+                "Give one for each source, in their order. A folder or a glob is one source.",
+            )
+        self.mix = Mix(options.weights) if options.weights and len(sources) > 1 else None
         self.mapping = read_mapping(options.mapping) if options.mapping else None
-        self._numbered = NumberedRows([file for source in sources for file in source.files])
+        self._benchmarks = [open_source(fspath(path), None, None) for path in options.exclude]
+        self._numbered = NumberedRows(sources)
+        self._where = None
+        if options.where is not None:
+            from .curation.where import Where  # polars takes as long to import as all the rest.
+
+            self._where = Where(options.where)
+        self.exclusion: Exclusion | None = None
+        if self._benchmarks:
+            from .curation.exclusion import read_exclusion
+
+            self.exclusion = read_exclusion(self._benchmarks, options)
+        self.parser = Screen(options, self.exclusion)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -40,6 +78,9 @@ class RowStream:
         del settings["split"], settings["revision"]  # The sources' identities cover these.
         del settings["strict"]  # It decides whether there is an output, never what it holds.
         settings["mapping"] = self.mapping and self.mapping.sha256
+        settings["weights"] = self.mix and self.mix.weights
+        settings["exclude"] = self.exclusion and self.exclusion.fingerprint()
+        settings = {n: value for n, value in settings.items() if value or n not in _LATER_OPTIONS}
         sources = {f"source_{n}": source.identity() for n, source in enumerate(self.sources, 1)}
         identity: dict[str, Any] = msgspec.to_builtins(sources | settings)
         return identity
@@ -47,24 +88,35 @@ class RowStream:
     @cached_property
     def total(self) -> int | None:
         """The number of rows to be read, if it is known before reading them."""
+        if self.mix:
+            return None
         if self._order is None:
             return self._numbered.stated_count(self.options.limit)
         return len(self._order)
 
     @property
     def names(self) -> list[str]:
-        return [source.name for source in self.sources]
+        return [showable(source.name) for source in self.sources]
+
+    @property
+    def labels(self) -> list[str]:
+        """The names without their folders, unless it takes those to tell two apart."""
+        short = list(map(_label, self.sources))
+        return [
+            name if short.count(label) > 1 else label
+            for label, name in zip(short, self.names, strict=True)
+        ]
 
     @property
     def local_files(self) -> list[Path]:
         """The user's own files among the inputs, which no output may replace."""
-        files = (file for source in self.sources for file in source.files)
+        files = (file for source in (*self.sources, *self._benchmarks) for file in source.files)
         paths = [file.location for file in files if isinstance(file, LocalFile)]
         return [*paths, self.mapping.path] if self.mapping else paths
 
     def refuse_as_source(self, output: Path) -> None:
         """A later run would read this file too, and so find its sources changed."""
-        for source in self.sources:
+        for source in (*self.sources, *self._benchmarks):
             if isinstance(source, LocalSource) and source.would_read(output):
                 raise UsageError(
                     f"{output} would become part of the source {source.name}.",
@@ -72,36 +124,75 @@ class RowStream:
                 )
 
     def rows(self) -> Iterator[RawRow]:
+        """Without regard to --weights."""
         if self._order is None:
-            return self._numbered.in_turn(self.options.limit, self.parser.columns)
-        return self._numbered.in_order(self._order, self.parser.columns)
+            return self._numbered.in_turn(self.options.limit, self._reading)
+        return self._numbered.in_order(self._order, self._reading)
 
-    def parsed(self) -> Iterator[Parsed | Rejection]:
+    def lanes(self) -> list[Iterator[RawRow]]:
+        """In a mix, each source's rows apart, for `mixed` to take from. Otherwise all in one."""
+        if not self.mix:
+            return [self.rows()]
+        sources = range(len(self.sources))
+        if (order := self._order) is None:
+            return [self._numbered.of_source(source, self._reading) for source in sources]
+        owners = self._numbered.sources_of(order)
+        orders = (order[owners == source][: self.options.limit] for source in sources)
+        return [self._numbered.in_order(each, self._reading) for each in orders]
+
+    def mixed(
+        self, lanes: Sequence[Iterator[Row]], kept: Mapping[int, int], done: int = 0
+    ) -> Iterator[Row]:
+        """`kept` is the caller's running count for each source. `done` rows were read before."""
+        if not self.mix:
+            return lanes[0]
+        limit = self.options.limit
+        return islice(self.mix.rows(lanes, kept), limit and limit - done)
+
+    @property
+    def ran_out(self) -> str | None:
+        """The source that ended the mix, once its rows have been read."""
+        source = self.mix.ran_out if self.mix else None
+        return None if source is None else self.labels[source]
+
+    def parsed(self, *, needs_answers: bool = True) -> Iterator[Parsed | Rejection]:
         """Each row as a conversation with a distinct id, or as the reason why it is none."""
+        parser = Screen(self.options, self.exclusion, needs_answers=needs_answers)
         deduplicator = Deduplicator(dedupe=self.options.dedupe)
-        for row in map(self.parser, self.rows()):
+        kept: dict[int, int] = defaultdict(int)
+        for raw in self.mixed(self.lanes(), kept):
+            row = FILTERED if raw.data is FILTERED else parser(raw)
             if isinstance(row, Rejection):
                 yield row
             elif row.conversation is None:
                 detail = "The row holds token ids and no messages. Only `prepare` takes such rows."
                 yield Rejection("already tokenised", detail, row.place)
+            elif self.options.dedupe and (repeat := deduplicator.repeat(row.place, row.digest)):
+                yield repeat
             else:
-                repeat = self.options.dedupe and deduplicator.repeat(row.place, row.digest)
-                yield repeat or row.with_id(deduplicator.id_for(row.id))
+                kept[row.source] += 1
+                yield row.with_id(deduplicator.id_for(row.id))
 
-    def conversations(self, tally: Tally) -> Iterator[Parsed]:
+    def conversations(self, tally: Tally, *, needs_answers: bool = False) -> Iterator[Parsed]:
         """The rows that pass, while `tally` counts them all."""
-        for row in self.parsed():
+        for row in self.parsed(needs_answers=needs_answers):
             if isinstance(row, Rejection):
                 tally.reject(row)
             else:
-                tally.keep(row.repairs)
+                tally.keep(row.repairs, row.source)
                 yield row
+        tally.ran_out = self.ran_out
+
+    @cached_property
+    def _reading(self) -> Reading:
+        if self._where:
+            self._where.check(self.sources)
+        return Reading(self.parser.columns, self._where)
 
     @cached_property
     def _order(self) -> Numbers | None:
         """The rows' numbers; None if they come in the sources' own order."""
-        seed, limit = self.options.seed, self.options.limit
+        seed, limit = self.options.seed, None if self.mix else self.options.limit
         if self.mapping is None:
             return None if seed is None else shuffled(self._numbered.count(), seed)[:limit].copy()
         numbers = self.mapping.numbers
@@ -109,17 +200,23 @@ class RowStream:
         return (numbers if seed is None else numbers[shuffled(len(numbers), seed)])[:limit]
 
 
-def as_names(sources: Sources) -> list[str]:
-    several = [sources] if isinstance(sources, str | os.PathLike) else sources
-    return [os.fspath(source) for source in several]
+def _label(source: Source) -> str:
+    if isinstance(source, HubSource):
+        return f"{source.name}:{source.split}"
+    return showable(Path(source.name).name or source.name)
 
 
 def open_rows(sources: Sources, options: SelectOptions | None = None) -> RowStream:
     options = options or SelectOptions()
-    if not (names := as_names(sources)):
+    if not (given := as_sources(sources)):
         raise UsageError("No source was given.", "Name a file, a folder or a hub data set.")
-    opened = [open_source(name, options.split, options.revision) for name in names]
-    if options.revision and all(isinstance(source, LocalSource) for source in opened):
+    opened = [
+        open_source(fspath(source), options.split, options.revision)
+        if is_name(source)
+        else open_in_memory(source, number, options.split)
+        for number, source in enumerate(given, 1)
+    ]
+    if options.revision and not any(isinstance(source, HubSource) for source in opened):
         warn("--revision has no effect: no source is on the hub.")
     if options.split and not any(source.split for source in opened):
         warn("--split has no effect: no source has splits.")

@@ -33,7 +33,7 @@ def view(path: str, sample: int | None, paged: bool) -> View:
     if sample is not None:
         lines += _conversation_lines(overview.examples[0])
     conversations = [(each.id, _messages(each)) for each in overview.examples]
-    values = {"location": str(file), "conversations": conversations}
+    values = {"location": str(file), "conversations": conversations, "report": overview}
     page = Page("selection.html.jinja", values)
     return View({"kind": "selection", **msgspec.structs.asdict(overview)}, lines, page)
 
@@ -49,10 +49,12 @@ def _overview_lines(file: Path, overview: "SelectionOverview") -> Iterator[str]:
     if (manifest := overview.manifest) and (made := manifest.contents):
         yield (
             f"Made by {manifest.command} from {', '.join(manifest.sources)}, "
-            f"which kept {made.kept:,} of {made.read:,} rows."
+            f"which kept {made.kept:,} of {made.read:,} rows"
+            + (f", filtered out {made.filtered:,}" if made.filtered else "")
+            + (f", excluded {made.excluded:,}." if made.excluded else ".")
         )
-    if overview.rejected or overview.repairs:
-        yield from overview.lines()
+    has_news = overview.rejected or overview.repairs
+    yield from overview.lines() if has_news else overview.source_lines()
     for role, count in overview.messages.items():
         yield f"  {role}: {count:,} messages, {overview.characters[role]:,} characters"
     for trait, count in overview.conversations_with.items():

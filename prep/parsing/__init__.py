@@ -8,33 +8,24 @@ from typing import Any
 
 import msgspec
 
-from ..conversation import Conversation
-from ..rows import Place, RawRow, Rejected, Rejection
-from .layouts import columns_to_read, read_layout
-from .layouts.base import ANSWERS_BESIDE, Tokens, answer_beside, with_answer
-from .layouts.named_field import read_named_field
-from .messages import (
-    MEDIA_FIELDS,
-    SYSTEM_PROMPTS,
-    TEMPLATE_FIELDS,
-    TOOL_FIELDS,
-    read_system_prompt,
-    read_template_arguments,
-    read_tools,
-    refuse_media,
-    role_table,
-)
+from ..conversation import Conversation, Message
+from ..rows import LeftOut, Place, RawRow, Rejected, Rejection
+from .answers import AMBIGUOUS_ANSWER, SETTLED, answer_beside, with_answer
+from .layouts import columns_to_read, read_layout, tokenised
+from .layouts.base import BESIDE_MESSAGES, Tokens
+from .layouts.named_field import read_answer_field, read_messages_field, read_prompt_field
+from .messages import read_system_prompt, read_template_arguments, refuse_media, role_table
 from .repair import repair_turns
 from .table_nulls import NULLS_DROPPED, drop_table_nulls
-from .values import Fields, brief, fields_of, label, unwrapped, value_of
+from .tools import read_tools
+from .values import Fields, brief, fields_of, fold, label, unwrapped, value_of
 
 RULES_VERSION = 2
 """Raised in each release that reads some row differently. Outputs and recipes record it."""
 
 _IDS = ("id", "conversation_id", "uuid", "question_id", "prompt_id")
-_BESIDE_ANY_LAYOUT = frozenset(
-    (*ANSWERS_BESIDE, *SYSTEM_PROMPTS, *TOOL_FIELDS, *TEMPLATE_FIELDS, *MEDIA_FIELDS, *_IDS)
-) | {"category"}
+_BESIDE_ANY_LAYOUT = BESIDE_MESSAGES | {*_IDS, "category"}
+_BARE = "BARE"  # Marks a row that is a list. No folded field has this name.
 _HASH = re.compile("[0-9a-f]{32}")
 _calls_of = attrgetter("tool_calls")
 _canonical_json = msgspec.json.Encoder(order="deterministic").encode
@@ -46,6 +37,7 @@ class Parsed(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     number: int
     place: Place
+    source: int = 0
     conversation: Conversation | None = None
     tokens: Tokens | None = None
     repairs: tuple[str, ...] = ()
@@ -69,60 +61,121 @@ class Parsed(msgspec.Struct, frozen=True, kw_only=True):
 
 class Parser:
     def __init__(
-        self, messages_field: str | None = None, roles: Mapping[str, str] | None = None
+        self,
+        messages_field: str | None = None,
+        roles: Mapping[str, str] | None = None,
+        prompt_field: str | None = None,
+        answer_field: str | None = None,
+        *,
+        needs_answers: bool = True,
     ) -> None:
-        self._field = messages_field
+        """Where answers are not needed, an ambiguous one is left out and costs no row."""
+        self._messages_field, self._prompt_field = messages_field, prompt_field
+        self._answer_field, self._needs_answers = answer_field, needs_answers
         self._roles = role_table(roles or {})
 
     def __call__(self, raw: RawRow) -> Parsed | Rejection:
+        if isinstance(raw.data, Rejection):
+            return raw.data if type(raw.data) is LeftOut else raw.data.at(raw.place)
         try:
-            return self._parse(raw, unwrapped(value_of(raw.data)))
+            return self._parse(raw, self._fields(raw), set())
+        except Rejected as error:
+            if self._needs_answers or error.rejection.reason != AMBIGUOUS_ANSWER:
+                return error.rejection.at(raw.place)
+        return self.without_answers(raw, "ambiguous answer left out")
+
+    def without_answers(self, raw: RawRow, *repairs: str) -> Parsed | Rejection:
+        """Whatever answers stand beside the messages are left out."""
+        try:
+            return self._parse(raw, self._fields(raw) | {SETTLED: []}, set(repairs))
         except Rejected as error:
             return error.rejection.at(raw.place)
 
     def columns(self, names: list[str]) -> list[str]:
         """Those of a table's columns that parsing needs. A rejection may have to list them all."""
-        return names if self._field else columns_to_read(names, _BESIDE_ANY_LAYOUT)
+        if self._messages_field or self._prompt_field or self._answer_field:
+            return names
+        return columns_to_read(names, _BESIDE_ANY_LAYOUT)
 
-    def _parse(self, raw: RawRow, value: Any) -> Parsed:
-        if not isinstance(value, dict | list):
-            raise Rejected("no messages", f"The row is not an object or a list: {brief(value)}.")
-        row = fields_of(value) if isinstance(value, dict) else {"messages": value}
-        field = self._field if isinstance(value, dict) else None
+    def tokens_beside_messages(self, raw: RawRow) -> Tokens | None:
+        """None if the user has said which to take. With no mask, any token may be supervised."""
+        is_there = isinstance(raw.data, bytes) and b"input_ids" in raw.data
+        is_there |= isinstance(raw.data, dict) and "input_ids" in map(fold, raw.data)
+        if self._messages_field or self._prompt_field or not is_there:
+            return None
+        row = self._fields(raw)
+        if not isinstance(ids := unwrapped(row.get("input_ids")), list) or not ids:
+            return None
+        if row.keys().isdisjoint(tokenised.MASKS):
+            row["loss_mask"] = [1] * len(ids)
+        return tokenised.read_tokens(row, set()) if tokenised.has_messages(row) else None
+
+    def _fields(self, raw: RawRow) -> Fields:
+        value = unwrapped(value_of(raw.data))
+        if isinstance(value, dict):
+            return fields_of(value)
+        if isinstance(value, list):
+            return {"messages": value, _BARE: True}
+        raise Rejected("no messages", f"The row is not an object or a list: {brief(value)}.")
+
+    def _parse(self, raw: RawRow, row: Fields, repairs: set[str]) -> Parsed:
         row_id = _own_id(row) or f"row-{raw.number}"
-        repairs: set[str] = set()
-        found = read_named_field(row, field, repairs) if field else read_layout(row, repairs)
+        if self._answer_field and SETTLED not in row:
+            row[SETTLED] = read_answer_field(row, self._answer_field)
+        if self._prompt_field:
+            found: list[Any] | Tokens = read_prompt_field(row, self._prompt_field)
+        elif self._messages_field and _BARE not in row:
+            found = read_messages_field(row, self._messages_field, repairs)
+        else:
+            found = read_layout(row, repairs)
         if isinstance(found, Tokens):
-            return Parsed(
-                id=row_id,
-                number=raw.number,
-                place=raw.place,
-                tokens=found,
-                repairs=tuple(sorted(repairs)),
-                part_of=_own_hash(row),
-            )
-        refuse_media(row)
-        messages, rearranged = repair_turns(found, self._roles)
-        tools = read_tools(row)
-        uses_tools = tools or any(map(_calls_of, messages))
-        if uses_tools and _may_hold_nulls(raw) and drop_table_nulls(row, found, tools or []):
-            repairs.add(NULLS_DROPPED)
-            messages, rearranged = repair_turns(found, self._roles)
-        awaits_answer = messages[-1].role != "assistant" and not messages[-1].follow_up
-        if awaits_answer and (answer := answer_beside(row)) is not None:
-            messages, rearranged = repair_turns(with_answer(found, answer), self._roles)
-        if messages[0].role != "system" and (system := read_system_prompt(row)):
-            messages.insert(0, system)
-        arguments = read_template_arguments(row)
-        conversation = Conversation(row_id, messages, tools, label(row.get("category")), arguments)
+            tokens, chat, part_of = found, None, _own_hash(row)
+        else:
+            tokens, chat = None, self._conversation(raw, row, row_id, found, repairs)
+            part_of = _hash([chat.messages, chat.tools]) if chat.chat_template_kwargs else None
         return Parsed(
             id=row_id,
             number=raw.number,
             place=raw.place,
-            conversation=conversation,
-            repairs=tuple(sorted(repairs | rearranged)),
-            part_of=_hash([messages, tools]) if arguments else None,
+            source=raw.source,
+            conversation=chat,
+            tokens=tokens,
+            repairs=tuple(sorted(repairs)) if repairs else (),
+            part_of=part_of,
         )
+
+    def _conversation(
+        self, raw: RawRow, row: Fields, row_id: str, found: list[Any], repairs: set[str]
+    ) -> Conversation:
+        has_more = not BESIDE_MESSAGES.isdisjoint(row)
+        if has_more:
+            refuse_media(row)
+        messages, rearranged = repair_turns(found, self._roles)
+        tools = read_tools(row, found[0])
+        uses_tools = tools or any(map(_calls_of, messages))
+        if uses_tools and _may_hold_nulls(raw) and drop_table_nulls(row, found, tools or []):
+            repairs.add(NULLS_DROPPED)
+            messages, rearranged = repair_turns(found, self._roles)
+        if row.get(SETTLED) and messages[-1].role == "assistant":
+            repairs.add("last answer replaced")
+            found = msgspec.to_builtins(messages := messages[:-1])
+        awaits_answer = messages[-1].role != "assistant" and not messages[-1].follow_up
+        if awaits_answer and (answer := answer_beside(row, repairs)):
+            messages, rearranged = repair_turns(with_answer(found, answer), self._roles)
+        repairs |= rearranged
+        if has_more:
+            _add_system_prompt(row, messages, repairs)
+        arguments = read_template_arguments(row) if has_more else None
+        return Conversation(row_id, messages, tools, label(row.get("category")), arguments)
+
+
+def _add_system_prompt(row: Fields, messages: list[Message], repairs: set[str]) -> None:
+    if not (system := read_system_prompt(row)):
+        return
+    if messages[0].role != "system":
+        messages.insert(0, system)
+    elif system.content.strip() not in messages[0].content:
+        repairs.add("second system prompt left out")
 
 
 def _hash(value: Any) -> str:

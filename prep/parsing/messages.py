@@ -7,11 +7,11 @@ from typing import Any, Literal
 from ...core.errors import UsageError
 from ..conversation import Message, Role
 from ..rows import Rejected
+from .tools import CALL_IDS, TOOL_NAMES, read_calls
 from .values import (
     Fields,
     as_json,
     brief,
-    check_nesting,
     decode,
     fields_of,
     first,
@@ -28,61 +28,83 @@ _ROLE_NAMES: dict[Speaker, tuple[str, ...]] = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
     "assistant": (
-        *("assistant", "gpt", "chatgpt", "bing", "bard", "model", "ai", "bot"),
+        *("assistant", "gpt", "chatgpt", "bing", "bard", "model", "ai", "bot", "chatbot"),
         *("assistant_final", "assistant_commentary"),
     ),
     "analysis": ("assistant_analysis",),
     "function_call": ("function_call", "tool_call"),
-    "tool": ("tool", "observation", "function", "function_response", "tool_response", "ipython"),
+    "tool": (
+        "tool",
+        "observation",
+        "function",
+        "function_response",
+        "tool_response",
+        "ipython",
+        "tool_result",
+        "environment",
+    ),
 }
-_USUAL_ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names}
+USUAL_ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names}
 MESSAGE_LISTS = ("messages", "conversations", "conversation")
-SYSTEM_PROMPTS = ("system", "system_prompt")
-TOOL_FIELDS = ("tools", "functions", "metadata")
+SYSTEM_PROMPTS = (
+    "system",
+    "system_prompt",
+    "system_message",
+    "system_instruction",
+    "systeminstruction",
+)
 TEMPLATE_FIELDS = ("chat_template_kwargs", "extra_body")
-_SPEAKERS = ("role", "from", "speaker")
-TEXTS = ("content", "value", "text")
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+SPEAKERS = ("role", "from", "speaker", "sender")
+TEXTS = ("content", "value", "text", "message", "utterance")
+REASONING = ("reasoning_content", "thinking", "reasoning")
 # Each flag's name, and whether it is true of an answer that is trained on.
 _FLAGS = {
     **dict.fromkeys(("weight", "loss_weight", "loss", "loss_mask", "step_loss_mask"), True),
-    **dict.fromkeys(("train", "training", "trainable"), True),
+    **dict.fromkeys(("train", "training", "trainable", "train_on_turn"), True),
     "masked": False,
 }
 _HARMONY_FUNCTIONS = "functions."
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _MEDIA = ("image", "audio", "video")
 MEDIA_FIELDS = frozenset(kind + ending for kind in _MEDIA for ending in ("", "s", "_url"))
+_FILE_PARTS = ("inlinedata", "inline_data", "filedata", "file_data", "document")
+_CALLS = ("tool_calls", "function_call", "toolcalls", "function_calls")
+_ITEMS = ("reasoning", "function_call", "function_call_output")  # Of OpenAI's Responses API.
 
 
 def role_table(extra: Mapping[str, str]) -> Roles:
     """Each name that a role goes by, with the user's own."""
     for name, role in extra.items():
-        if fold(role) not in _USUAL_ROLES:
+        if fold(role) not in USUAL_ROLES:
             raise UsageError(
                 f"--role {name}={role} names no known role.",
                 "ROLE is system, user, assistant or tool, as in --role my_model=assistant.",
             )
-    return _USUAL_ROLES | {fold(name): _USUAL_ROLES[fold(role)] for name, role in extra.items()}
+    return USUAL_ROLES | {fold(name): USUAL_ROLES[fold(role)] for name, role in extra.items()}
 
 
 def usual_role(message: Any) -> Speaker | None:
     """Without the user's own names, and without a check of the message."""
-    name = label(first(fields_of(message), _SPEAKERS)) if isinstance(message, dict) else None
-    return _USUAL_ROLES.get(fold(name or ""))
+    name = label(first(fields_of(message), SPEAKERS)) if isinstance(message, dict) else None
+    return USUAL_ROLES.get(fold(name or ""))
 
 
 def looks_like_message(value: Any) -> bool:
     """A row may have a `role` or a `from` too, as in role-play data."""
-    names = set(map(fold, value)) if isinstance(value, dict) else set()
-    speaks = names & set(_SPEAKERS) and names & {*TEXTS, "tool_calls"}
-    return bool(speaks) and names.isdisjoint(MESSAGE_LISTS)
+    if not isinstance(value, dict):
+        return False
+    names = set(map(fold, value))
+    speaks = names & set(SPEAKERS) and names & {*TEXTS, "tool_calls", "parts"}
+    is_item = value.get("type") in _ITEMS and names & {"summary", "call_id"}
+    return bool(speaks or is_item) and names.isdisjoint(MESSAGE_LISTS)
 
 
 def read_system_prompt(row: Fields) -> Message | None:
     """One that stands beside the messages, as text or as parts."""
     if not (prompt := first(row, SYSTEM_PROMPTS)):
         return None
+    if isinstance(prompt, dict) and "parts" in prompt:
+        prompt = prompt["parts"]
     message = read_message({"role": "system", "content": prompt}, {"system": "system"})
     return message if message and not is_blank(message.content) else None
 
@@ -100,8 +122,6 @@ def read_message(value: Any, roles: Roles) -> Message | None:
 
     An answer may hold reasoning alone, where its text is to follow in another message.
     """
-    if plain := _plain_message(value, roles):
-        return plain
     value = unwrapped(value)
     if not isinstance(value, dict) or not (fields := fields_of(value)):
         return None
@@ -110,7 +130,7 @@ def read_message(value: Any, roles: Roles) -> Message | None:
     content = first(fields, TEXTS)
     name = label(fields.get("name"))
     if role == "tool":
-        call_id = label(fields.get("tool_call_id"))
+        call_id, name = label(first(fields, CALL_IDS)), label(first(fields, TOOL_NAMES))
         name = name.removeprefix(_HARMONY_FUNCTIONS) if name and "channel" in fields else name
         return Message("tool", _tool_result(content), tool_call_id=call_id, name=name)
     if role == "function_call":
@@ -128,7 +148,7 @@ def read_message(value: Any, roles: Roles) -> Message | None:
     return None if is_blank(text) else Message("user", text, name=name, follow_up=follow_up)
 
 
-def _plain_message(value: Any, roles: Roles) -> Message | None:
+def plain_message(value: Any, roles: Roles) -> Message | None:
     """A short cut for most messages: a known role, text, and nothing else."""
     if type(value) is not dict or len(value) != 2:
         return None
@@ -144,7 +164,7 @@ def _plain_message(value: Any, roles: Roles) -> Message | None:
 
 
 def _role(fields: Fields, roles: Roles) -> Speaker:
-    name = label(first(fields, _SPEAKERS))
+    name = label(first(fields, SPEAKERS))
     if name is None:
         raise Rejected("unknown role", f"A message has no role, but {brief(list(fields))}.")
     if role := roles.get(fold(name)):
@@ -169,9 +189,11 @@ def _on_channel(fields: Fields, text: str, reasoning: str) -> Message | None:
 
 
 def _answer(fields: Fields, text: str, reasoning: str) -> Message | None:
-    if isinstance(given := first(fields, _REASONING), str) and not is_blank(given):
+    if isinstance(given := first(fields, REASONING), str) and not is_blank(given):
         reasoning = given
-    calls = _calls(first(fields, ("tool_calls", "function_call")))
+    if not text and isinstance(refusal := fields.get("refusal"), str):
+        text = refusal
+    calls = read_calls(first(fields, _CALLS))
     was_cut = fields.get("finish_reason") == "length"
     if is_blank(text) and not calls and not (was_cut and not is_blank(reasoning)):
         return None
@@ -214,7 +236,9 @@ def _text_and_reasoning(content: Any) -> tuple[str, str] | None:
         refuse_media(fields)
         if any(word in kind for word in _MEDIA):
             raise _media(kind)
-        if kind not in (*_TEXT_PARTS, *_REASONING):
+        if attached := next((name for name in _FILE_PARTS if name in fields), None):
+            raise _media(attached)
+        if kind not in (*_TEXT_PARTS, *REASONING):
             raise Rejected("unknown part", f"A message has a part of the type {brief(kind)}.")
         text = first(fields, (*TEXTS, kind))
         if not isinstance(text, str):
@@ -242,18 +266,6 @@ def _media(kind: str) -> Rejected:
     )
 
 
-def read_tools(row: Fields) -> list[Fields] | None:
-    if row.keys().isdisjoint(TOOL_FIELDS):
-        return None
-    given = first(row, ("tools", "functions"))
-    if not given and isinstance(metadata := unwrapped(row.get("metadata")), dict):
-        given = metadata.get("tools")  # Where Nemotron v1 keeps them.
-    tools = [_tool(each) for each in _listed(given)]
-    if tools:
-        check_nesting({"tools": tools})
-    return tools or None
-
-
 def read_template_arguments(row: Fields) -> Fields | None:
     if row.keys().isdisjoint(TEMPLATE_FIELDS):
         return None
@@ -268,40 +280,3 @@ def read_template_arguments(row: Fields) -> Fields | None:
         )
     # A table gives each row the others' arguments, as nulls.
     return {name: value for name, value in given.items() if value is not None} or None
-
-
-def _calls(calls: Any) -> list[Fields] | None:
-    return [_call(each) for each in _listed(calls)] or None
-
-
-def _listed(value: Any) -> list[Any]:
-    value = unwrapped(value)
-    if not value or (isinstance(value, str) and value.strip() in ("", "null")):
-        return []
-    return [unwrapped(each) for each in value] if isinstance(value, list) else [value]
-
-
-def _tool(tool: Any) -> Fields:
-    if isinstance(tool, dict):
-        function = unwrapped(tool.get("function"))
-        if isinstance(function, dict):
-            return {"type": "function", "function": function}
-        if "name" in tool:
-            function = {key: item for key, item in tool.items() if key != "type"}
-            return {"type": "function", "function": function}
-        if "type" in tool:
-            return tool  # One that a server has built in.
-    raise Rejected("bad tools", f"This is not a tool's schema: {brief(tool)}.")
-
-
-def _call(call: Any) -> Fields:
-    fields = fields_of(call) if isinstance(call, dict) else {}
-    inner = unwrapped(fields.get("function"))
-    function = fields_of(inner) if isinstance(inner, dict) else fields
-    name = function.get("name")
-    if not name or not isinstance(name, str):
-        raise Rejected("bad tool call", f"This call names no function: {brief(call)}.")
-    arguments = first(function, ("arguments", "parameters", "args")) or {}
-    text = arguments if isinstance(arguments, str) else as_json(arguments)
-    normal = {"type": "function", "function": {"name": name, "arguments": text}}
-    return {"id": call_id, **normal} if (call_id := label(fields.get("id"))) else normal

@@ -1,22 +1,23 @@
 """Puts a row's messages into an order that chat templates accept, and names each repair."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
 from ..conversation import Message
 from ..rows import Rejected
-from .messages import Roles, read_message
+from .messages import Roles, plain_message, read_message
 from .values import brief, is_blank
+from .vendors import as_openai
 
 
 def repair_turns(values: list[Any], roles: Roles) -> tuple[list[Message], set[str]]:
     runs: list[list[Message]] = []  # Each becomes one message.
-    repairs = set()
+    repairs: set[str] = set()
     has_question = False
     last = 0, None  # The position and value of the last message that was taken.
-    for position, value in enumerate(values, 1):
-        message = read_message(value, roles)
+    for position, value, message in _messages(values, roles, repairs):
         if message is None:
             _keep_complete_exchanges(runs, position, value)
             repairs.add("shortened")
@@ -43,6 +44,17 @@ def repair_turns(values: list[Any], roles: Roles) -> tuple[list[Message], set[st
     if not has_question:
         raise Rejected("no question", "The row holds no message from the user.")
     return [run[0] if len(run) == 1 else _joined(run) for run in runs], repairs
+
+
+def _messages(
+    values: list[Any], roles: Roles, repairs: set[str]
+) -> Iterator[tuple[int, Any, Message | None]]:
+    for position, value in enumerate(values, 1):
+        if plain := plain_message(value, roles):
+            yield position, value, plain
+        else:
+            for each in as_openai(value, repairs):
+                yield position, value, read_message(each, roles)
 
 
 def _keep_complete_exchanges(runs: list[list[Message]], position: int, value: Any) -> None:

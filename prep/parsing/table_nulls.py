@@ -9,7 +9,9 @@ from typing import Any
 
 import msgspec
 
+from .tools import ARGUMENTS, TOOL_LISTS
 from .values import Fields, first
+from .vendors import as_openai
 
 NULLS_DROPPED = "nulls from a table dropped"
 _NEVER_NULL = ("type", "properties", "required", "items", "enum")
@@ -24,22 +26,27 @@ def drop_table_nulls(row: Fields, messages: list[Any], tools: list[Fields]) -> b
     if _has_null_schema(schemas):
         return _drop_nulls([*schemas, *arguments])
     # A table adds nothing to tools that it holds as JSON text.
-    given = first(row, ("tools", "functions"))
+    given = first(row, TOOL_LISTS)
     are_objects = isinstance(given, list) and all(isinstance(each, dict) for each in given)
     return _share_all_fields(messages) and _drop_nulls([schemas if are_objects else [], arguments])
 
 
 def _arguments(messages: list[Any]) -> Iterator[Fields]:
     """Those that are given as objects."""
-    for message in messages:
+    for message in (each for entry in messages for each in _in_openais_form(entry)):
         if type(message) is dict and (
             calls := message.get("tool_calls") or message.get("function_call")
         ):
             for call in calls if isinstance(calls, list) else [calls]:
                 function = (call.get("function") or call) if isinstance(call, dict) else None
                 if isinstance(function, dict):
-                    found = first(function, ("arguments", "parameters", "args"))
+                    found = first(function, ARGUMENTS)
                     yield from [found] if isinstance(found, dict) else []
+
+
+def _in_openais_form(entry: Any) -> list[Any]:
+    is_plain = type(entry) is dict and "role" in entry and type(entry.get("content")) is str
+    return [entry] if is_plain else as_openai(entry, set())
 
 
 def _holds_null(value: Any) -> bool:

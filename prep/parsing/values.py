@@ -42,6 +42,8 @@ def _decode_as_python_does(data: bytes | str) -> Any:
     except UnicodeEncodeError:
         raise Rejected("bad text", "The row holds a lone surrogate: half a character.") from None
     except json.JSONDecodeError as error:
+        if text.lstrip().startswith(("//", "#", "/*")):
+            raise Rejected(BROKEN_JSON, "The line is a comment, which JSON forbids.") from None
         raise Rejected(BROKEN_JSON, f"{error.msg}: character {error.pos + 1}.") from None
     except ValueError:
         raise Rejected(BROKEN_JSON, "A number is too long.") from None
@@ -88,6 +90,11 @@ def fields_of(value: Fields) -> Fields:
     return {name.strip().lower(): item for name, item in value.items() if item is not None}
 
 
+def names_of(fields: Fields) -> str:
+    """For a message. The parser's own notes on a row, which are in capitals, are left out."""
+    return brief([name for name in fields if not name.isupper()], most=400)
+
+
 def first(fields: Fields, names: tuple[str, ...]) -> Any:
     """The first of these fields that holds something, or else the first that is there."""
     found = None
@@ -115,7 +122,7 @@ def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def brief(value: Any) -> str:
+def brief(value: Any, most: int = 80) -> str:
     """A value quoted in a message."""
     text = as_json(value)
-    return text if len(text) <= 80 else f"{text[:77]}..."
+    return text if len(text) <= most else f"{text[: most - 3]}..."

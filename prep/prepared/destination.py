@@ -122,6 +122,7 @@ class Destination:
             return
         wanted = self.manifest
         inputs = [wanted.tokenizer, wanted.template, wanted.max_length, wanted.selection]
+        inputs += [wanted.max_tokens, wanted.last_answer_only]
         own = fingerprint(inputs)
         while not self.store.create(_LOCK, msgspec.json.encode((own, time.time()))):
             with suppress(FileNotFoundError, msgspec.DecodeError):

@@ -95,6 +95,8 @@ class PartCommit(Record, frozen=True, kw_only=True):
     part: Part | None
     outcomes: bytes
     """What became of each source row, as MessagePack. A rerun counts these again."""
+    sources: bytes = b""
+    """Which source each was from, likewise."""
 
 
 class PreparedCounts(Counts, frozen=True, kw_only=True):
@@ -107,6 +109,7 @@ class PreparedCounts(Counts, frozen=True, kw_only=True):
     """Samples that --max-length shortened, or left with nothing to supervise."""
     cut_tokens: int
     """Supervised tokens that went with them."""
+    reached_max_tokens: bool = False
 
     def sample_lines(self, max_length: int) -> Iterator[str]:
         share = self.supervised_tokens / self.tokens
@@ -119,6 +122,8 @@ class PreparedCounts(Counts, frozen=True, kw_only=True):
                 f"Cut at --max-length {max_length}: {self.cut_samples:,} of the samples, "
                 f"which lost {self.cut_tokens:,} supervised tokens."
             )
+        if self.reached_max_tokens:
+            yield "Stopped there, as the next row would go past --max-tokens."
 
 
 class Contents(msgspec.Struct, frozen=True, kw_only=True):
@@ -172,6 +177,8 @@ class PreparedManifest(Manifest, frozen=True, kw_only=True):
     max_length: int
     selection: Any
     """The sources' fingerprints, and the options that chose their rows."""
+    max_tokens: int | None = None
+    last_answer_only: bool = False
     rules_version: int = 1
     """Of the parsing rules that read the rows."""
     contents: Contents | None = None

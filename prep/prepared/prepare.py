@@ -1,9 +1,10 @@
 """`prepare`: conversations in; token ids and loss masks out."""
 
 import os
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing, suppress
-from itertools import chain, islice
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -11,7 +12,7 @@ import msgspec
 from ...core.console import Progress, note, warn
 from ...core.errors import DamageError, DraftcacheError, UsageError
 from ...core.manifest import check_destination, kind_of
-from ...core.parallel import available_cores, batched_by, ordered_map, processes
+from ...core.parallel import available_cores
 from ...core.store import Location, Store
 from ...verifier.files import ModelFiles, context_length, resolve_model
 from ...verifier.tokenizer import (
@@ -20,6 +21,7 @@ from ...verifier.tokenizer import (
     tokenizer_fingerprint,
     tokenizer_to_files,
 )
+from ..curation.screen import Screen
 from ..options import DEFAULT_MAX_LENGTH, PrepareOptions, SelectOptions
 from ..parsing import RULES_VERSION
 from ..row_stream import RowStream, Sources, open_rows
@@ -38,12 +40,9 @@ from .format import (
     open_prepared,
     part_name,
 )
-from .masking import MaskedRow, RowMasker
+from .masking import RowMasker
+from .tasks import Worker, masked_lanes
 from .writer import PreparedWriter
-
-_BYTES_PER_TASK = 100_000
-_ROWS_PER_TASK = 256
-_TASKS_AHEAD = 8  # For each worker: enough to keep it busy while the parent writes a file.
 
 
 class PrepareSummary(PreparedCounts, frozen=True, kw_only=True):
@@ -73,7 +72,13 @@ def prepare(
     config = model.config()
     wanted = _manifest(model, tokenizer, config, options, rows)
     vocabulary = config.get("vocab_size") or len(tokenizer)
-    masker = RowMasker(rows.parser, tokenizer, wanted.template, wanted.max_length, vocabulary)
+    parser = Screen(
+        rows.options,
+        rows.exclusion,
+        last_answer_only=options.last_answer_only,
+        decode=partial(_text, tokenizer),
+    )
+    masker = RowMasker(parser, tokenizer, wanted.template, wanted.max_length, vocabulary)
     for warning in masker.template.warnings() if masker.template else ():
         warn(warning)
     prepared_sources = list(_prepared_among(rows))
@@ -96,13 +101,19 @@ def prepare(
             require_rendered_by(source, wanted.template)
         with destination.claimed(overwrite=overwrite):
             workers = options.workers or available_cores()
-            contents = _build(destination, rows, masker, tokenizer, workers)
+            contents = _build(destination, rows, Worker(parser, masker), tokenizer, workers)
     return PrepareSummary(
         **msgspec.structs.asdict(contents.counts),
         out=str(store),
         max_length=wanted.max_length,
         rejects=store.describe(REJECTS) if contents.rejects else None,
     )
+
+
+def _text(tokenizer: Tokenizer, ids: list[int]) -> str:
+    """Ids from another tokenizer are left for the masker to name."""
+    size = len(tokenizer)
+    return str(tokenizer.decode([each for each in ids if each < size]))
 
 
 def _refuse_own_output(rows: RowStream, store: Store) -> None:
@@ -136,6 +147,8 @@ def _manifest(
         stock_template=options.chat_template is None,
         max_length=_max_length(options.max_length, config),
         selection=rows.identity,
+        max_tokens=options.max_tokens,
+        last_answer_only=options.last_answer_only,
         rules_version=RULES_VERSION,
     )
 
@@ -168,11 +181,12 @@ def _prepared_among(rows: RowStream) -> Iterator[Prepared]:
 
 
 def _build(
-    destination: Destination, rows: RowStream, masker: RowMasker, tokenizer: Tokenizer, workers: int
+    destination: Destination, rows: RowStream, worker: Worker, tokenizer: Tokenizer, workers: int
 ) -> Contents:
-    writer = PreparedWriter(destination, strict=rows.options.strict, dedupe=rows.options.dedupe)
+    strict, dedupe = rows.options.strict, rows.options.dedupe
+    writer = PreparedWriter(destination, rows.labels, strict=strict, dedupe=dedupe)
     try:
-        _mask_rows(rows, masker, writer, workers)
+        _mask_rows(rows, worker, writer, workers)
         writer.tally.require_kept()
     except BaseException:
         with suppress(DraftcacheError):
@@ -182,27 +196,20 @@ def _build(
     return writer.finish(tokenizer_to_files(tokenizer, destination.manifest.template.text))
 
 
-def _mask_rows(rows: RowStream, masker: RowMasker, writer: PreparedWriter, workers: int) -> None:
+def _mask_rows(rows: RowStream, worker: Worker, writer: PreparedWriter, workers: int) -> None:
     if done := writer.resume():
         note(f"Resuming after {done:,} rows.")
+    lanes: list[Iterator[RawRow]] = [
+        islice(lane, writer.read_from[source] if rows.mix else done, None)
+        for source, lane in enumerate(rows.lanes())
+    ]
     with (
-        closing(_masked(islice(rows.rows(), done, None), masker, workers)) as results,
+        masked_lanes(lanes, worker, workers) as masked,
         Progress("Preparing", rows.total, "rows", done=done) as progress,
     ):
-        for result in results:
-            for row in result:
-                writer.add(row)
-            progress.advance(len(result))
+        for source, row in progress.track(rows.mixed(masked, writer.tally.kept_from, done)):
+            writer.add(source, row)
+            if writer.is_full:
+                break
+    writer.tally.ran_out = rows.ran_out
     writer.commit()
-
-
-def _masked(
-    rows: Iterator[RawRow], masker: RowMasker, workers: int
-) -> Generator[list[MaskedRow], None, None]:
-    tasks = batched_by(rows, RawRow.size, _BYTES_PER_TASK, most=_ROWS_PER_TASK)
-    first = list(islice(tasks, workers))
-    if len(first) <= 1:
-        yield from map(masker, chain(first, tasks))
-    else:
-        ahead = len(first) * _TASKS_AHEAD
-        yield from ordered_map(masker, chain(first, tasks), len(first), ahead=ahead, pool=processes)

@@ -9,13 +9,14 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from msgspec.structs import asdict, replace
 
 from ...core.errors import DraftcacheError
 from ...core.manifest import refuse_others_files
 from ...core.records import CheckedFile, checksum
 from ...core.scratch import ScratchFile
 from ..row_stream import Deduplicator
-from ..rows import Rejection, Tally
+from ..rows import LeftOut, Rejection, Tally
 from .destination import Destination
 from .format import (
     REJECTS,
@@ -34,27 +35,33 @@ from .masking import MaskedRow, Outcome
 # A part ends at whichever comes first, so parts depend on the data alone.
 ROWS_PER_PART = 4096
 TOKENS_PER_PART = 4_000_000
+_LEFT_OUT_PER_ROW = 32  # They count for little, or a narrow filter would make tiny parts.
 _SAMPLES_PER_ROW_GROUP = 1024
 _BYTES_PER_WRITE = 2**20
 _TOTALS = ("samples", "tokens", "supervised_tokens", "cut_samples", "cut_tokens")
 
 
 class PreparedWriter:
-    def __init__(self, destination: Destination, *, strict: bool, dedupe: bool) -> None:
+    def __init__(
+        self, destination: Destination, sources: list[str], *, strict: bool, dedupe: bool
+    ) -> None:
         self._destination, self._store = destination, destination.store
         self._rejects = ScratchFile()
-        self.tally = Tally(strict=strict, rejects=self._rejects.append)
+        self.tally = Tally(sources, strict=strict, rejects=self._rejects.append)
         self.parts: list[Part] = []
         self._deduplicator = Deduplicator(dedupe=dedupe)
         self._commits = 0
         self._totals: Counter[str] = Counter()
+        self._supervised: Counter[int] = Counter()
         self._pending = _Pending()
+        self.read_from: Counter[int] = Counter()
+        self.is_full = False
 
     def resume(self) -> int:
         """Take over the sound parts of an earlier run, and return the number of rows they cover."""
         for commit, outcomes in self._sound_commits():
-            for outcome in outcomes:
-                self._count(outcome)
+            for source, outcome in outcomes:
+                self._count(source, outcome)
             self._adopt(commit)
         adopted = {
             *map(commit_name, range(self._commits)),
@@ -66,8 +73,18 @@ class PreparedWriter:
                     self._store.delete(name)
         return self.tally.read
 
-    def add(self, row: MaskedRow) -> None:
-        self._pending.add(row, self._count(row.outcome))
+    def add(self, source: int, row: MaskedRow) -> None:
+        """A row that would go past --max-tokens is not taken, and leaves the writer full."""
+        if (budget := self._destination.manifest.max_tokens) and (size := len(row.loss_mask)):
+            self.is_full = self._totals["tokens"] + size > budget
+            if self.is_full and not self.tally.kept:
+                raise DraftcacheError(
+                    f"The first row has {size:,} tokens, and --max-tokens is {budget:,}.",
+                    "Raise it. To cut each sample, use --max-length.",
+                )
+            if self.is_full:
+                return
+        self._pending.add(source, row, self._count(source, row.outcome))
         if self._pending.is_full():
             self.commit()
 
@@ -81,7 +98,8 @@ class PreparedWriter:
             data = _parquet(table)
             file = _described(part_name(len(self.parts)), data)
             part = Part(file, len(table), table_digest(table, before))
-        commit = PartCommit(part=part, outcomes=msgspec.msgpack.encode(pending.outcomes))
+        outcomes, sources = map(msgspec.msgpack.encode, (pending.outcomes, pending.sources))
+        commit = PartCommit(part=part, outcomes=outcomes, sources=sources)
         with self._destination.changing():
             if part:
                 self._require_free(part.file)
@@ -92,7 +110,13 @@ class PreparedWriter:
 
     def finish(self, tokenizer_files: Mapping[str, bytes]) -> Contents:
         totals: dict[str, Any] = {name: self._totals[name] for name in _TOTALS}
-        counts = PreparedCounts(**msgspec.structs.asdict(self.tally.counts()), **totals)
+        rows = self.tally.counts()
+        shares = [
+            replace(share, supervised_tokens=self._supervised[source])
+            for source, share in enumerate(rows.sources)
+        ]
+        totals |= asdict(replace(rows, sources=shares))
+        counts = PreparedCounts(**totals, reached_max_tokens=self.is_full)
         files = {TOKENIZER_FOLDER + name: data for name, data in tokenizer_files.items()}
         with self._destination.changing():
             self._destination.require_only([part.file.name for part in self.parts])
@@ -128,15 +152,17 @@ class PreparedWriter:
         if commit.part:
             self.parts.append(commit.part)
 
-    def _count(self, outcome: Outcome) -> list[str]:
+    def _count(self, source: int, outcome: Outcome) -> list[str]:
         """Account for a row, and return the ids of its samples: none if it is rejected."""
+        self.read_from[source] += 1
         if isinstance(outcome, Rejection):
             self.tally.reject(outcome)
             return []
         if repeat := self._deduplicator.repeat(outcome.place, outcome.digest):
             self.tally.reject(repeat)
             return []
-        self.tally.keep(outcome.repairs)
+        self.tally.keep(outcome.repairs, source)
+        self._supervised[source] += outcome.supervised_tokens
         samples = len(outcome.lengths)
         self._totals["samples"] += samples
         self._totals["tokens"] += sum(outcome.lengths)
@@ -148,16 +174,17 @@ class PreparedWriter:
             return [row_id]
         return [self._deduplicator.id_for(f"{row_id}#{number + 1}") for number in range(samples)]
 
-    def _sound_commits(self) -> Iterator[tuple[PartCommit, list[Outcome]]]:
+    def _sound_commits(self) -> Iterator[tuple[PartCommit, list[tuple[int, Outcome]]]]:
         for name in map(commit_name, itertools.count()):
             try:
                 commit = PartCommit.from_bytes(self._store.read(name), name)
-                outcomes = msgspec.msgpack.decode(commit.outcomes, type=list[Outcome])
-            except (FileNotFoundError, DraftcacheError, msgspec.ValidationError):
+                outcomes = msgspec.msgpack.decode(commit.outcomes, type=list[Outcome | LeftOut])
+                sources = msgspec.msgpack.decode(commit.sources, type=list[int])
+            except (FileNotFoundError, DraftcacheError, msgspec.DecodeError):
                 return
             if commit.part and commit.part.file.damage(self._store):
                 return
-            yield commit, outcomes
+            yield commit, list(zip(sources, outcomes, strict=True))
 
 
 class _Pending:
@@ -165,12 +192,16 @@ class _Pending:
 
     def __init__(self) -> None:
         self.outcomes: list[Outcome] = []
+        self.sources: list[int] = []
         self.ids: list[str] = []
+        self._left_out = 0
         self._conversations: list[str] = []
         self._lengths: list[int] = []
         self._input_ids, self._loss_mask = bytearray(), bytearray()
 
-    def add(self, row: MaskedRow, ids: list[str]) -> None:
+    def add(self, source: int, row: MaskedRow, ids: list[str]) -> None:
+        self.sources.append(source)
+        self._left_out += isinstance(row.outcome, LeftOut)
         self.outcomes.append(row.outcome)
         if ids and not isinstance(row.outcome, Rejection):
             self.ids += ids
@@ -180,7 +211,8 @@ class _Pending:
             self._loss_mask += row.loss_mask
 
     def is_full(self) -> bool:
-        return len(self.outcomes) >= ROWS_PER_PART or len(self._loss_mask) >= TOKENS_PER_PART
+        rows = len(self.outcomes) - self._left_out + self._left_out // _LEFT_OUT_PER_ROW
+        return rows >= ROWS_PER_PART or len(self._loss_mask) >= TOKENS_PER_PART
 
     def table(self) -> pa.Table:
         offsets = np.cumsum([0, *self._lengths], dtype=np.int32)

@@ -12,9 +12,7 @@ from ...core.errors import DraftcacheError
 from ...core.records import fingerprint
 from ...core.store import Location
 from ..options import RegenerateOptions, SelectOptions
-from ..parsing.layouts.named_field import PREFERENCES
-from ..parsing.table_nulls import NULLS_DROPPED
-from ..parsing.values import fold
+from ..parsing import Parsed
 from ..row_stream import RowStream, Sources, open_rows
 from ..rows import Counts, Rejection, Tally
 from ..selection.file import (
@@ -25,6 +23,7 @@ from ..selection.file import (
     changed_inputs,
 )
 from .journal import Journal, open_journal
+from .old_journal import forget_misasked
 from .openai_backend import Endpoint
 from .rewrite import Backend, Meter, Rewrite
 from .transient import TRANSIENT_REASONS
@@ -70,7 +69,7 @@ def regenerate(
     with open_journal(output.path.with_name(f"{output.path.name}.journal")) as journal:
         _claim_journal(journal, wanted, rows, overwrite)
         lines = partial(_lines, rows, backend, journal)
-        contents = output.write(wanted, lines, strict=rows.options.strict)
+        contents = output.write(wanted, rows.labels, lines, strict=rows.options.strict)
         # A --limit may stop short of the answers that an earlier run paid for.
         journal.is_spent = not _to_retry(contents) and journal.reach() <= contents.read
     summary = replace(output.summary(contents), up_to_date=False, misread_before=False)
@@ -107,7 +106,7 @@ def _claim_journal(
         found = SelectionManifest.from_bytes(origin, str(journal.path))
         if not (changes := changed_inputs(found, wanted)):
             if found.rules_version != wanted.rules_version:
-                _forget_misasked(journal, rows)
+                forget_misasked(journal, rows)
                 journal.carry_on(wanted.to_bytes())
             note(f"Resuming: {journal.path} holds answers for {journal.rows():,} rows.")
             return
@@ -120,27 +119,9 @@ def _claim_journal(
     journal.restart(wanted.to_bytes())
 
 
-def _forget_misasked(journal: Journal, rows: RowStream) -> None:
-    """Answers to rows whose prompts the first parsing rules may have built differently."""
-    field = fold(rows.options.messages_field or "")
-    answered = RowStream(rows.sources, replace(rows.options, limit=journal.reach()))
-    for number, row in enumerate(answered.parsed()):
-        if isinstance(row, Rejection) or not (chat := row.conversation):
-            continue
-        has_preamble = chat.tools or chat.messages[0].role == "system"
-        if (
-            NULLS_DROPPED in row.repairs
-            or chat.chat_template_kwargs
-            or not all(message.weight for message in chat.messages)
-            or field.rpartition(".")[2] in PREFERENCES
-            or ("." in field and has_preamble)
-        ):
-            journal.forget(number)
-
-
 def _lines(rows: RowStream, backend: Backend, journal: Journal, tally: Tally) -> Iterator[bytes]:
     # Counting the rows costs nothing beside answering them, and gives the time left.
-    total = rows.total or sum(1 for _ in rows.rows())
+    total = rows.total or sum(1 for _ in (_parsed(rows) if rows.mix else rows.rows()))
     resumed = min(journal.rows(), total)
     with Progress("Regenerating", total, "rows", done=resumed) as progress:
         meter = Meter(progress, resumed)
@@ -149,12 +130,17 @@ def _lines(rows: RowStream, backend: Backend, journal: Journal, tally: Tally) ->
                 if rewrite.rejection:
                     tally.reject(rewrite.rejection.at(rewrite.place))
                 else:
-                    tally.keep(rewrite.repairs)
+                    tally.keep(rewrite.repairs, rewrite.source)
                     yield as_line(rewrite.conversation)
+    tally.ran_out = rows.ran_out
+
+
+def _parsed(rows: RowStream) -> Iterator[Parsed | Rejection]:
+    return rows.parsed(needs_answers=False)
 
 
 def _rewrites(rows: RowStream, journal: Journal, tally: Tally, meter: Meter) -> Iterator[Rewrite]:
-    for number, row in enumerate(rows.parsed()):
+    for number, row in enumerate(_parsed(rows)):
         if isinstance(row, Rejection):
             tally.reject(row)
             meter.count(1)

@@ -30,7 +30,7 @@ class Rewrite:
 
     def __init__(self, number: int, parsed: Parsed, journal: Journal) -> None:
         assert parsed.conversation is not None
-        self.number, self.place = number, parsed.place
+        self.number, self.place, self.source = number, parsed.place, parsed.source
         self.tools = parsed.conversation.tools
         self.template_arguments = parsed.conversation.chat_template_kwargs
         self.messages: list[Message] = []

@@ -171,6 +171,7 @@ class SelectionFile:
     def write(
         self,
         wanted: SelectionManifest,
+        labels: list[str],
         lines: Callable[[Tally], Iterable[bytes]],
         *,
         strict: bool = False,
@@ -187,7 +188,7 @@ class SelectionFile:
         suffix = self.path.suffix.lower()
         with suppress(_Unchanged), atomic_file(self.path) as file:
             with _rejects_file(self.rejects) as rejects:
-                tally = Tally(strict=strict, rejects=rejects.write)
+                tally = Tally(labels, strict=strict, rejects=rejects.write)
                 _WRITERS[suffix](file, hashed(tally))
                 tally.require_kept()
                 file.flush()

@@ -15,7 +15,7 @@ from .file import SelectionManifest, manifest_path, read_manifest, sha256_of
 
 
 class SelectionOverview(Counts, frozen=True, kw_only=True):
-    """The counts are of this file's rows. Those of the run that wrote it are in the manifest."""
+    """The counts are of this file's rows, and `sources` are those that it was made from."""
 
     manifest: SelectionManifest | None
     messages: dict[str, int]
@@ -33,7 +33,9 @@ def inspect_selection(file: Location, examples: range = range(0)) -> SelectionOv
     traits: Counter[str] = Counter()
     chosen = []
     with Progress("Reading", stream.total, "conversations") as progress:
-        for index, row in enumerate(progress.track(stream.conversations(tally))):
+        for index, row in enumerate(
+            progress.track(stream.conversations(tally, needs_answers=True))
+        ):
             assert row.conversation
             for message in row.conversation.messages:
                 messages[message.role] += 1
@@ -42,9 +44,11 @@ def inspect_selection(file: Location, examples: range = range(0)) -> SelectionOv
             if index in examples:
                 chosen.append(row.conversation)
     tally.require_kept()
+    manifest = read_manifest(path)
+    shares = manifest.contents.sources if manifest and manifest.contents else []
     return SelectionOverview(
-        **msgspec.structs.asdict(tally.counts()),
-        manifest=read_manifest(path),
+        **msgspec.structs.asdict(msgspec.structs.replace(tally.counts(), sources=shares)),
+        manifest=manifest,
         messages=dict(messages),
         characters=dict(characters),
         conversations_with=dict(traits),

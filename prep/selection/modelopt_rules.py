@@ -27,7 +27,7 @@ def guide_lines(stream: RowStream, tally: Tally) -> Iterator[bytes]:
             except Rejected as error:
                 tally.reject(error.rejection.at(raw.place))
             else:
-                tally.keep(repairs)
+                tally.keep(repairs, raw.source)
                 yield line
 
 

@@ -22,7 +22,10 @@ from ..row_stream import RowStream
 from ..rows import Data, Rejected
 from ..sources import BUNDLED, SAMPLE, Source
 from ..sources.hub import HubSource
+from ..sources.in_memory import MemorySource
+from ..sources.local import showable
 from ..sources.numbering import NumberedRows
+from ..sources.reading import Reading
 from .file import not_ours, refuse_inputs, sha256_of
 
 VERSION = 2
@@ -37,6 +40,8 @@ class RecipeSource(_Table, frozen=True):
     dataset: str | None = None
     path: str | None = None
     """A file, folder or glob, from the recipe's own folder."""
+    in_memory: str | None = None
+    """What kind of Python object it was. `reproduce` has to be given its rows."""
     revision: str | None = None
     split: str | None = None
     rows: int | None = None
@@ -44,7 +49,7 @@ class RecipeSource(_Table, frozen=True):
     """Of all its rows, selected or not. On the hub, the revision does this job."""
 
     def __post_init__(self) -> None:
-        if bool(self.dataset) == bool(self.path):
+        if sum(map(bool, (self.dataset, self.path, self.in_memory))) != 1:
             raise ValueError("A source needs either `dataset` or `path`")
 
 
@@ -59,16 +64,33 @@ class Cleaning(_Table, frozen=True):
     dedupe: bool = False
     messages_field: str | None = None
     roles: dict[str, str] = {}
+    prompt_field: str | None = None
+    answer_field: str | None = None
     rules_version: Annotated[int, msgspec.Meta(ge=1)] = 1
     """Of draftcache's parsing rules, when the recipe was made."""
 
     def __post_init__(self) -> None:
-        if self.rules != "draftcache" and (self.dedupe or self.messages_field or self.roles):
+        fields = self.messages_field, self.prompt_field, self.answer_field
+        if self.rules != "draftcache" and (self.dedupe or self.roles or any(fields)):
             raise ValueError(f"The rules {self.rules} take no options")
 
     @property
     def is_outdated(self) -> bool:
         return self.rules == "draftcache" and self.rules_version < RULES_VERSION
+
+
+class Excluded(_Table, frozen=True):
+    files: list[str]
+    prompts: str
+    """A fingerprint of them all."""
+
+
+class Curation(_Table, frozen=True):
+    """How the mapping's rows were chosen. The mapping pins them, so nothing here is run again."""
+
+    weights: list[int] | None = None
+    where: str | None = None
+    exclude: Excluded | None = None
 
 
 class RecipeOutput(_Table, frozen=True):
@@ -82,6 +104,7 @@ class Recipe(_Table, frozen=True):
     mapping: RecipeMapping
     cleaning: Cleaning = Cleaning("draftcache")
     output: RecipeOutput | None = None
+    curation: Curation = Curation()
 
 
 def find_recipe(name: str) -> Path:
@@ -146,9 +169,16 @@ def publish(
         [_pinned(source, path.parent) for source in stream.sources],
         RecipeMapping(mapping_path.name, hashlib.sha256(mapping).hexdigest()),
         Cleaning(
-            "draftcache", options.dedupe, options.messages_field, options.roles, RULES_VERSION
+            "draftcache",
+            options.dedupe,
+            options.messages_field,
+            options.roles,
+            options.prompt_field,
+            options.answer_field,
+            RULES_VERSION,
         ),
         RecipeOutput(sha256),
+        _curation(stream),
     )
     old = None
     with suppress(DraftcacheError, OSError):
@@ -172,6 +202,12 @@ def publish(
             file.write(data)
 
 
+def _curation(stream: RowStream) -> Curation:
+    files = [showable(path.name) for path in stream.options.exclude]
+    exclude = Excluded(files, stream.exclusion.fingerprint()) if stream.exclusion else None
+    return Curation(stream.mix.weights if stream.mix else None, stream.options.where, exclude)
+
+
 def _as_of_today(recipe: Recipe) -> Recipe:
     cleaning = msgspec.structs.replace(recipe.cleaning, rules_version=RULES_VERSION)
     return msgspec.structs.replace(recipe, version=VERSION, cleaning=cleaning)
@@ -188,6 +224,8 @@ def _pinned(source: Source, folder: Path) -> RecipeSource:
     if isinstance(source, HubSource):
         return RecipeSource(dataset=source.name, revision=source.commit, split=source.split)
     rows, sha256 = source_checksum(source)
+    if isinstance(source, MemorySource):
+        return RecipeSource(in_memory=source.name, split=source.split, rows=rows, sha256=sha256)
     if source.name == SAMPLE:
         return RecipeSource(dataset=SAMPLE, rows=rows, sha256=sha256)
     given = expanded(source.name)
@@ -199,9 +237,9 @@ def _pinned(source: Source, folder: Path) -> RecipeSource:
 
 def source_checksum(source: Source) -> tuple[int, str]:
     """The same however the rows are sharded, spaced or stored. Recipes hold it, so it is fixed."""
-    rows, digest, count = NumberedRows(source.files), hashlib.sha256(), 0
+    rows, digest, count = NumberedRows([source]), hashlib.sha256(), 0
     with Progress("Hashing the source", rows.stated_count(None), "rows") as progress:
-        for row in progress.track(rows.in_turn(None, list)):
+        for row in progress.track(rows.in_turn(None, Reading())):
             digest.update(_canonical_line(row.data))
             count += 1
     return count, digest.hexdigest()

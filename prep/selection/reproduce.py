@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -16,9 +17,10 @@ from ...core.notes import notes_folder
 from ...core.remote import without_secrets
 from ...core.store import Location, atomic_file, expanded
 from ..options import SelectOptions
-from ..row_stream import RowStream, Sources, as_names
+from ..row_stream import RowStream, Sources
 from ..sources import Source, open_dataset
 from ..sources.hub import HubSource
+from ..sources.in_memory import as_sources, is_name, open_in_memory
 from ..sources.local import open_local
 from ..sources.numbering import NumberedRows
 from .file import SelectionContents, SelectionFile, SelectionManifest, SelectSummary, sha256_of
@@ -65,9 +67,11 @@ def reproduce(
         mapping=_checked_mapping(pinned.mapping, path.parent, mapping),
         dedupe=pinned.cleaning.dedupe,
         messages_field=pinned.cleaning.messages_field,
+        prompt_field=pinned.cleaning.prompt_field,
+        answer_field=pinned.cleaning.answer_field,
         roles=pinned.cleaning.roles,
     )
-    stream = RowStream(_open_sources(pinned.sources, path.parent, as_names(source)), options)
+    stream = RowStream(_open_sources(pinned, path.parent, as_sources(source)), options)
     inputs = stream.identity | {"rules": rules}
     wanted = SelectionManifest(command="reproduce", inputs=inputs, sources=stream.names)
     check = partial(_check_output, pinned, stream.sources)
@@ -75,7 +79,8 @@ def reproduce(
     if output.found and output.is_current:
         check(contents := output.found)
     else:
-        contents = output.write(wanted, partial(_LINES_BY_RULES[rules], stream), check=check)
+        lines = partial(_LINES_BY_RULES[rules], stream)
+        contents = output.write(wanted, stream.labels, lines, check=check)
     summary, matched = output.summary(contents), _matches(pinned, contents)
     if matched is False:
         summary = msgspec.structs.replace(summary, misread_before=True)
@@ -112,15 +117,22 @@ def _is_proven(source: Source, pinned: RecipeSource) -> bool:
     )
 
 
-def _open_sources(pinned: list[RecipeSource], folder: Path, copies: Sequence[str]) -> list[Source]:
-    if len(copies) not in (0, 1, len(pinned)):
+def _open_sources(recipe: Recipe, folder: Path, copies: Sequence[Any]) -> list[Source]:
+    pinned = recipe.sources
+    is_one_folder = len(copies) == 1 < len(pinned) and is_name(copies[0])
+    if len(copies) not in (0, len(pinned)) and not is_one_folder:
         raise UsageError(
             f"The recipe has {len(pinned)} sources, and --source was given {len(copies)} times.",
             "Give it once for each, in the recipe's order.",
         )
-    if len(copies) == 1 < len(pinned):
+    if is_one_folder:
         copies = [str(Path(copies[0], _base_name(source))) for source in pinned]
-    sources = [_open(source, folder, copy) for source, copy in zip_longest(pinned, copies)]
+    sources = [
+        _open(source, folder, None if copy is None else os.fspath(copy), recipe.version == 1)
+        if copy is None or is_name(copy)
+        else open_in_memory(copy, number, source.split)
+        for number, (source, copy) in enumerate(zip_longest(pinned, copies), 1)
+    ]
     for source, expected in zip(sources, pinned, strict=True):
         _check_source(source, expected)
     return sources
@@ -130,7 +142,7 @@ def _check_source(source: Source, expected: RecipeSource) -> None:
     if expected.sha256:
         rows, sha256 = source_checksum(source)
     elif expected.rows is not None:
-        rows, sha256 = NumberedRows(source.files).count(), ""
+        rows, sha256 = NumberedRows([source]).count(), ""
     else:
         return
     if expected.rows not in (None, rows):
@@ -142,15 +154,20 @@ def _check_source(source: Source, expected: RecipeSource) -> None:
     raise DraftcacheError(f"In {source.name}, the rows have changed. {how}.", _SAME_SOURCE)
 
 
-def _open(source: RecipeSource, folder: Path, copy: str | None) -> Source:
+def _open(source: RecipeSource, folder: Path, copy: str | None, as_version1: bool) -> Source:
     if copy is None and source.dataset:
-        return open_dataset(source.dataset, source.split, source.revision)
+        return open_dataset(source.dataset, source.split, source.revision, as_version1=as_version1)
+    if copy is None and source.in_memory:
+        raise DraftcacheError(
+            f"The recipe's source {source.in_memory} was a Python object.",
+            "Give the same rows with --source, or as `source` in Python.",
+        )
     if copy is None:
         places = [_within(folder, source.path or "")]
     else:  # A copy of a local file may be given as the folder that it lies in.
         places = [_within(Path(copy), _base_name(source)), copy] if source.path else [copy]
     for place in places:
-        if local := open_local(place, source.split):
+        if local := open_local(place, source.split, as_version1=as_version1):
             return local
     raise DraftcacheError(
         f"The recipe's source {places[-1]} does not exist.", "Say where it is with --source."

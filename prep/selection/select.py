@@ -38,6 +38,7 @@ def select(
     kept = array("q") if recipe else None
     contents = output.write(
         wanted,
+        stream.labels,
         lambda tally: conversation_lines(stream, tally, kept),
         strict=stream.options.strict,
     )
@@ -57,7 +58,8 @@ def conversation_lines(
                 tally.reject(row)
                 continue
             assert row.conversation
-            tally.keep(row.repairs)
+            tally.keep(row.repairs, row.source)
             if numbers is not None:
                 numbers.append(row.number)
             yield as_line(row.conversation)
+    tally.ran_out = stream.ran_out

@@ -13,7 +13,8 @@ from ...core.errors import DraftcacheError
 from ...core.remote import without_secrets
 from .hub import open_hub
 from .local import LocalFile, LocalSource, open_local
-from .splits import has_data_suffix
+from .reading import Indices, Reading, Rows
+from .splits import has_csv_suffix, has_data_suffix
 
 BUNDLED = Path(str(resources.files("draftcache.mappings")))
 SAMPLE = "draftcache:sample"
@@ -27,11 +28,16 @@ class SourceFile(Protocol):
     def name(self) -> str:
         """What messages call it."""
 
-    def path(self) -> Path:
-        """Where it is on disk, after a download if need be."""
+    def fetch(self) -> None:
+        """Download it, if need be."""
 
     def stated_rows(self) -> int | None:
         """The count in its footer, if it has one. This never downloads the file."""
+
+    def count(self) -> int: ...
+
+    def read(self, reading: Reading, wanted: Indices | None = None) -> Rows:
+        """All of its rows, or those at the sorted, distinct indices `wanted`."""
 
 
 class Source(Protocol):
@@ -65,16 +71,19 @@ def open_source(name: str, split: str | None, revision: str | None) -> Source:
     return open_local(name, split) or open_dataset(name, split, revision)
 
 
-def open_dataset(name: str, split: str | None, revision: str | None) -> Source:
+def open_dataset(
+    name: str, split: str | None, revision: str | None, *, as_version1: bool = False
+) -> Source:
     """The bundled sample, a short name or a hub id. `NAME:SPLIT` overrides `split`."""
     if name == SAMPLE:
         return LocalSource(name, [LocalFile(name, BUNDLED / "sample.jsonl")])
     dataset, _, own_split = name.partition(":")
     if known := SHORT_NAMES.get(dataset.lower()):
-        return open_hub(known.dataset, own_split or split or known.split, revision, known.files)
-    if _HUB_ID.fullmatch(dataset) and not has_data_suffix(dataset):
+        split = own_split or split or known.split
+        return open_hub(known.dataset, split, revision, known.files, as_version1=as_version1)
+    if _HUB_ID.fullmatch(dataset) and not (has_data_suffix(dataset) or has_csv_suffix(dataset)):
         files = next((each.files for each in SHORT_NAMES.values() if each.dataset == dataset), None)
-        return open_hub(dataset, own_split or split, revision, files)
+        return open_hub(dataset, own_split or split, revision, files, as_version1=as_version1)
     raise DraftcacheError(
         f"{without_secrets(name) or 'A source with no name'} does not exist.",
         f"Give a file, a folder, a glob, a hub id such as OWNER/NAME, {SAMPLE}, "

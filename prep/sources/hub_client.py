@@ -18,7 +18,7 @@ from ...core.console import warn
 from ...core.errors import DamageError, DraftcacheError
 from ...core.http import HUB_LOGIN, http_status, hub_refusal, proxy_error
 from ...core.notes import recall, remember
-from .read_file import row_count
+from .read_file import table_row_count
 
 _TIMEOUT = 30
 
@@ -66,7 +66,7 @@ def rows_in_footer(listing: Listing, file: str) -> int:
     rows = recall(listing.dataset, key, int)
     if rows is None:
         path = _cached(listing, file)
-        rows = row_count(path, str(path)) if path else _rows_in_remote_footer(listing, file)
+        rows = table_row_count(path, str(path)) if path else _rows_in_remote_footer(listing, file)
         remember(listing.dataset, key, rows)
     return rows
 

@@ -4,8 +4,8 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,11 @@ from ...core.console import Progress, note
 from ...core.errors import DraftcacheError
 from ...core.records import fingerprint
 from ...core.store import expanded
-from .read_file import is_parquet, looks_like_rows, row_count
+from .card import card_patterns, configs_in, matching
+from .read_file import StoredFile, is_parquet, looks_like_rows, table_row_count
 from .splits import (
     default_split,
+    has_csv_suffix,
     has_data_suffix,
     is_bookkeeping,
     named_after,
@@ -31,15 +33,19 @@ _NEVER_DATA = (".md", ".toml", ".ini", ".cfg", ".ipynb", ".log", ".bin")
 
 
 @dataclass(frozen=True)
-class LocalFile:
-    name: str
+class LocalFile(StoredFile):
+    shown_as: str
     location: Path
+
+    @property
+    def name(self) -> str:
+        return self.shown_as
 
     def path(self) -> Path:
         return self.location
 
     def stated_rows(self) -> int | None:
-        return row_count(self.location, self.name) if is_parquet(self.location) else None
+        return table_row_count(self.location, self.name) if is_parquet(self.location) else None
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,7 @@ class LocalSource:
                 with file.location.open("rb") as opened:
                     digests.append(hashlib.file_digest(opened, xxhash.xxh3_128).hexdigest())
                 progress.advance(size)
+        digests += [file.split for file in self.files if file.split]
         return {"content": fingerprint(digests)[:32]}
 
     def would_read(self, new_file: Path) -> bool:
@@ -75,7 +82,7 @@ class LocalSource:
         return self.split in splits_by_name([name]) or bool(named_after(self.split, [name]))
 
 
-def open_local(name: str, split: str | None) -> LocalSource | None:
+def open_local(name: str, split: str | None, *, as_version1: bool = False) -> LocalSource | None:
     """None if nothing on disk goes by this name."""
     if not (paths := _paths_called(name)):
         return None
@@ -83,7 +90,9 @@ def open_local(name: str, split: str | None) -> LocalSource | None:
     taken = None
     for path in paths:
         if path.is_dir():
-            names, own_split = _of_split(path, _data_files(path), split)
+            names = _data_files(path)
+            by_card = None if as_version1 else _of_subset(path, names, split)
+            names, own_split = by_card or _of_split(path, names, split)
             files.update(path / each for each in names)
             taken = taken or own_split
         elif path.is_file():
@@ -95,10 +104,15 @@ def open_local(name: str, split: str | None) -> LocalSource | None:
             )
     if not files:
         raise DraftcacheError(
-            f"{name} holds no data files.", "Give parquet, Arrow, JSON or JSON Lines files."
+            f"{name} holds no data files.", "Give parquet, Arrow, JSON, JSON Lines or CSV files."
         )
     ordered = sorted(files, key=Path.as_posix)
-    return LocalSource(name, [LocalFile(_showable(path), path) for path in ordered], taken)
+    opened = [LocalFile(showable(path), path, as_version1=as_version1) for path in ordered]
+    if split and paths == ordered[:1] and len(lists := opened[0].lists_of_rows()) > 1:
+        if split not in lists:
+            raise no_such_split(name, split, lists)
+        opened, taken = [replace(opened[0], split=split)], split
+    return LocalSource(name, opened, taken)
 
 
 def _paths_called(name: str) -> list[Path]:
@@ -109,26 +123,51 @@ def _paths_called(name: str) -> list[Path]:
     matches = list(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
     # `**` matches a folder and all that it holds. The folder decides, as it knows its splits.
     folders = set(filter(Path.is_dir, matches))
-    outermost = (path for path in matches if folders.isdisjoint(path.parents))
-    return [path for path in outermost if path in folders or _is_data(path)]
+    outermost = [path for path in matches if folders.isdisjoint(path.parents)]
+    return _data_among(outermost, folders)
 
 
 def _data_files(folder: Path) -> list[str]:
     found = glob.glob("**", root_dir=folder, recursive=True)  # noqa: PTH207  It follows links.
-    names = sorted(Path(name).as_posix() for name in found if not is_bookkeeping(name))
-    return [name for name in names if not (folder / name).is_dir() and _is_data(folder / name)]
+    paths = (folder / name for name in found if not is_bookkeeping(name))
+    files = _data_among(sorted(path for path in paths if not path.is_dir()))
+    return sorted(path.relative_to(folder).as_posix() for path in files)
+
+
+def _data_among(paths: list[Path], folders: Collection[Path] = ()) -> list[Path]:
+    paths = [path for path in paths if path in folders or not _is_beside_the_data(path)]
+    data = [path for path in paths if path in folders or _is_data(path)]
+    data = data or [path for path in paths if has_csv_suffix(path.name)]
+    for path in sorted({*paths} - {*data}):
+        if has_csv_suffix(path.name):
+            note(f"Left out {path}: beside other data files, CSV is read only if it is named.")
+        else:
+            note(f"Left out {path}, which is not a data file.")
+    return data
+
+
+def _is_beside_the_data(path: Path) -> bool:
+    # `Dataset.map` leaves its results beside a saved data set's own files.
+    is_scratch = path.match("cache-*.arrow") and path.with_name("state.json").exists()
+    return is_scratch or is_bookkeeping(path.name) or path.name == "README.md"
 
 
 def _is_data(path: Path) -> bool:
-    # `Dataset.map` leaves its results beside a saved data set's own files.
-    is_scratch = path.match("cache-*.arrow") and path.with_name("state.json").exists()
-    if is_scratch or is_bookkeeping(path.name):
-        return False
     may_be = path.is_file() and path.suffix not in _NEVER_DATA
-    if has_data_suffix(path.name) or (may_be and looks_like_rows(path)):
-        return True
-    note(f"Left out {path}, which is not a data file.")
-    return False
+    return has_data_suffix(path.name) or (may_be and looks_like_rows(path))
+
+
+def _of_subset(folder: Path, names: list[str], split: str | None) -> tuple[list[str], str] | None:
+    """As on the hub, where the folder's card declares several subsets."""
+    configs = configs_in(folder)
+    if len(configs) < 2 or not (splits := matching(card_patterns(configs), names)):
+        return None
+    if split is None:
+        split = default_split(str(folder), splits)
+        note(f"Taking the split {split} of {folder}.")
+    if split not in splits:
+        raise no_such_split(str(folder), split, splits)
+    return splits[split], split
 
 
 def _of_split(folder: Path, names: list[str], split: str | None) -> tuple[list[str], str | None]:
@@ -149,5 +188,5 @@ def _of_split(folder: Path, names: list[str], split: str | None) -> tuple[list[s
     return names, None
 
 
-def _showable(path: Path) -> str:
+def showable(path: Path | str) -> str:
     return os.fsencode(path).decode(errors="backslashreplace")

@@ -2,8 +2,9 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from itertools import islice
 
 import msgspec
 import numpy as np
@@ -13,9 +14,8 @@ from ...core.errors import DraftcacheError
 from ...core.parallel import ordered_map
 from ...core.scratch import ScratchFile
 from ..rows import RawRow
-from . import SourceFile
-from .read_arrow import Columns, Indices
-from .read_file import read_rows, row_count
+from . import Source, SourceFile
+from .reading import Indices, Reading
 
 
 def shuffled(count: int, seed: int) -> Indices:
@@ -33,8 +33,9 @@ def shuffled(count: int, seed: int) -> Indices:
 class NumberedRows:
     """All the sources' files, one after another."""
 
-    def __init__(self, files: Sequence[SourceFile]) -> None:
-        self._files = files
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self._files = [file for source in sources for file in source.files]
+        self._owners = [at for at, source in enumerate(sources) for _ in source.files]
         self._starts = [0]  # Of the files counted so far, and of the one after them.
 
     def count(self, enough: int | None = None) -> int:
@@ -45,7 +46,7 @@ class NumberedRows:
         for file in self._files[len(self._starts) - 1 :]:
             if enough is not None and self._starts[-1] >= enough:
                 break
-            self._starts.append(self._starts[-1] + _count(file))
+            self._starts.append(self._starts[-1] + file.count())
         return self._starts[-1]
 
     def stated_count(self, limit: int | None) -> int | None:
@@ -55,40 +56,59 @@ class NumberedRows:
             return limit
         return rows if len(files) == len(self._files) else None
 
-    def in_turn(self, limit: int | None, columns: Columns) -> Iterator[RawRow]:
-        _fetch(self._files if limit is None else self._stated_prefix(limit)[0])
-        number = 0
-        for file in self._files:
-            for place, data in read_rows(file.path(), file.name, columns):
-                yield RawRow(number, place, data)
-                number += 1
-                if number == limit:
-                    return
+    def first_of(self, source: int) -> int:
+        """The number of a source's first row."""
+        before = self._owners.index(source)
+        for file in self._files[len(self._starts) - 1 : before]:
+            self._starts.append(self._starts[-1] + file.count())
+        return self._starts[before]
 
-    def in_order(self, numbers: Indices, columns: Columns) -> Iterator[RawRow]:
+    def sources_of(self, numbers: Indices) -> Indices:
+        """For rows that have been counted."""
+        owners: Indices = np.array(self._owners)[
+            np.searchsorted(self._starts, numbers, "right") - 1
+        ]
+        return owners
+
+    def in_turn(self, limit: int | None, reading: Reading) -> Iterator[RawRow]:
+        _fetch(self._files if limit is None else self._stated_prefix(limit)[0])
+        yield from islice(self._rows(range(len(self._files)), 0, reading), limit)
+
+    def of_source(self, source: int, reading: Reading) -> Iterator[RawRow]:
+        """Its files are fetched only as they are reached: a mix may end long before they do."""
+        files = [at for at, owner in enumerate(self._owners) if owner == source]
+        yield from self._rows(files, self.first_of(source), reading)
+
+    def _rows(self, files: Iterable[int], number: int, reading: Reading) -> Iterator[RawRow]:
+        for at in files:
+            source = self._owners[at]
+            for place, data in self._files[at].read(reading):
+                yield RawRow(number, place, data, source)
+                number += 1
+
+    def in_order(self, numbers: Indices, reading: Reading) -> Iterator[RawRow]:
         """Each file is read once, front to back. The rows wait in a temporary file."""
         distinct, slots = np.unique(numbers, return_inverse=True)
         offsets = array("q", [0])
         encode, decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(RawRow).decode
         with closing(ScratchFile()) as spill:
             with Progress("Gathering", len(distinct), "rows") as progress:
-                for row in progress.track(self._ascending(distinct, columns)):
+                for row in progress.track(self._ascending(distinct, reading)):
                     spill.append(encode(row))
                     offsets.append(spill.size)
             for slot in map(int, slots):
                 start, stop = offsets[slot : slot + 2]
                 yield decode(spill.read(start, stop - start).data)
 
-    def _ascending(self, numbers: Indices, columns: Columns) -> Iterator[RawRow]:
+    def _ascending(self, numbers: Indices, reading: Reading) -> Iterator[RawRow]:
         groups = np.split(numbers, numbers.searchsorted(self._starts[1:]))
-        needed = [
-            each for each in zip(self._files, self._starts, groups, strict=False) if len(each[2])
-        ]
-        _fetch([file for file, _, _ in needed])
-        for file, start, group in needed:
+        files = zip(self._files, self._owners, self._starts, groups, strict=False)
+        needed = [each for each in files if len(each[-1])]
+        _fetch([file for file, *_ in needed])
+        for file, source, start, group in needed:
             found = 0
-            for place, data in read_rows(file.path(), file.name, columns, group - start):
-                yield RawRow(start + place.row - 1, place, data)
+            for place, data in file.read(reading, group - start):
+                yield RawRow(start + place.row - 1, place, data, source)
                 found += 1
             if found != len(group):
                 raise DraftcacheError(
@@ -106,10 +126,5 @@ class NumberedRows:
         return files, total
 
 
-def _count(file: SourceFile) -> int:
-    stated = file.stated_rows()
-    return row_count(file.path(), file.name) if stated is None else stated
-
-
 def _fetch(files: Sequence[SourceFile]) -> None:
-    list(ordered_map(lambda file: file.path(), files, ahead=len(files)))
+    list(ordered_map(lambda file: file.fetch(), files, ahead=len(files)))

@@ -1,7 +1,7 @@
 """Rows of parquet and Arrow files, as JSON values."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,11 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from ...core.parallel import ordered_map
 from ..rows import MAX_ROW_BYTES, TOO_LARGE, Data, Rejection
+from .reading import Columns, Indices, Reading
 
-Indices = NDArray[np.int64]
-Columns = Callable[[list[str]], list[str]]  # Chooses among a table's columns, by name.
 Batches = Iterator[tuple[int, pa.RecordBatch]]  # Each with the index of its first row.
 Pick = tuple[Indices, pa.RecordBatch]  # Some rows, with their indices.
 
@@ -28,23 +26,44 @@ _BYTES_PER_READER = 2**23
 def count_rows(path: Path, kind: str) -> int:
     if kind == "parquet":
         return int(pq.read_metadata(path).num_rows)
-    return sum(len(batch) for _, batch in _arrow_batches(path))
+    return sum(map(len, _arrow_batches(path)))
 
 
 def table_rows(
-    path: Path, kind: str, columns: Columns, wanted: Indices | None
+    path: Path, kind: str, reading: Reading, wanted: Indices | None
 ) -> Iterator[tuple[int, Data]]:
     """Each row with its index; or just those at the sorted indices `wanted`."""
     if kind == "parquet":
-        parts = _row_groups(path, columns, wanted)
-    else:
-        parts = iter([_arrow_columns(path, columns)])
+        return _part_rows(_row_groups(path, reading.all_columns, wanted), reading, wanted)
+    return batch_rows(_arrow_batches(path), reading, wanted)
+
+
+def batch_rows(
+    batches: Iterable[pa.RecordBatch], reading: Reading, wanted: Indices | None
+) -> Iterator[tuple[int, Data]]:
+    return _part_rows(iter([_in_slices(batches, reading.all_columns)]), reading, wanted)
+
+
+def _part_rows(
+    parts: Iterator[Batches], reading: Reading, wanted: Indices | None
+) -> Iterator[tuple[int, Data]]:
     if wanted is None:
         for start, batch in chain.from_iterable(parts):
-            yield from enumerate(_rows(batch), start)
+            yield from enumerate(_passing(batch, reading), start)
     else:
         for indices, batch in _read_ahead(_picked(part, wanted) for part in parts):
-            yield from zip(indices.tolist(), _rows(batch), strict=True)
+            yield from zip(indices.tolist(), _passing(batch, reading), strict=True)
+
+
+def _passing(batch: pa.RecordBatch, reading: Reading) -> list[Data]:
+    """Only the rows that pass the filter become Python's objects, which is most of the cost."""
+    if (where := reading.where) is None:
+        return _rows(batch)
+    names = batch.schema.names
+    verdicts = where.of_table(batch) or where.of_rows(_rows(batch.select(where.columns(names))))
+    passed = np.array([at for at, verdict in enumerate(verdicts) if verdict is None], np.int64)
+    rows = iter(_rows(_take(batch.select(reading.columns(names)), passed)) if len(passed) else ())
+    return [verdict or next(rows) for verdict in verdicts]
 
 
 def _picked(batches: Batches, wanted: Indices) -> Iterator[Pick]:
@@ -108,23 +127,23 @@ def _row_group(
             start += len(batch)
 
 
-def _arrow_columns(path: Path, columns: Columns) -> Batches:
-    for start, batch in _arrow_batches(path):
-        yield start, batch.select(columns(batch.schema.names))
+def _in_slices(batches: Iterable[pa.RecordBatch], columns: Columns) -> Batches:
+    start = 0
+    for batch in batches:
+        for offset in range(0, len(batch), 1024):
+            yield start + offset, batch.slice(offset, 1024).select(columns(batch.schema.names))
+        start += len(batch)
 
 
-def _arrow_batches(path: Path) -> Batches:
+def _arrow_batches(path: Path) -> Iterator[pa.RecordBatch]:
     with pa.OSFile(str(path)) as file:
         has_footer = file.read(6) == b"ARROW1"
         file.seek(0)
-        reader = pa.ipc.open_file(file) if has_footer else pa.ipc.open_stream(file)
-        start = 0
-        for batch in (
-            map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader
-        ):
-            for offset in range(0, len(batch), 1024):
-                yield start + offset, batch.slice(offset, 1024)
-            start += len(batch)
+        if has_footer:
+            reader = pa.ipc.open_file(file)
+            yield from map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            yield from pa.ipc.open_stream(file)
 
 
 def _rows(batch: pa.RecordBatch) -> list[Data]:

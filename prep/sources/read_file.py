@@ -5,17 +5,24 @@ import codecs
 import gzip
 import lzma
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any, TypeVar
 
 import pyarrow as pa
 
 from ...core.errors import DamageError, DraftcacheError
-from ..rows import Data, Place
-from .read_arrow import Columns, Indices, count_rows, table_rows
+from ..rows import Data, Place, Rejection
+from .read_arrow import count_rows, table_rows
+from .read_csv import csv_rows
+from .read_document import Members, document_rows, lists_of_rows, read_members
 from .read_json import json_rows
+from .reading import Indices, Reading, Rows
+from .splits import has_csv_suffix
 
 Entry = TypeVar("Entry")
 Read = Callable[[int], bytes]
@@ -38,31 +45,93 @@ _BYTE_ORDER_MARKS = {
 }
 
 
-def read_rows(
-    path: Path, name: str, columns: Columns = list, wanted: Indices | None = None
-) -> Iterator[tuple[Place, Data]]:
-    """All of a file's rows, or those at the sorted, distinct indices `wanted`."""
-    with _reading(name):
-        if kind := _table_kind(path):
-            for index, data in table_rows(path, kind, columns, wanted):
-                yield Place(name, index + 1), data
+@dataclass(frozen=True, kw_only=True)
+class StoredFile(ABC):
+    as_version1: bool = False
+    """Count its rows as version 1 recipes do: all text is JSON, and no object holds rows."""
+    split: str | None = None
+    """Which list to take, if it is one object that holds several."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @abstractmethod
+    def path(self) -> Path:
+        """Where it is on disk, after a download if need be."""
+
+    @abstractmethod
+    def stated_rows(self) -> int | None: ...
+
+    def fetch(self) -> None:
+        self.path()
+
+    def count(self) -> int:
+        if (stated := self.stated_rows()) is not None:
+            return stated
+        if _table_kind(path := self.path()):
+            return table_row_count(path, self.name)
+        return sum(1 for _ in self.read(Reading()))
+
+    def read(self, reading: Reading, wanted: Indices | None = None) -> Rows:
+        path, name = self.path(), self.name
+        with _reading(name):
+            if kind := _table_kind(path):
+                for index, data in table_rows(path, kind, reading, wanted):
+                    yield Place(name, index + 1), data
+                return
+            is_csv = has_csv_suffix(name) and not (self.as_version1 or looks_like_rows(path))
+            with open_text(path) as read:
+                rows = csv_rows(read, name) if is_csv else self._json_rows(read)
+                yield from reading.filtered(_placed(rows, name, wanted), is_csv=is_csv)
+
+    def lists_of_rows(self) -> list[str]:
+        """Their names, if the file is one JSON object."""
+        with _reading(self.name):
+            if _table_kind(self.path()) or self.as_version1:
+                return []
+            with open_text(self.path()) as read:
+                return list(lists_of_rows(self._members(list(islice(json_rows(read), 2)))))
+
+    def _json_rows(self, read: Read) -> Iterator[tuple[int | None, Data]]:
+        rows = json_rows(read, skips_comments=not self.as_version1)
+        if self.as_version1:
+            return rows
+        opening = list(islice(rows, 2))
+        if inside := document_rows(self._members(opening), self.name, self.split):
+            return zip(repeat(None), inside, strict=False)
+        return chain(opening, rows)
+
+    def _members(self, opening: list[tuple[int, bytes | Rejection]]) -> Members:
+        if len(opening) != 1:
+            return {}
+        with open_text(self.path()) as read:
+            return read_members(read, self.name)
+
+
+def _placed(rows: Iterator[tuple[int | None, Data]], name: str, wanted: Indices | None) -> Rows:
+    indices = None if wanted is None else map(int, wanted)
+    due = 0 if indices is None else next(indices, None)
+    for index, (line, data) in enumerate(rows):
+        if index == due:
+            yield Place(name, index + 1, line), data
+            due = index + 1 if indices is None else next(indices, None)
+        if due is None:
             return
-        indices = None if wanted is None else map(int, wanted)
-        due = 0 if indices is None else next(indices, None)
-        with open_text(path) as read:
-            for index, (line, data) in enumerate(json_rows(read)):
-                if index == due:
-                    yield Place(name, index + 1, line), data
-                    due = index + 1 if indices is None else next(indices, None)
-                if due is None:
-                    return
 
 
-def row_count(path: Path, name: str) -> int:
+def table_row_count(path: Path, name: str) -> int:
     with _reading(name):
-        if kind := _table_kind(path):
-            return count_rows(path, kind)
-    return sum(1 for _ in read_rows(path, name))
+        return count_rows(path, _table_kind(path) or "parquet")
+
+
+def text_lines(file: StoredFile) -> list[str] | None:
+    """None unless it is a .txt file of plain text."""
+    if not file.name.lower().endswith(".txt"):
+        return None
+    with _reading(file.name), open_text(file.path()) as read:
+        text = b"".join(iter(lambda: read(2**20), b"")).decode()
+    return None if text.lstrip().startswith(('{"', "[{", '["')) else text.split("\n")
 
 
 def is_parquet(path: Path) -> bool:
@@ -112,11 +181,10 @@ def _refuse_other_kinds(path: Path, head: bytes) -> None:
         raise DraftcacheError(
             f"{path} is a Git LFS pointer, and not the data itself.", "Run `git lfs pull` there."
         )
-    is_csv = path.suffix.lower() in (".csv", ".tsv") and head.lstrip()[:1] not in b"{["
-    if is_csv or b"\0" in head[:64] or head.startswith(tuple(_TABLES)):
+    if b"\0" in head[:64] or head.startswith(tuple(_TABLES)):
         raise DraftcacheError(
             f"{path} is not a kind of file that draftcache reads.",
-            "Give parquet, Arrow, JSON or JSON Lines. Only the last two may be compressed.",
+            "Give parquet, Arrow, JSON, JSON Lines or CSV. The first two can't be compressed.",
         )
 
 

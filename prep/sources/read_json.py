@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import msgspec
 
-from ..parsing.messages import looks_like_message
+from ..parsing.values import fold
 from ..rows import BROKEN_JSON, MAX_NESTING, MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Rejection
 
 _CHUNK = 2**20
@@ -24,14 +24,19 @@ _AFTER_ROW = re.compile(rb"(?:[ \t\r,\x1a]|\xef\xbb\xbf)*+(?:[\n\[{]|\Z)")
 _LINE_BREAK = re.compile(rb"\n\s*")
 _OPENS_BLOCK = re.compile(rb"[\[{,]\s*\n([ \t]+)\S")
 _OPENS_FLAT_BLOCK = re.compile(rb'(?:\[\r?\n)?\{\r?\n"[^"\n]*" ?:')
+_COMMENTS_ABOVE_ARRAY = re.compile(rb"(?>(?://|#)[^\n]*\s*|/\*.*?\*/\s*)++(?=\[)", re.DOTALL)
 _CLOSERS = {b"[": b"]", b"{": b"}"}
 _skim = msgspec.json.Decoder(msgspec.Raw).decode
 
 
-def json_rows(read: Callable[[int], bytes]) -> Iterator[tuple[int, bytes | Rejection]]:
+def json_rows(
+    read: Callable[[int], bytes], *, skips_comments: bool = True
+) -> Iterator[tuple[int, bytes | Rejection]]:
     """Each row of UTF-8 text, with the line that it starts on."""
     text = _Text(read)
     text.skip_to_row()
+    if skips_comments and (comments := _COMMENTS_ABOVE_ARRAY.match(text.peek(0, _CHUNK))):
+        text.advance(comments.end())
     in_array = text.opens_array_of_rows()
     text.advance(int(in_array))
     while text.skip_to_row():
@@ -222,7 +227,13 @@ def _is_json(line: bytes) -> bool:
 
 
 def _opens_with_message(text: bytes) -> bool:
+    """This decides a file's row numbers, so it must not follow what the parser learns."""
     with suppress(ValueError, RecursionError):
         value, _ = json.JSONDecoder().raw_decode(text.decode(errors="replace").lstrip())
-        return looks_like_message(value)
+        names = set(map(fold, value)) if isinstance(value, dict) else set()
+        return bool(
+            names & {"role", "from", "speaker"}
+            and names & {"content", "value", "text", "tool_calls"}
+            and not names & {"messages", "conversations", "conversation"}
+        )
     return False

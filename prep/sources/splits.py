@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from ...core.errors import DraftcacheError
 
 _DATA_SUFFIX = re.compile(r"\.(parquet|arrow|jsonl?|ndjson)(\.(gz|zstd?|bz2|xz))?$", re.IGNORECASE)
+_CSV_SUFFIX = re.compile(r"\.[ct]sv(\.(gz|zstd?|bz2|xz))?$", re.IGNORECASE)
 _BOOKKEEPING = re.compile(
     r"(^|/)(\.|__)|(^|[./])(manifest\.json|rejects\.jsonl)$"
     r"|(^|/)(dataset_infos?|dataset_dict|state|config)\.json$"
@@ -22,6 +23,11 @@ def is_bookkeeping(name: str) -> bool:
 
 def has_data_suffix(name: str) -> bool:
     return bool(_DATA_SUFFIX.search(name))
+
+
+def has_csv_suffix(name: str) -> bool:
+    """Among other data files, such a one is mostly a mapping or notes, and is left out."""
+    return bool(_CSV_SUFFIX.search(name))
 
 
 def splits_by_name(names: Iterable[str]) -> dict[str, list[str]]:
@@ -56,7 +62,8 @@ def default_split(source: str, splits: Collection[str]) -> str:
         return next(iter(splits))
     if "train" in splits:
         return "train"
-    raise DraftcacheError(f"{source} has several splits.", _choose_from(sorted(splits)))
+    parts = "subsets" if all("/" in split for split in splits) else "splits"
+    raise DraftcacheError(f"{source} has several {parts}.", _choose_from(sorted(splits)))
 
 
 def no_such_split(source: str, split: str, splits: Iterable[str]) -> DraftcacheError:

@@ -1,9 +1,24 @@
 """Where a row keeps its messages: the table of layouts. docs/data.md lists them too."""
 
 from ...rows import Rejected
-from ..values import Fields, brief, first, fold
-from . import exchange, input_output, message_list, tokenised, turns
-from .base import Layout, Tokens, as_list
+from ..answers import SETTLED, is_messages
+from ..values import Fields, brief, fields_of, first, fold, names_of, unwrapped
+from . import exchange, message_list, other_lists, other_names, tokenised, transcript, tree, turns
+from .base import Layout, Tokens, as_list, lift
+
+_ENVELOPES = ("body", "request", "params", "input", "modelinput", "responses_create_params", "row")
+
+
+def _read_request(row: Fields, repairs: set[str]) -> list[object] | Tokens | None:
+    """Any layout, inside a line of a batch or of a log."""
+    for name in _ENVELOPES:
+        if isinstance(inner := unwrapped(row.get(name)), dict):
+            inner = fields_of(inner) | ({SETTLED: row[SETTLED]} if SETTLED in row else {})
+            if (found := _first_fit(inner, repairs)) is not None:
+                lift(row, inner)
+                return found
+    return None
+
 
 # The first that fits a row reads it.
 LAYOUTS: list[Layout] = [
@@ -11,21 +26,38 @@ LAYOUTS: list[Layout] = [
     message_list.LAYOUT,
     turns.LAYOUT,
     exchange.LAYOUT,
-    input_output.LAYOUT,
+    Layout(_read_request, _ENVELOPES),
+    other_names.LAYOUT,
+    other_lists.LAYOUT,
+    tree.LAYOUT,
+    transcript.LAYOUT,
 ]
 
 
 def read_layout(row: Fields, repairs: set[str]) -> list[object] | Tokens:
+    if (found := _first_fit(row, repairs)) is not None:
+        return found
+    if (misfit := first(row, _list_fields())) is not None:
+        transcript.refuse_rendered("messages", misfit, by_labels_too=True)
+        return as_list(misfit)  # It says what is wrong with the field.
+    for name, value in row.items():
+        transcript.refuse_rendered(name, value, by_labels_too=name in ("text", "chat"))
+    likely = next((name for name, value in row.items() if is_messages(unwrapped(value))), None)
+    raise Rejected(
+        "no messages",
+        f"No known field holds messages; the row has {names_of(row)}.",
+        f"Name the right one with --messages-field, perhaps {brief(likely)}."
+        if likely
+        else "Name the right one with --messages-field, or two with --prompt-field and "
+        "--answer-field.",
+    )
+
+
+def _first_fit(row: Fields, repairs: set[str]) -> list[object] | Tokens | None:
     for layout in LAYOUTS:
         if (found := layout.read(row, repairs)) is not None:
             return found
-    if (misfit := first(row, _list_fields())) is not None:
-        return as_list(misfit)  # It says what is wrong with the field.
-    raise Rejected(
-        "no messages",
-        f"No known field holds messages; the row has {brief(list(row))}.",
-        "Name the right one with --messages-field.",
-    )
+    return None
 
 
 def columns_to_read(names: list[str], others: frozenset[str]) -> list[str]:

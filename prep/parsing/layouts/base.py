@@ -1,16 +1,23 @@
 """What a layout is, and what several of them share."""
 
 from collections.abc import Callable
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import msgspec
 
 from ...rows import Rejected
-from ..messages import TEXTS, looks_like_message, usual_role
-from ..values import Fields, brief, fields_of, first, is_blank, unwrapped
+from ..answers import ANSWERS_BESIDE, REASONING_BESIDE, is_messages
+from ..messages import MEDIA_FIELDS, SYSTEM_PROMPTS, TEMPLATE_FIELDS, looks_like_message
+from ..tools import TOOL_FIELDS
+from ..values import Fields, brief, unwrapped
 
-ANSWERS = ("output", "response", "completion", "answer")
-ANSWERS_BESIDE = (*ANSWERS, "generated_message", "generation", "reply", "solution", "chosen")
+BESIDE_MESSAGES = (
+    frozenset((*ANSWERS_BESIDE, *REASONING_BESIDE, *SYSTEM_PROMPTS, *TOOL_FIELDS, *TEMPLATE_FIELDS))
+    | MEDIA_FIELDS
+    | {"finish_reason"}
+)
+"""What a row says of its conversation, in any layout."""
 
 
 class Tokens(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -49,43 +56,34 @@ def as_list(value: Any) -> list[Any]:
         raise Rejected("no messages", f"The messages are not a list, but {brief(value)}.")
     if not messages:
         raise Rejected("no messages", "The list of messages is empty.")
+    if type(messages[0]) is str and len(messages) > 1 and all(map(_is_bare_text, messages)):
+        speakers = cycle(("user", "assistant"))
+        return [{"role": next(speakers), "content": text} for text in messages]
     return messages
 
 
-def as_messages(role: str, value: Any) -> list[Any]:
-    """A prompt is text, a message or a list of messages; so is an answer."""
+def _is_bare_text(value: Any) -> bool:
+    return isinstance(value, str) and not looks_like_message(unwrapped(value))
+
+
+def as_prompt(name: str, value: Any) -> list[Any]:
+    """A prompt is text, parts, a message or a list of messages."""
     if isinstance(value, dict) and looks_like_message(value):
-        return [value | {"role": role}]
-    listed = unwrapped(value)
-    return list(listed) if is_messages(listed) else [{"role": role, "content": value}]
+        return [value | {"role": "user"}]
+    if is_messages(listed := unwrapped(value)):
+        return list(listed)
+    if isinstance(value, list) and len(value) > 1 and all(isinstance(each, str) for each in value):
+        raise Rejected(
+            "ambiguous prompt",
+            f"{brief(name)} is a list of {len(value)} texts, which may be several prompts or "
+            f"a conversation: {brief(value)}.",
+            f"Take the first with --prompt-field {name}.0, or all in turn with "
+            f"--messages-field {name}.",
+        )
+    return [{"role": "user", "content": value}]
 
 
-def is_messages(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and looks_like_message(value[0])
-
-
-def answer_beside(row: Fields) -> Any:
-    """Text or messages that answer a conversation which ends on a question. None if none do."""
-    for name in ANSWERS_BESIDE:
-        if not (value := row.get(name)):
-            continue
-        is_text = isinstance(value, str) and not is_blank(value)
-        if is_text or looks_like_message(value) or is_messages(value):
-            return value
-    return None
-
-
-def with_answer(messages: list[Any], answer: Any) -> list[Any]:
-    """An answer may come with its whole conversation, as in preference data."""
-    following = as_messages("assistant", answer)
-    opener = usual_role(following[0]) if len(following) > 1 else None
-    may_repeat = opener in ("system", "user") and usual_role(messages[-1]) != "assistant"
-    if may_repeat and _text(messages[-1]) in map(_text, following[:-1]):
-        has_own_system = opener == "user" and usual_role(messages[0]) == "system"
-        return [*messages[:has_own_system], *following]
-    return [*messages, *following]
-
-
-def _text(message: Any) -> Any:
-    text = first(fields_of(message), TEXTS) if isinstance(message, dict) else message
-    return text.strip() if isinstance(text, str) else text
+def lift(row: Fields, holder: Fields) -> None:
+    """What stands beside nested messages belongs to them, as in the body of a request."""
+    for name in holder.keys() & BESIDE_MESSAGES.union(["instructions"]):
+        row[name] = row.get(name) or holder[name]

@@ -1,24 +1,33 @@
 """A prompt and perhaps its answer, with Alpaca's `input` and `history` or Dolly's `context`."""
 
 import re
+from string import ascii_uppercase
 from typing import Any
 
-from ..values import Fields, as_json, first, is_blank, unwrapped
-from .base import ANSWERS, Layout, as_list, as_messages, is_messages, with_answer
+from ...rows import Rejected
+from ..answers import AMBIGUOUS_ANSWER, ANSWERS, SETTLED, answer_beside, is_messages, with_answer
+from ..values import Fields, as_json, brief, first, is_blank, label, unwrapped
+from .base import Layout, as_list, as_prompt
+from .transcript import from_transcript, refuse_rendered
 
-_QUESTIONS = ("prompt", "instruction", "question")
-_READING_ORDER = ("instruction", "prompt", "question")
+QUESTIONS = ("prompt", "instruction", "question", "problem")
+_READING_ORDER = ("instruction", "prompt", "question", "problem")
 _INPUTS = ("input", "context")
+_HISTORIES = ("history", "chat_history")
+_CHOICES = ("choices", "options")
+_NO_TEXT = {"role": "assistant", "content": ""}
 _END_TOKEN = re.compile(r"</?\|?\w+\|?>\Z")
 
 
 def read(row: Fields, repairs: set[str]) -> list[Any] | None:
-    if (question := first(row, _QUESTIONS)) is None:
+    if (question := first(row, QUESTIONS)) is None:
         return None
-    asked = {name: row[name] for name in _QUESTIONS if _says_something(row.get(name))}
+    asked = {name: row[name] for name in QUESTIONS if _says_something(row.get(name))}
     if isinstance(question, str) and not is_messages(unwrapped(question)):
         texts = {name: text for name, text in asked.items() if isinstance(text, str)}
         question = _as_one_text(row, texts, repairs)
+        refuse_rendered(next(iter(texts), "prompt"), question)
+        question = from_transcript(question) or question + _choices(row, question)
         left_out = len(texts) < len(asked)
     else:
         said = as_json(unwrapped(question)) if len(asked) > 1 else ""
@@ -26,10 +35,11 @@ def read(row: Fields, repairs: set[str]) -> list[Any] | None:
         left_out = any(as_json(value).strip('"') not in said for value in others)
     if left_out:
         repairs.add("second question left out")
-    messages = [*_history(row.get("history")), *as_messages("user", question)]
-    if (answer := first(row, ANSWERS)) is not None:
-        return with_answer(messages, answer)
-    return messages
+    name = next(iter(asked), "prompt")
+    messages = [*_history(first(row, _HISTORIES)), *as_prompt(name, question)]
+    if SETTLED in row or first(row, ANSWERS) is None:
+        return messages
+    return with_answer(messages, answer_beside(row, repairs) or [_NO_TEXT])
 
 
 def _says_something(value: Any) -> bool:
@@ -63,16 +73,40 @@ def _ends_in_answer(text: str, answer: Any) -> bool:
     return any(each.endswith(answer.strip()) for each in endings)
 
 
+def _choices(row: Fields, question: str) -> str:
+    """Those of a multiple-choice question, unless its text lists them already."""
+    given = unwrapped(first(row, _CHOICES))
+    if isinstance(given, dict) and all(isinstance(given.get(n), list) for n in ("label", "text")):
+        given = dict(zip(map(str, given["label"]), given["text"], strict=False))
+    elif isinstance(given, list):
+        given = dict(zip(ascii_uppercase, given, strict=False))
+    elif given is None and "a" in row and "b" in row:
+        given = {mark: row[mark.lower()] for mark in ascii_uppercase if mark.lower() in row}
+    # Ollama's `options` are settings, and no choices.
+    if not isinstance(given, dict) or any(len(mark) > 1 for mark in given):
+        return ""
+    texts = {mark: text for mark, value in given.items() if (text := label(value))}
+    if SETTLED not in row and texts and type(answer := row.get("answer")) in (int, float):
+        raise Rejected(
+            AMBIGUOUS_ANSWER,
+            f'"answer" is {brief(answer)}, which may number a choice from 0 or from 1.',
+            "Name the field that holds the answer's text with --answer-field.",
+        )
+    if all(text in question for text in texts.values()):
+        return ""
+    return "\n" + "".join(f"\n{mark}. {text}" for mark, text in texts.items())
+
+
 def _history(history: Any) -> list[Any]:
     if not unwrapped(history):
         return []
     messages = []
     for pair in as_list(history):
         if isinstance(pair, list) and len(pair) == 2:
-            messages += as_messages("user", pair[0]) + as_messages("assistant", pair[1])
+            messages += [*as_prompt("history", pair[0]), {"role": "assistant", "content": pair[1]}]
         else:
             messages.append(pair)
     return messages
 
 
-LAYOUT = Layout(read, (*_QUESTIONS, *_INPUTS, "history", *ANSWERS))
+LAYOUT = Layout(read, (*QUESTIONS, *_INPUTS, *_HISTORIES, *_CHOICES, *"abcde"))

@@ -10,6 +10,8 @@ from ..messages import MESSAGE_LISTS
 from ..values import Fields, first, unwrapped
 from .base import Layout, Tokens
 
+MASKS = ("loss_mask", "labels", "assistant_masks", "completion_mask")
+_IGNORED = -100
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
@@ -24,8 +26,12 @@ class _Columns(msgspec.Struct):
 
 
 def _read(row: Fields, repairs: set[str]) -> Tokens | None:
-    if "input_ids" not in row or _has_messages(row):
+    if "input_ids" not in row or has_messages(row):
         return None
+    return read_tokens(row, repairs)
+
+
+def read_tokens(row: Fields, repairs: set[str]) -> Tokens:
     given = _columns(row)
     ids, mask, attended = given.input_ids, given.loss_mask, given.attention_mask
     samples = _sample_numbers(given)
@@ -45,6 +51,8 @@ def _read(row: Fields, repairs: set[str]) -> Tokens | None:
 
 def _columns(row: Fields) -> _Columns:
     fields = {name: unwrapped(row[name]) for name in _Columns.__struct_fields__ if name in row}
+    if "loss_mask" not in fields:
+        fields["loss_mask"] = _mask_by_another_name(row, fields["input_ids"])
     for name in fields.keys() & {"loss_mask", "attention_mask"}:
         fields[name] = _as_integers(fields[name])
     try:
@@ -58,6 +66,30 @@ def _columns(row: Fields) -> _Columns:
                 "bad tokens", f"The row has {count} input_ids, and its {name} has {len(values)}."
             )
     return given
+
+
+def _mask_by_another_name(row: Fields, ids: Any) -> Any:
+    if "labels" in row:
+        return _mask_from_labels(ids, unwrapped(row["labels"]))
+    masks = [_as_integers(unwrapped(row[name])) for name in MASKS[2:] if name in row]
+    if not masks:
+        raise Rejected("bad tokens", "The row has input_ids, but no loss_mask or labels.")
+    if not all(isinstance(mask, list) and len(mask) == len(masks[0]) for mask in masks):
+        raise Rejected("bad tokens", "The row's masks are not lists of one length.")
+    return [flags[0] and flags[-1] for flags in zip(*masks, strict=True)]
+
+
+def _mask_from_labels(ids: Any, labels: Any) -> list[int]:
+    """Some trainers store at each place the label of the next."""
+    if isinstance(ids, list) and isinstance(labels, list) and len(ids) == len(labels):
+        shifted = [_IGNORED, *labels[:-1]]
+        for aligned in (labels, shifted) if shifted.count(_IGNORED) < len(ids) else (labels,):
+            if all(label in (own, _IGNORED) for own, label in zip(ids, aligned, strict=True)):
+                return [int(label != _IGNORED) for label in aligned]
+    raise Rejected(
+        "bad tokens",
+        f"The row's labels are not its input_ids, with {_IGNORED} where nothing is supervised.",
+    )
 
 
 def _as_integers(mask: Any) -> Any:
@@ -90,10 +122,10 @@ def _restarts(positions: list[int], cuts: set[int]) -> set[int]:
     return jumps
 
 
-def _has_messages(row: Fields) -> bool:
+def has_messages(row: Fields) -> bool:
     # Prepared data has a hash under `conversation`.
     messages = unwrapped(first(row, MESSAGE_LISTS))
     return isinstance(messages, list) and bool(messages)
 
 
-LAYOUT = Layout(_read, (*_Columns.__struct_fields__, *MESSAGE_LISTS))
+LAYOUT = Layout(_read, (*_Columns.__struct_fields__, *MASKS, *MESSAGE_LISTS))

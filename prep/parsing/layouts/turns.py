@@ -12,9 +12,10 @@ def _read(row: Fields, _: set[str]) -> list[Any] | None:
 
 
 def as_questions(turns: Any) -> list[Any]:
+    listed = unwrapped(turns)
     return [
         turn if isinstance(turn, dict) else {"role": "user", "content": turn, "follow_up": True}
-        for turn in as_list(turns)
+        for turn in (listed if isinstance(listed, list) and listed else as_list(turns))
     ]
 
 

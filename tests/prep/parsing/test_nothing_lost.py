@@ -27,7 +27,7 @@ def call(arguments):
         *(({"messages": [Q], name: "A"}, None, [Q, A]) for name in ("output", "reply", "chosen")),
         ({"messages": [Q, A, Q], "response": "B"}, None, [Q, A, Q, B]),
         ({"messages": [Q, A], "response": "B"}, None, [Q, A]),
-        ({"messages": [Q], "answer": 3, "chosen": " "}, None, [Q]),
+        ({"messages": [Q], "answer": 3, "chosen": " "}, None, [Q, assistant("3")]),
         ({"conversation": [Q], "generated_message": A}, None, [Q, A]),
         ({"input": "Q", "output": "A"}, None, [Q, A]),
         ({"input": "Q", "output": "A"}, "input", [Q, A]),

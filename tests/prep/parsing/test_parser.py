@@ -145,7 +145,7 @@ def test_repairs_are_made_and_named(row, expected, repair):
     ("row", "reason", "words"),
     [
         *(({"conversations": bad}, "no messages", "") for bad in ([], None, 3, "text", Q)),
-        ({"dialog": [Q, A]}, "no messages", '["dialog"]. Name the right one with --messages-field'),
+        ({"log": [Q, A]}, "no messages", '["log"]. Name the right one with --messages-field'),
         (None, "no messages", "null"),
         ({"messages": '[{"role": "us', "prompt": "Q"}, "no messages", "not a list"),
         (

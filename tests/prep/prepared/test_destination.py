@@ -54,10 +54,10 @@ def ids_in(out):
 
 
 def interrupt(write, rows, out, parts):
-    def add(self, row, real=writer.PreparedWriter.add):
+    def add(self, source, row, real=writer.PreparedWriter.add):
         if len(self.parts) == parts:
             raise KeyboardInterrupt
-        real(self, row)
+        real(self, source, row)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
         patch.setattr(writer.PreparedWriter, "add", add)
@@ -100,9 +100,9 @@ def test_a_models_folder_is_refused(write, tiny_verifier, out):
 
 @pytest.mark.parametrize("name", ["train-00001.parquet", "train-00009.parquet"])
 def test_a_part_that_someone_adds_during_the_run_stays(name, write, out, monkeypatch):
-    def add(self, row, real=writer.PreparedWriter.add):
+    def add(self, source, row, real=writer.PreparedWriter.add):
         Store(out).create(name, b"mine")
-        real(self, row)
+        real(self, source, row)
 
     monkeypatch.setattr(writer.PreparedWriter, "add", add)
     for _ in range(2):

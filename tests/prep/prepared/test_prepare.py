@@ -15,8 +15,7 @@ import pytest
 
 from draftcache.core import DamageError, DraftcacheError
 from draftcache.prep import PrepareOptions, prepare, verify_prepared
-from draftcache.prep.prepared import prepare as preparation
-from draftcache.prep.prepared import writer
+from draftcache.prep.prepared import tasks, writer
 from draftcache.prep.prepared.format import open_prepared
 from draftcache.prep.prepared.masking import RowMasker
 from draftcache.prep.row_stream import open_rows
@@ -59,7 +58,7 @@ def command(tmp_path, model, out):
 @pytest.fixture
 def small_parts(monkeypatch):
     monkeypatch.setattr(writer, "ROWS_PER_PART", 8)
-    monkeypatch.setattr(preparation, "_ROWS_PER_TASK", 3)
+    monkeypatch.setattr(tasks, "_ROWS_PER_TASK", 3)
 
 
 def chat(*texts, **fields):
@@ -350,13 +349,13 @@ def test_a_killed_run_leaves_no_worker_and_resumes_to_the_same_bytes(
     arguments = command(untidy_rows(), "--dedupe", workers=2)
 
     def die_after_two_parts():
-        def add(self, row, real=writer.PreparedWriter.add):
+        def add(self, source, row, real=writer.PreparedWriter.add):
             if len(self.parts) == 2:
                 (tmp_path / "workers").write_text(
                     json.dumps([each.pid for each in multiprocessing.active_children()])
                 )
                 os.kill(os.getpid(), signal.SIGKILL)
-            real(self, row)
+            real(self, source, row)
 
         writer.PreparedWriter.add = add
         run(*arguments)
@@ -467,10 +466,10 @@ def test_an_early_failure_gives_no_leave_to_delete_later_parts(command, out, sma
     rows, add = tiny.conversations(24), writer.PreparedWriter.add
     for parts in 0, 2:
 
-        def interrupted(self, row, parts=parts):
+        def interrupted(self, source, row, parts=parts):
             if len(self.parts) == parts:
                 raise KeyboardInterrupt
-            add(self, row)
+            add(self, source, row)
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(writer.PreparedWriter, "add", interrupted)

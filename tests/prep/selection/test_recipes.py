@@ -238,7 +238,7 @@ def test_a_rerun_replaces_its_older_recipe_only_if_that_was_misread(misread, tmp
     command = ("select", source, "--out", "a.jsonl", "--save-recipe", "r.toml")
     with monkeypatch.context() as patch:
         if misread:
-            patch.setattr("draftcache.prep.parsing.answer_beside", lambda row: None)
+            patch.setattr("draftcache.prep.parsing.answer_beside", lambda *_: [])
         run(*command)
     downgrade(Path("a.jsonl.manifest.json"))
     old = Path("r.toml").read_text().replace("rules_version = 2\n", "")

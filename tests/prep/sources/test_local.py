@@ -206,11 +206,9 @@ def test_what_is_not_a_source_is_named(tmp_path):
     (tmp_path / "empty").mkdir()
     os.mkfifo(tmp_path / "pipe")
     write(tmp_path / "book.xlsx", b"PK\3\4\x14\0\0\0")
-    write(tmp_path / "sheet.csv", "prompt,response\nQ,A\n")
     write(tmp_path / "clone" / "0.parquet", parquet(chats(0, 1)))
     write(tmp_path / "clone" / "1.parquet", "version https://git-lfs.github.com/spec/v1\nsize 9\n")
     for name, words in [
-        ("sheet.csv", "not a kind of file"),
         ("clone", "git lfs pull"),
         ("absent.jsonl", "does not exist"),
         ("*.parquet", "does not exist"),

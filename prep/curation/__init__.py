@@ -1,0 +1,1 @@
+"""Which rows make up a mix: --where, --exclude and --weights."""

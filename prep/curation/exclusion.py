@@ -1,0 +1,165 @@
+"""--exclude: finds a benchmark's prompts in a conversation, whatever their case and spacing."""
+
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from string import ascii_lowercase, ascii_uppercase
+from typing import Any
+
+import xxhash
+from ahocorasick_rs import BytesAhoCorasick
+
+from ...core.errors import DraftcacheError
+from ..conversation import Message
+from ..options import SelectOptions
+from ..parsing import Parser
+from ..parsing.values import fields_of, is_blank, unwrapped, value_of
+from ..rows import RawRow, Rejected, Rejection
+from ..sources import Source
+from ..sources.local import LocalFile
+from ..sources.numbering import NumberedRows
+from ..sources.read_file import text_lines
+from ..sources.reading import Reading
+
+# In characters without the spaces, where one of Chinese, Japanese or Korean counts as two.
+LONG_PROMPT = 20
+"""From here on, a prompt is telling enough to be looked for inside other text."""
+SHORT_PROMPT = 10
+"""Below this, as with "Why?" or "Thank you", it must be all that a conversation asks."""
+
+_ANCHOR_BYTES = 16
+_ASCII = bytes(range(128))
+_SPACES = bytes(code for code in _ASCII if chr(code).isspace())
+_LOWER_CASE = bytes.maketrans(ascii_uppercase.encode(), ascii_lowercase.encode())
+# The parser joins these with their context or their choices, which other data may word otherwise.
+_BARE_QUESTIONS = ("question", "problem", "query")
+
+
+def squeezed(text: str) -> bytes:
+    """Without case or spaces. Folding bytes is several times quicker, and mostly all it takes."""
+    data = text.encode().translate(_LOWER_CASE, _SPACES)
+    if data.isascii():
+        return data
+    others = data.translate(None, _ASCII).decode()
+    return data if _folded(others) == others else _folded(data.decode()).encode()
+
+
+def _folded(text: str) -> str:
+    return "".join(text.casefold().split())
+
+
+class Exclusion:
+    def __init__(self, prompts: Iterable[bytes]) -> None:
+        """Takes them `squeezed`."""
+        self._prompts = sorted(set(prompts) - {b""})
+        widths = {prompt: _width(prompt) for prompt in self._prompts}
+        self._alone = {prompt for prompt, width in widths.items() if width < SHORT_PROMPT}
+        self._whole = {p for p, width in widths.items() if SHORT_PROMPT <= width < LONG_PROMPT}
+        # Searching for a rare piece of each prompt keeps the automaton small, and so quick.
+        long = [prompt for prompt, width in widths.items() if width >= LONG_PROMPT]
+        uses = Counter(piece for prompt in long for piece in _pieces(prompt))
+        by_anchor = defaultdict(list)
+        for prompt in long:
+            by_anchor[min(_pieces(prompt), key=uses.__getitem__)].append(prompt)
+        self._anchored = list(by_anchor.values())
+        self._anchors = BytesAhoCorasick(by_anchor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Exclusion, (self._prompts,)
+
+    def fingerprint(self) -> str:
+        return xxhash.xxh3_128_hexdigest(b"\n".join(self._prompts))
+
+    def is_in(self, messages: Sequence[Message]) -> bool:
+        texts, questions = [], []
+        for message in messages:
+            texts.append(text := squeezed(message.content))
+            if message.role == "user":
+                questions.append(text)
+            elif message.reasoning_content:
+                texts.append(squeezed(message.reasoning_content))
+        if not self._whole.isdisjoint(questions) or self._alone.issuperset(questions):
+            return True
+        return self._holds_a_long_one(b"\n".join(texts))
+
+    def is_in_text(self, text: str) -> bool:
+        return self._holds_a_long_one(squeezed(text))
+
+    def _holds_a_long_one(self, text: bytes) -> bool:
+        if not (found := self._anchors.find_matches_as_indexes(text, overlapping=True)):
+            return False
+        anchors = {anchor for anchor, _, _ in found}
+        return any(_holds(text, prompt) for each in anchors for prompt in self._anchored[each])
+
+
+def _holds(text: bytes, prompt: bytes) -> bool:
+    """A question that ends in 16 is not the one that ends in 169."""
+    at = -1
+    while (at := text.find(prompt, at + 1)) >= 0:
+        end = at + len(prompt)
+        if not (prompt[-1:].isdigit() and text[end : end + 1].isdigit()):
+            return True
+    return False
+
+
+def _pieces(prompt: bytes) -> list[bytes]:
+    starts = range(0, max(len(prompt) - _ANCHOR_BYTES, 0) + 1, _ANCHOR_BYTES)
+    return [prompt[start : start + _ANCHOR_BYTES] for start in starts]
+
+
+def _width(prompt: bytes) -> int:
+    opening = prompt[: 4 * LONG_PROMPT].decode(errors="ignore")
+    if opening.isascii():
+        return len(opening)
+    return sum(1 + (unicodedata.east_asian_width(each) in "WF") for each in opening)
+
+
+def read_exclusion(sources: Sequence[Source], options: SelectOptions) -> Exclusion:
+    """A row that can't be read is an error, as its prompt would stay in the data."""
+    prompts: list[bytes] = []
+    for source in sources:
+        if not (found := [squeezed(text) for text in _prompts(source, options) if text.strip()]):
+            raise DraftcacheError(f"--exclude {source.name} holds no prompts.", "Check the file.")
+        prompts += found
+    return Exclusion(prompts)
+
+
+def _prompts(source: Source, options: SelectOptions) -> Iterator[str]:
+    first, *others = source.files
+    if not others and isinstance(first, LocalFile) and (lines := text_lines(first)) is not None:
+        yield from lines
+        return
+    parsers = [Parser(roles=options.roles)]
+    if options.messages_field or options.prompt_field:
+        parsers.append(Parser(options.messages_field, options.roles, options.prompt_field))
+    for raw in NumberedRows([source]).in_turn(None, Reading()):
+        yield from _prompts_of_row(raw, parsers)
+
+
+def _prompts_of_row(raw: RawRow, parsers: list[Parser]) -> list[str]:
+    prompts, rejection, is_empty = [], None, False
+    with suppress(Rejected):
+        row = unwrapped(value_of(raw.data))
+        if isinstance(row, str):
+            return [row]
+        if isinstance(row, dict):
+            fields = fields_of(row)
+            prompts = [fields[name] for name in _BARE_QUESTIONS if type(fields.get(name)) is str]
+            if "question" in fields:  # Then `query` is its answer, in SQL.
+                prompts = prompts[:1]
+            if fields.keys() <= {"text", "id"}:
+                return [fields["text"]] if type(fields.get("text")) is str else []
+    for parser in parsers:
+        parsed = parser.without_answers(raw)
+        if isinstance(parsed, Rejection):
+            is_empty |= parsed.reason == "empty message"
+            rejection = rejection or parsed
+        elif parsed.conversation:
+            prompts += [m.content for m in parsed.conversation.messages if m.role == "user"]
+    if rejection and not is_empty and all(map(is_blank, prompts)):
+        raise DraftcacheError(
+            f"--exclude can't take a prompt from {rejection}",
+            "Mend that row, or save the prompts under the name `prompt`, or one a line in a .txt.",
+        )
+    return prompts

@@ -1,0 +1,165 @@
+"""The answer that a row keeps apart from its question: text, calls, or a vendor's whole reply."""
+
+from typing import Any
+
+from ..rows import Rejected
+from .messages import REASONING, TEXTS, looks_like_message, usual_role
+from .tools import looks_like_calls
+from .values import Fields, as_json, brief, fields_of, first, fold, is_blank, label, unwrapped
+
+ANSWERS = ("output", "response", "completion", "answer")
+_GENERATED = ANSWERS[:3]
+"""These outrank the others, which beside them hold a reference to check them by."""
+ANSWERS_BESIDE = (
+    *_GENERATED,
+    *("generated_message", "generation", "generated_solution", "reply", "assistant", "chosen"),
+    *("preferred_output", "solution", "answer", "target", "tool_calls", "modeloutput"),
+    *("outputs", "responses", "completions", "generations", "solutions", "answers", "targets"),
+    *(f"{name}_{mark}" for name in ("response", "answer") for mark in "ab012"),
+)
+REASONING_BESIDE = (*REASONING, "thought", "rationale", "cot", "complex_cot", "chain_of_thought")
+SETTLED = "ANSWER"
+"""Under this name, which no folded field has, a row holds messages that overrule its answers."""
+AMBIGUOUS_ANSWER = "ambiguous answer"
+
+_ANY_ANSWER = frozenset(ANSWERS_BESIDE)
+_SWITCHES = ("on", "off", "true", "false", "none", "minimal", "low", "medium", "high")
+# What leads from a vendor's reply to its message, outermost first.
+_REPLY_STEPS = ("body", "result", "choices", "candidates", "output", "message")
+_ENDINGS = ("finish_reason", "finishreason", "stop_reason", "stopreason", "done_reason")
+_CUT = ("length", "max_tokens", "max_output_tokens")
+
+
+def answer_beside(row: Fields, repairs: set[str]) -> list[Any]:
+    """The messages that answer a conversation which ends on a question. Empty if none do."""
+    if SETTLED in row:
+        return list(row[SETTLED])
+    if _ANY_ANSWER.isdisjoint(row):
+        return []
+    given = [name for name in ANSWERS_BESIDE if name in row and _says_something(row[name])]
+    if "tool_calls" in given and len(given) > 1:  # They go with the text.
+        given.remove("tool_calls")
+    if not given:
+        return []
+    name, *others = given
+    answer = read_answer(row, name, row[name])
+    for other in (each for each in others if not _holds(row[name], row[each])):
+        if name not in _GENERATED or other in _GENERATED:
+            raise Rejected(
+                AMBIGUOUS_ANSWER,
+                f"{brief(name)} and {brief(other)} hold different answers.",
+                "Name the right one with --answer-field.",
+            )
+        repairs.add("second answer left out")
+    return answer
+
+
+def read_answer(row: Fields, name: str, value: Any, *, is_named: bool = False) -> list[Any]:
+    """Where the user named the field, an object that is no message is taken as JSON text."""
+    if isinstance(value, str):
+        inner = unwrapped(value)
+        are_calls = name in ("answers", "tool_calls") and looks_like_calls(inner)
+        is_reply = isinstance(inner, dict) and not {"choices", "candidates"}.isdisjoint(inner)
+        value = inner if are_calls or is_reply or is_messages(inner) else value
+    messages = _messages(name, value, is_named)
+    if len(messages) == 1 and isinstance(messages[0], dict):
+        return [_with_what_is_beside(row, messages[0])]
+    return messages
+
+
+def _messages(name: str, value: Any, is_named: bool) -> list[Any]:
+    if isinstance(value, dict):
+        if looks_like_message(value):
+            return [_marked_if_cut(fields_of(value), value | {"role": "assistant"})]
+        if reply := _reply(name, fields_of(value)):
+            return reply
+    elif isinstance(value, list):
+        if is_messages(value):
+            return list(value)
+        if looks_like_calls(value) and not any(
+            "type" in each and "input" in each for each in value
+        ):
+            return [{"role": "assistant", "tool_calls": value}]
+        if all(isinstance(part, dict) and "type" in part for part in value):
+            return [{"role": "assistant", "content": value}]
+        if any(each != value[0] for each in value):
+            raise Rejected(
+                AMBIGUOUS_ANSWER,
+                f"{brief(name)} is a list of {len(value)}, which may be several answers or "
+                f"parts of one: {brief(value)}.",
+                f"Take the first with --answer-field {name}.0.",
+            )
+        return _messages(f"{name}.0", value[0], is_named)
+    else:
+        text = value if isinstance(value, str) else label(value) or as_json(value)
+        return [{"role": "assistant", "content": text}]
+    if is_named:
+        return [{"role": "assistant", "content": as_json(value)}]
+    raise Rejected(
+        AMBIGUOUS_ANSWER,
+        f"{brief(name)} is an object, with the fields {brief(list(value))}.",
+        f"Name one with --answer-field {name}.FIELD, or all as JSON with --answer-field {name}.",
+    )
+
+
+def _reply(name: str, fields: Fields) -> list[Any] | None:
+    """None unless this is what an API returned, or a part of that."""
+    step = next((each for each in _REPLY_STEPS if isinstance(fields.get(each), dict | list)), None)
+    is_choice = not fields.keys().isdisjoint((*_ENDINGS, "index", "answer_start", "type"))
+    if step is None and (is_choice or fields.keys() <= {*TEXTS, *REASONING, "tool_calls"}):
+        step = next((each for each in TEXTS if fields.get(each)), None)
+        if fields.get("tool_calls") or (step and isinstance(fields[step], str)):
+            return [_marked_if_cut(fields, fields | {"role": "assistant"})]
+    if step is None or not fields[step]:
+        return None
+    *before, last = _messages(f"{name}.{step}", fields[step], False)
+    return [*before, _marked_if_cut(fields, last)]
+
+
+def _marked_if_cut(reply: Fields, message: Any) -> Any:
+    details = reply.get("incomplete_details")
+    ending = details.get("reason") if isinstance(details, dict) else first(reply, _ENDINGS)
+    was_cut = isinstance(message, dict) and fold(label(ending) or "") in _CUT
+    return message | {"finish_reason": "length"} if was_cut else message
+
+
+def _with_what_is_beside(row: Fields, message: Fields) -> Any:
+    beside = {"tool_calls": row["tool_calls"]} if row.get("tool_calls") else {}
+    if not row.keys().isdisjoint(REASONING_BESIDE):
+        thought, text = first(row, REASONING_BESIDE), message.get("content")
+        is_thought = isinstance(thought, str) and fold(thought) not in _SWITCHES
+        is_inline = isinstance(text, str) and is_thought and thought.strip() in text
+        if is_thought and not is_inline and not first(message, REASONING):
+            beside["reasoning_content"] = thought
+    return _marked_if_cut(row, message | {k: v for k, v in beside.items() if not message.get(k)})
+
+
+def _says_something(value: Any) -> bool:
+    return not is_blank(value) if isinstance(value, str) else value not in ([], {})
+
+
+def _holds(answer: Any, other: Any) -> bool:
+    """As a worked solution holds its result."""
+    if isinstance(other, list) and len(other) == 1:
+        other = other[0]
+    said, also = (as_json(label(each) or each).strip('"').strip() for each in (answer, other))
+    return also in said
+
+
+def is_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and looks_like_message(value[0])
+
+
+def with_answer(messages: list[Any], answer: list[Any]) -> list[Any]:
+    """An answer may come with its whole conversation, as in preference data."""
+    opener = usual_role(answer[0]) if len(answer) > 1 else None
+    may_repeat = opener in ("system", "user") and usual_role(messages[-1]) != "assistant"
+    if may_repeat and _text(messages[-1]) in map(_text, answer[:-1]):
+        has_own_system = opener == "user" and usual_role(messages[0]) == "system"
+        return [*messages[:has_own_system], *answer]
+    return [*messages, *answer]
+
+
+def _text(message: Any) -> Any:
+    text = first(fields_of(message), TEXTS) if isinstance(message, dict) else message
+    return text.strip() if isinstance(text, str) else text

@@ -1,0 +1,96 @@
+"""Tool schemas and tool calls, in OpenAI's form whichever vendor's they came in."""
+
+from typing import Any
+
+from ..rows import Rejected
+from .values import Fields, as_json, brief, check_nesting, fields_of, first, label, unwrapped
+
+TOOL_LISTS = ("tools", "functions", "available_tools", "tool_definitions")
+_TOOL_HOLDERS = ("metadata", "toolconfig")  # Nemotron v1's and Bedrock's.
+TOOL_FIELDS = (*TOOL_LISTS, *_TOOL_HOLDERS)
+ARGUMENTS = ("arguments", "parameters", "args", "input")
+CALL_IDS = ("tool_call_id", "call_id", "tool_use_id", "toolcallid", "tooluseid")
+TOOL_NAMES = ("name", "toolname", "tool_name")
+_DECLARATIONS = ("functionDeclarations", "function_declarations")  # Gemini's.
+_PARAMETERS = ("input_schema", "inputSchema", "parametersJsonSchema")
+
+
+def read_tools(row: Fields, opening_message: Any = None) -> list[Fields] | None:
+    """Those beside the messages, or else those that the first message carries."""
+    given = None
+    if not row.keys().isdisjoint(TOOL_FIELDS):
+        given = first(row, TOOL_LISTS)
+        for name in _TOOL_HOLDERS:
+            if not given and isinstance(holder := unwrapped(row.get(name)), dict):
+                given = holder.get("tools")
+    if not given and type(opening_message) is dict and len(opening_message) > 2:
+        given = first(opening_message, TOOL_LISTS)
+    if not given:
+        return None
+    tools = [_tool(each) for group in _listed(given) for each in _declared(group)]
+    check_nesting({"tools": tools})
+    return tools or None
+
+
+def read_calls(calls: Any) -> list[Fields] | None:
+    return [_call(each) for each in _listed(calls)] or None
+
+
+def looks_like_calls(value: Any) -> bool:
+    def is_call(each: Any) -> bool:
+        call = (each.get("function") or each) if isinstance(each, dict) else None
+        return isinstance(call, dict) and "name" in call and not call.keys().isdisjoint(ARGUMENTS)
+
+    return isinstance(value, list) and bool(value) and all(map(is_call, value))
+
+
+def _listed(value: Any) -> list[Any]:
+    value = unwrapped(value)
+    if not value or (isinstance(value, str) and value.strip() in ("", "null")):
+        return []
+    return [unwrapped(each) for each in value] if isinstance(value, list) else [value]
+
+
+def _declared(group: Any) -> list[Any]:
+    declared = first(group, _DECLARATIONS) if isinstance(group, dict) else None
+    return _listed(declared) if declared else [group]
+
+
+def _tool(tool: Any) -> Fields:
+    if isinstance(tool, dict):
+        function = unwrapped(tool.get("function"))
+        if isinstance(function, dict):
+            return {"type": "function", "function": function}
+        if isinstance(spec := tool.get("toolSpec"), dict):
+            return _tool(spec)
+        if "name" in tool:
+            return {"type": "function", "function": _function(tool)}
+        if "type" in tool:
+            return tool  # One that a server has built in.
+    raise Rejected("bad tools", f"This is not a tool's schema: {brief(tool)}.")
+
+
+def _function(tool: Fields) -> Fields:
+    function = {}
+    for name, value in tool.items():
+        if name in _PARAMETERS and not tool.get("parameters"):
+            schema = unwrapped(value)
+            is_bedrocks = isinstance(schema, dict) and schema.keys() == {"json"}
+            function["parameters"] = schema["json"] if is_bedrocks else schema
+        elif name not in ("type", "cache_control"):
+            function.setdefault(name, value)
+    return function
+
+
+def _call(call: Any) -> Fields:
+    fields = fields_of(call) if isinstance(call, dict) else {}
+    inner = unwrapped(fields.get("function"))
+    function = fields_of(inner) if isinstance(inner, dict) else fields
+    name = first(function, TOOL_NAMES)
+    if not name or not isinstance(name, str):
+        raise Rejected("bad tool call", f"This call names no function: {brief(call)}.")
+    arguments = first(function, ARGUMENTS) or {}
+    text = arguments if isinstance(arguments, str) else as_json(arguments)
+    normal = {"type": "function", "function": {"name": name, "arguments": text}}
+    call_id = label(first(fields, ("call_id", "id", *CALL_IDS)))
+    return {"id": call_id, **normal} if call_id else normal

@@ -1,0 +1,161 @@
+"""Sources that are Python objects: a list of rows, a `datasets.Dataset`, or a table."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import xxhash
+
+from ...core.errors import UsageError
+from ..parsing.messages import looks_like_message
+from ..rows import MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Data, Place, Rejection
+from .read_arrow import batch_rows
+from .reading import Indices, Reading, Rows
+from .splits import default_split, no_such_split
+
+_ROWS_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class _Table:
+    name: str
+    rows: int
+    tables: Callable[[], Iterable[pa.Table]]
+
+    def fetch(self) -> None: ...
+
+    def stated_rows(self) -> int:
+        return self.rows
+
+    count = stated_rows
+
+    def read(self, reading: Reading, wanted: Indices | None = None) -> Rows:
+        batches = (batch for table in self.tables() for batch in table.to_batches(_ROWS_AT_ONCE))
+        for index, data in batch_rows(batches, reading, wanted):
+            yield Place(self.name, index + 1), data
+
+
+@dataclass(frozen=True)
+class _Values:
+    """Each is read as it would be from a line of JSON."""
+
+    name: str
+    rows: int
+    at: Callable[[Sequence[int]], Iterable[Any]]
+
+    def fetch(self) -> None: ...
+
+    def stated_rows(self) -> int:
+        return self.rows
+
+    count = stated_rows
+
+    def read(self, reading: Reading, wanted: Indices | None = None) -> Rows:
+        return reading.filtered(self._rows(range(self.rows) if wanted is None else wanted.tolist()))
+
+    def _rows(self, indices: Sequence[int]) -> Rows:
+        for start in range(0, len(indices), _ROWS_AT_ONCE):
+            some = indices[start : start + _ROWS_AT_ONCE]
+            for index, value in zip(some, self.at(some), strict=True):
+                yield Place(self.name, index + 1), _as_json(value)
+
+
+@dataclass(frozen=True)
+class MemorySource:
+    name: str
+    files: Sequence[_Table | _Values]
+    split: str | None = None
+
+    def identity(self) -> dict[str, Any]:
+        digest = xxhash.xxh3_128()
+        for _, data in self.files[0].read(Reading()):
+            digest.update(data if isinstance(data, bytes) else msgspec.json.encode(data))
+        return {"content": digest.hexdigest()}
+
+
+def as_sources(given: Any) -> list[Any]:
+    """One source or a list of them. A list of rows is one source."""
+    if not isinstance(given, list | tuple):
+        return [given]
+    if given and looks_like_message(given[0]):
+        return [[given]]  # One conversation.
+    return [given] if any(map(_is_row, given[:_ROWS_AT_ONCE])) else list(given)
+
+
+def is_name(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def open_in_memory(source: Any, number: int, split: str | None) -> MemorySource:
+    """`number` is its place among the sources, which stands in for a name."""
+    if _is_a(source, "datasets", "DatasetDict"):
+        split = split or default_split("The DatasetDict", source.keys())
+        if split not in source:
+            raise no_such_split("The DatasetDict", split, source.keys())
+        source = source[split]
+    else:
+        split = None
+    name = f"<{type(source).__name__} {number}>"
+    return MemorySource(name, [_contents(source, name)], split)
+
+
+def _contents(source: Any, name: str) -> _Table | _Values:
+    if _is_a(source, "datasets", "Dataset") and source.format["type"] != "custom":
+        in_arrow = source.with_format("arrow")
+        return _Table(name, len(source), partial(in_arrow.iter, _ROWS_AT_ONCE))
+    if isinstance(source, list | tuple) or _is_a(source, "datasets", "Dataset"):
+        return _Values(name, len(source), partial(map, source.__getitem__))
+    if _is_a(source, "pandas", "DataFrame"):  # Arrow refuses columns of mixed types.
+        new_columns = set(source.index.names) - {None, *source.columns}
+        frame = source.reset_index(list(new_columns)) if new_columns else source
+        return _Values(name, len(frame), lambda at: frame.iloc[list(at)].to_dict("records"))
+    if _is_a(source, "polars", "LazyFrame"):
+        source = source.collect()
+    if hasattr(source, "__arrow_c_stream__") and hasattr(source, "schema"):
+        table = pa.RecordBatchReader.from_stream(source).read_all()
+        return _Table(name, len(table), lambda: [table])
+    raise UsageError(
+        f"A source can't be of the type {type(source).__name__}.",
+        "Give a path or a name, a list of rows, a datasets.Dataset, or a polars, pandas or Arrow "
+        "table. Sources are read more than once, so put an iterator's rows in a list.",
+    )
+
+
+def _is_a(value: Any, library: str, name: str) -> bool:
+    """Without importing the library."""
+    classes = type(value).__mro__
+    return any((c.__module__.partition(".")[0], c.__name__) == (library, name) for c in classes)
+
+
+def _is_row(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return not _is_a(value, "datasets", "DatasetDict")
+    return isinstance(value, list | tuple) and bool(value) and looks_like_message(value[0])
+
+
+def _as_json(row: Any) -> Data:
+    try:
+        text = msgspec.json.encode(row, enc_hook=_plain)
+    except RecursionError:
+        return TOO_DEEP
+    except UnicodeError:
+        return Rejection("bad text", "The row holds a lone surrogate: half a character.")
+    except (TypeError, ValueError, OverflowError) as error:
+        return Rejection("unreadable value", f"{error}.")
+    return text if len(text) <= MAX_ROW_BYTES else TOO_LARGE
+
+
+def _plain(value: Any) -> Any:
+    if _is_a(value, "pandas", "NAType") or _is_a(value, "pandas", "NaTType"):
+        return None
+    if isinstance(value, Mapping):
+        return dict(value)
+    for method in ("tolist", "isoformat", "model_dump"):  # Arrays, times, and clients' replies.
+        if hasattr(value, method):
+            return getattr(value, method)()
+    # Its repr may hold an address, which would change the source's fingerprint from run to run.
+    return str(value) if isinstance(value, str | os.PathLike) else {"object": type(value).__name__}

@@ -8,9 +8,12 @@ file, and for `prepare` also probing the template and writing the output.
 import gc
 import json
 import os
+import re
 import shutil
 import time
 from functools import partial
+from importlib.metadata import distribution
+from pathlib import Path
 from unittest.mock import patch
 
 from transformers import AutoTokenizer
@@ -27,6 +30,11 @@ MODEL = FOLDER / "tokenizer"  # A local copy keeps the network out of it.
 UNCUT = 10**6
 ROLES = {"human": "user", "gpt": "assistant"}
 ROUNDS = 5
+PAIRS = 4000
+SPECIAL_TOKEN = re.compile(r"<\|\w+\|>|<\w+_of_turn>|</?(?:think|tool_call|tool_response)>")
+_QUERY = {"type": "object", "properties": {"query": {"type": "string", "description": "Words."}}}
+_SEARCH = {"name": "search", "description": "Searches the web.", "parameters": _QUERY}
+TOOLS = [{"type": "function", "function": _SEARCH}]
 
 
 def chats_of(name):
@@ -35,32 +43,37 @@ def chats_of(name):
     return [[{"role": ROLES[m["from"]], "content": m["value"]} for m in row] for row in rows]
 
 
-def write(name, chats):
+def write(name, chats, **fields):
     path = FOLDER / f"{name}.jsonl"
     with path.open("w", encoding="utf-8") as file:
         for chat in chats:
-            print(json.dumps({"messages": chat}, ensure_ascii=False), file=file)
+            print(json.dumps({"messages": chat, **fields}, ensure_ascii=False), file=file)
     return path
 
 
-def floor(path, tokenizer):
+def floor(path, tokenizer, template=None):
     with path.open(encoding="utf-8") as lines:
-        for line in lines:
-            tokenizer.apply_chat_template(json.loads(line)["messages"])
+        text = template and template.read_text(encoding="utf-8")
+        for row in map(json.loads, lines):
+            tokenizer.apply_chat_template(row["messages"], row.get("tools"), chat_template=text)
 
 
-def ours(path, tokenizer, workers=1):
+def ours(path, tokenizer, template=None, workers=1, max_length=UNCUT):
     out = FOLDER / f"out-{workers}"
     shutil.rmtree(out, ignore_errors=True)
+    options = PrepareOptions(
+        model=str(MODEL), chat_template=template, max_length=max_length, workers=workers
+    )
     with patch.object(preparation, "load_tokenizer", return_value=tokenizer):
-        prepare(path, out, PrepareOptions(model=str(MODEL), max_length=UNCUT, workers=workers))
+        prepare(path, out, options)
 
 
-def best_seconds(*jobs, clock=time.process_time, rounds=ROUNDS):
+def best_seconds(*jobs, clock=time.process_time, rounds=ROUNDS, special_tokens=()):
     """The jobs take turns, so that a busy spell on the machine falls on all of them."""
 
     def seconds(job):
         tokenizer = AutoTokenizer.from_pretrained(MODEL)  # A used one remembers its words.
+        tokenizer.add_tokens(list(special_tokens), special_tokens=True)
         gc.collect()
         started = clock()
         job(tokenizer)
@@ -75,7 +88,7 @@ def against_the_floor(path):
     report(f"{path.stem}: tokens", tokens)
     report(f"{path.stem}: the floor", least, "CPU s")
     report(f"{path.stem}: prepare", taken, "CPU s")
-    report(f"{path.stem}: prepare over the floor", taken / least, "times", at_most=1.5)
+    report(f"{path.stem}: prepare over the floor", taken / least, "times", at_most=1.3)
     return tokens / taken
 
 
@@ -87,16 +100,83 @@ def against_specforge(path, rate, **target):
     report(f"{path.stem}: prepare's rate over SpecForge's", ratio, "times", **target)
 
 
+def stock(name):
+    return Path(distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja"))
+
+
+def exchanges(chats):
+    messages = [message["content"] for chat in chats for message in chat]
+    return list(zip(messages[::2], messages[1::2], strict=False))
+
+
+def as_chat(pairs):
+    roles = ("user", "assistant")
+    return [{"role": r, "content": t} for pair in pairs for r, t in zip(roles, pair, strict=True)]
+
+
+def as_agent_run(pairs):
+    """One question, and then a reasoned call and its result for each pair."""
+    messages = [{"role": "user", "content": pairs[0][0]}]
+    for number, (question, answer) in enumerate(pairs):
+        function = {"name": "search", "arguments": {"query": question[:60]}}
+        calls = [{"type": "function", "id": f"call{number:05}", "function": function}]
+        messages += [
+            {
+                "role": "assistant",
+                "content": "",
+                "reasoning_content": question,
+                "tool_calls": calls,
+            },
+            {"role": "tool", "tool_call_id": calls[0]["id"], "content": answer},
+        ]
+    return [
+        *messages,
+        {"role": "assistant", "content": "Done.", "reasoning_content": "That's all."},
+    ]
+
+
+def dealt(name, pairs, shape, turns):
+    """The same text, whatever the number of turns that a conversation has."""
+    chats = (shape(pairs[at : at + turns]) for at in range(0, len(pairs), turns))
+    return write(f"{name}-{turns}", chats, **({"tools": TOOLS} if shape is as_agent_run else {}))
+
+
+def under_stock_templates(chats):
+    """Each of these makes one sample of a conversation, and so has the same floor."""
+    pairs = exchanges(chats)[:PAIRS]
+    cases = [(name, "chats", write("chats", chats)) for name in ("qwen2_5", "llama3_1", "gemma3")]
+    cases.append(("qwen3", "agent runs", dealt("agent", pairs, as_agent_run, 20)))
+    for name, data, path in cases:
+        jobs = (partial(job, path, template=stock(name)) for job in (floor, ours))
+        own = sorted(set(SPECIAL_TOKEN.findall(stock(name).read_text(encoding="utf-8"))))
+        least, taken = best_seconds(*jobs, special_tokens=own)
+        report(f"{name}, {data}: prepare over the floor", taken / least, "times", at_most=1.3)
+
+
 def against_length(chats):
-    """The same messages, dealt into chats of 20 turns and of 200."""
-    messages = [message for chat in chats for message in chat]
-    messages = messages[: len(messages) // 400 * 400]
-    short, long = (
-        write(f"turns-{n}", (messages[at : at + 2 * n] for at in range(0, len(messages), 2 * n)))
-        for n in (20, 200)
-    )
-    twenty, two_hundred = best_seconds(partial(ours, short), partial(ours, long))
-    report("Time a turn, 200 turns over 20", two_hundred / twenty, "times", at_most=1.25)
+    """A tenth as many conversations, each ten times as long."""
+    pairs = exchanges(chats)[:PAIRS]
+
+    def compare(title, short, long, **settings):
+        one, ten = best_seconds(*(partial(ours, path, **settings) for path in (short, long)))
+        report(title, 10 * ten / one, "times", at_most=12)
+
+    for name, shape, settings in (
+        ("a chat", as_chat, {}),
+        ("an agent run under qwen3", as_agent_run, {"template": stock("qwen3")}),
+    ):
+        for turns in (20, 200):
+            paths = (dealt("turns", pairs, shape, count) for count in (turns, 10 * turns))
+            compare(f"{10 * turns:,} turns over {turns}, {name}", *paths, **settings)
+    paths = (dealt("turns", pairs, as_chat, count) for count in (200, 2000))
+    split = {"template": stock("qwen3"), "max_length": 2048}
+    compare("2,000 turns over 200, split by qwen3 and cut", *paths, **split)
+
+    def as_one_answer(some):
+        return as_chat([(some[0][0], " ".join(answer for _, answer in some))])
+
+    paths = (dealt("answer", pairs, as_one_answer, count) for count in (400, 4000))
+    compare("One answer ten times as long", *paths)
 
 
 def on_two_cores(chats):
@@ -135,6 +215,7 @@ def main():
     against_specforge(path, against_the_floor(path))
     path = write("sharegpt_zh", long)
     against_specforge(path, against_the_floor(path), at_least=25)
+    under_stock_templates(short)
     against_length(short)
     on_two_cores(short + long)
 

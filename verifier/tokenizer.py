@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import re
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from ..core.errors import DraftcacheError
 from ..core.records import fingerprint
 from ..core.scratch import explaining_temporary_files, temporary_file_error
-from .files import ModelFiles
+from .files import ModelFiles, resolve_model
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -30,6 +31,8 @@ _OPTIONAL = (
     "special_tokens_map.json",
     "added_tokens.json",
 )
+_RENDERS = re.compile(r"\bdef (apply|get)_chat_template\b")
+_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w*)\s+import\s+(\w*)", re.MULTILINE)
 _PROBE = " Hello,  WORLD! It's 12345.67\n\n\tnaïve ﬁne 東京 привет 🙂 x_y(z)"
 
 
@@ -58,11 +61,31 @@ def load_tokenizer(model: ModelFiles, *, trust_remote_code: bool = False) -> Tok
     return tokenizer
 
 
+def rendering_code(model: ModelFiles) -> str | None:
+    """The source of a tokenizer that renders conversations in Python. None of it is run."""
+    classes = model.json("tokenizer_config.json").get("auto_map")
+    if isinstance(classes, dict):
+        classes = classes.get("AutoTokenizer")
+    if not isinstance(classes, list) or not any(classes):
+        return None
+    # The slow class is listed first, and transformers prefers the fast one.
+    repository, _, name = str([*filter(None, classes)][-1]).rpartition("--")
+    home = resolve_model(repository) if repository else model
+    modules, sources = [name.partition(".")[0]], []
+    for module in modules:
+        if module.isidentifier() and (path := home.find(f"{module}.py")):
+            sources.append(path.read_text(encoding="utf-8", errors="replace"))
+            imported = {each or first for each, first in _RELATIVE_IMPORT.findall(sources[-1])}
+            modules += sorted(imported.difference(modules))
+    code = "\n".join(sources)
+    return code if _RENDERS.search(code) else None
+
+
 def tokenizer_from_files(
     files: Mapping[str, bytes], *, trust_remote_code: bool = False
 ) -> Tokenizer:
     with explaining_temporary_files(), tempfile.TemporaryDirectory(prefix="draftcache-") as folder:
-        for name, data in files.items():
+        for name, data in _with_class_paired(files).items():
             Path(folder, Path(name).name).write_bytes(data)
         return load_tokenizer(ModelFiles(folder), trust_remote_code=trust_remote_code)
 
@@ -70,13 +93,24 @@ def tokenizer_from_files(
 def tokenizer_to_files(tokenizer: Tokenizer, chat_template: str | None) -> dict[str, bytes]:
     """What `save_pretrained` writes, with this chat template in place of the tokenizer's own."""
     tokenizer = copy.copy(tokenizer)
-    tokenizer.chat_template = chat_template
+    tokenizer.chat_template = chat_template or None
     with explaining_temporary_files(), tempfile.TemporaryDirectory(prefix="draftcache-") as folder:
         try:
             tokenizer.save_pretrained(folder)
         except Exception as error:  # The Rust library's errors have no class.
             raise temporary_file_error(error) from error
-        return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
+        saved = {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
+    return _with_class_paired(saved)
+
+
+def _with_class_paired(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """transformers saves a class without "Tokenizer" in its name in a form that it can't load."""
+    name = "tokenizer_config.json"
+    lone = re.compile(rb'("AutoTokenizer": )("[^"]+")')
+    return {
+        each: lone.sub(rb"\1[null, \2]", data) if each == name else data
+        for each, data in files.items()
+    }
 
 
 def tokenizer_fingerprint(tokenizer: Tokenizer) -> str:

@@ -78,7 +78,12 @@ class RowMasker:
                 "The row holds a prompt and no answer.",
                 "`draftcache regenerate` has the verifier write one.",
             )
-        return self.template.samples(conversation.messages, conversation.tools)
+        return self.template.samples(
+            conversation.messages,
+            conversation.tools,
+            conversation.chat_template_kwargs,
+            max_length=self._max_length,
+        )
 
     def _from_tokens(self, parsed: Parsed) -> list[MaskedSample]:
         assert parsed.tokens
@@ -96,8 +101,9 @@ class RowMasker:
         """End each sample on its last supervised token within the limit."""
         ids, mask, lengths, losses = array("i"), bytearray(), [], []
         for sample in samples:
-            losses.append(sample.loss_mask.count(1, self._max_length))
-            if length := sample.loss_mask.rfind(1, 0, self._max_length) + 1:
+            room = 0 if sample.is_out_of_reach else self._max_length
+            losses.append(sample.loss_mask.count(1, room))
+            if length := sample.loss_mask.rfind(1, 0, room) + 1:
                 ids.fromlist(sample.input_ids[:length])
                 mask += sample.loss_mask[:length]
                 lengths.append(length)
@@ -116,7 +122,8 @@ class RowMasker:
         return MaskedRow(masked, ids.tobytes(), bytes(mask), parsed.part_of)
 
     def _nothing_left(self, samples: list[MaskedSample]) -> Rejected:
-        if starts := [sample.loss_mask.index(1) for sample in samples if 1 in sample.loss_mask]:
+        masks = (sample.loss_mask for sample in samples if not sample.is_out_of_reach)
+        if starts := [mask.index(1) for mask in masks if 1 in mask]:
             return Rejected(
                 "prompt longer than --max-length",
                 f"The first answer follows {min(starts):,} tokens, "

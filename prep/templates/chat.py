@@ -1,22 +1,23 @@
 """A tokenizer and its chat template: prompts as a server builds them, and exact loss masks."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import lru_cache
 from typing import Any
-
-from msgspec.structs import replace
 
 from ...core.errors import DraftcacheError
 from ...verifier.tokenizer import Tokenizer
 from ..conversation import Message, is_supervised
 from ..rows import Rejected
 from . import probes
-from .answer_spans import TurnRenderer, learn_endings
-from .capabilities import END_THINK, THINK, TemplateCapabilities, probe_capabilities
-from .jinja import ANOTHER_TEMPLATE
-from .multi_turn import MultiTurnRenderer, Transcript
-from .render import Renderer, Tools
+from .admission import admitted
+from .answer_spans import TurnRenderer
+from .endings import learn_endings
+from .jinja import ANOTHER_TEMPLATE, RESERVED_NAMES
+from .multi_turn import Layout, LoneAnswers, Transcript
+from .probing import probe
+from .render import Renderer, Tools, Variables
 from .spec import TemplateSpec
 from .tokenize import Encoder
 
@@ -25,12 +26,20 @@ SPLIT_BY_TOKENIZER = "split where an answer's edge merges with the prompt"
 EDGES_KEPT = "earlier answers tokenized apart from their prompts"
 SYSTEM_DROPPED = "a system prompt that the template can't show"
 TOOLS_DROPPED = "tool definitions that the template can't show"
+ARGUMENT_UNREAD = "a template argument that the template never reads"
+ARGUMENT_OVERRIDES = "the row's own template argument in place of --template-arg"
+
+_SETTINGS_REMEMBERED = 32
+_FIRST_WORDS = 24  # Characters.
+_LONGEST_SETTING = 16  # Characters.
 
 
 @dataclass
 class MaskedSample:
     input_ids: list[int] = field(default_factory=list)
     loss_mask: bytearray = field(default_factory=bytearray)
+    is_out_of_reach: bool = False
+    """If so, it lacks its prompt, which is longer than a sample may be."""
 
     def extend(self, ids: list[int], *, supervised: bool) -> None:
         self.input_ids += ids
@@ -38,48 +47,90 @@ class MaskedSample:
 
 
 class ChatTemplate:
-    """Both methods raise `Rejected` for a conversation that the template can't express."""
+    """Both methods raise `Rejected` for a conversation that the template can't express.
+
+    `arguments` are a row's own. They win over the spec's, as a request's win over a server's.
+    """
 
     def __init__(self, tokenizer: Tokenizer, spec: TemplateSpec) -> None:
         if spec.text is None:
             raise no_template_error()
-        self._tokenizer, self._spec = tokenizer, spec
-        tokens = tokenizer.special_tokens_map
-        self._renderers = [Renderer(spec.text, spec, tokens, None)]
-        if spec.tool_text:
-            self._renderers.append(Renderer(spec.tool_text, spec, tokens, probes.TOOLS))
-        self._plain = _Masker(self._renderers[0], tokenizer, spec)
+        self._tokenizer, self._spec, self._read = tokenizer, spec, spec.variables()
+        plain = Renderer.of(spec.text, spec, tokenizer)
+        for_tools = Renderer.of(spec.tool_text, spec, tokenizer) if spec.tool_text else plain
+        self._renderers = {False: plain, True: for_tools.given({"tools": probes.TOOLS})}
+        self._learnt = lru_cache(_SETTINGS_REMEMBERED)(self._learn)
+        # One that is unusable either with tools or without costs only those rows.
+        usable = self._learnt(False, "{}")
+        if isinstance(usable, DraftcacheError):
+            failure, usable = usable, self._learnt(True, "{}")
+            if isinstance(usable, DraftcacheError):
+                raise failure
+        self._usable = usable
 
-    def prompt_ids(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
+    def prompt_ids(
+        self, messages: Sequence[Message], tools: Tools = None, arguments: Variables | None = None
+    ) -> list[int]:
         """What a server gives the model, to have it answer these messages."""
-        return (self._with_tools if tools else self._plain).prompt_ids(messages, tools or None)
+        masker, variables = self._masker(tools, arguments or {})
+        return masker.prompt_ids(messages, variables)
 
     def samples(
-        self, messages: Sequence[Message], tools: Tools = None
+        self,
+        messages: Sequence[Message],
+        tools: Tools = None,
+        arguments: Variables | None = None,
+        *,
+        max_length: int | None = None,
     ) -> tuple[list[MaskedSample], set[str]]:
         """Samples that supervise each answer once, and the names of the repairs that it took."""
-        return (self._with_tools if tools else self._plain).samples(messages, tools or None)
+        masker, variables = self._masker(tools, arguments or {})
+        samples, repairs = masker.samples(_through_last_answer(messages), variables, max_length)
+        for name, value in (arguments or {}).items():
+            if name not in self._read:
+                repairs.add(ARGUMENT_UNREAD)
+            elif self._spec.arguments.get(name, value) != value:
+                repairs.add(ARGUMENT_OVERRIDES)
+        return samples, repairs
 
     def warnings(self) -> list[str]:
         """Whatever suggests that the template doesn't belong to this model."""
-        if self._plain.ends_on_a_stop_token:
+        if self._usable.ends_on_a_stop_token:
             return []
         return [
-            f"The chat template ends an answer with {self._plain.terminator!r}, which is "
+            f"The chat template ends an answer with {self._usable.terminator!r}, which is "
             "supervised, but is not among the model's stop tokens."
         ]
 
-    @cached_property
-    def _with_tools(self) -> "_Masker":
-        """Learnt at need, so that an unusable tool template costs only the rows with tools."""
-        if not self._spec.tool_text:
-            return self._plain
-        try:
-            return _Masker(self._renderers[-1], self._tokenizer, self._spec)
-        except DraftcacheError as error:
+    def _masker(self, tools: Tools, arguments: Variables) -> tuple["_Masker", Variables]:
+        """A template is learnt anew for each setting, such as thinking off, but for no text."""
+        if taken := [name for name in RESERVED_NAMES if name in arguments]:
             raise Rejected(
-                "the template for tools is unusable", error.cause, ANOTHER_TEMPLATE
-            ) from error
+                "bad template arguments",
+                f"The row's chat_template_kwargs set {taken[0]}, which is no template argument.",
+                "Remove it from the row.",
+            )
+        read = {name: value for name, value in sorted(arguments.items()) if name in self._read}
+        settings = {name: value for name, value in read.items() if _is_setting(value)}
+        masker = self._learnt(bool(tools), json.dumps(settings) if settings else "{}")
+        if isinstance(masker, DraftcacheError) and read != settings:  # It may need the texts.
+            masker = self._learnt(bool(tools), json.dumps(read))
+        if isinstance(masker, DraftcacheError):
+            kind = f"a row {'with' if tools else 'without'} tools"
+            own = f" and with the chat_template_kwargs {', '.join(read)}" if read else ""
+            raise Rejected(
+                "the template can't take such a row",
+                f"For {kind}{own}: {masker.cause}",
+                ANOTHER_TEMPLATE,
+            )
+        return masker, (read | {"tools": tools} if tools else read)
+
+    def _learn(self, has_tools: bool, settings: str) -> "_Masker | DraftcacheError":
+        render = self._renderers[has_tools].given(json.loads(settings))
+        try:
+            return _Masker(render, self._tokenizer, self._spec)
+        except DraftcacheError as error:
+            return error
 
 
 def no_template_error() -> DraftcacheError:
@@ -89,56 +140,68 @@ def no_template_error() -> DraftcacheError:
     )
 
 
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, str):
+        return len(value) <= _LONGEST_SETTING
+    return not isinstance(value, list | dict)
+
+
 class _Masker:
-    """All that is learnt from one Jinja source."""
+    """All that is learnt from one template under one set of settings."""
 
     def __init__(self, render: Renderer, tokenizer: Tokenizer, spec: TemplateSpec) -> None:
-        self._render, self._capabilities = render, probe_capabilities(render)
+        self._render, self._capabilities = render, capabilities = probe(render)
         stops = [str(tokenizer.convert_ids_to_tokens(token)) for token in spec.stop_token_ids]
         tags = [token for token in tokenizer.get_added_vocab() if token.strip()]
-        endings = learn_endings(render, self._capabilities, stops, [*tags, *stops])
+        endings = learn_endings(render, capabilities, stops, [*tags, *stops])
         self.terminator = endings.text.generated
         self.ends_on_a_stop_token = self.terminator.endswith(tuple(stops))
-        self._multi_turn = MultiTurnRenderer(TurnRenderer(render, self._capabilities, endings))
-        (probe,) = self._multi_turn.transcripts([probes.ASKS, probes.ANSWERS], None)
-        self._encoder = Encoder(tokenizer, probe.text)
-        start, ordinary = probe.answers[0][0], probe.text.replace(probes.ANSWER, "the")
+        turns = TurnRenderer(render, capabilities, endings)
+        self._lone = LoneAnswers(turns)
+        turn = turns.turn(turns.opening, probes.ANSWERS)
+        self._encoder = Encoder(tokenizer, turn.prompt + turn.text + turn.stop)
+        start = len(turn.prompt)
+        ordinary = turn.prompt + turn.text.replace(probes.ANSWER, "the") + turn.stop
         self._always_merges = self._encoder.continuations(ordinary)(start, len(ordinary)) is None
 
-    def prompt_ids(self, messages: Sequence[Message], tools: Tools) -> list[int]:
-        written = [self._capabilities.write(message) for message in self._admit(messages)]
-        return self._encoder.encode(self._render.prompt(written, tools))
+    def prompt_ids(self, messages: Sequence[Message], variables: Variables) -> list[int]:
+        written = [*map(self._capabilities.write, admitted(messages, self._capabilities)[0])]
+        return self._encoder.encode(self._render.prompt(written, variables))
 
     def samples(
-        self, messages: Sequence[Message], tools: Tools
+        self, messages: Sequence[Message], variables: Variables, max_length: int | None
     ) -> tuple[list[MaskedSample], set[str]]:
-        messages = _through_last_answer(messages)
-        transcripts = self._multi_turn.transcripts(self._admit(messages), tools)
+        def is_too_long(prompt: str) -> bool:
+            if max_length is None or len(prompt) <= max_length:
+                return False
+            return len(self._encoder.encode(prompt)) > max_length
+
+        messages, repairs = admitted(messages, self._capabilities)
+        transcripts = Layout(self._lone, messages, variables, is_too_long).transcripts()
         samples = [sample for transcript in transcripts for sample in self._tokenize(transcript)]
-        repairs = {repair for transcript in transcripts for repair in transcript.repairs}
+        repairs.update(*(transcript.repairs for transcript in transcripts))
         if len(transcripts) > 1:
             repairs.add(SPLIT_BY_TEMPLATE)
-        if tools and not self._capabilities.shows_tools:
+        if "tools" in variables and not self._shows_tools(messages):
             repairs.add(TOOLS_DROPPED)
         if self._drops_a_system_message(messages, transcripts):
             repairs.add(SYSTEM_DROPPED)
         return samples, repairs
+
+    def _shows_tools(self, messages: Sequence[Message]) -> bool:
+        if messages and messages[0].role == "system":
+            return self._capabilities.shows_tools_with_system
+        return self._capabilities.shows_tools
 
     def _drops_a_system_message(
         self, messages: Sequence[Message], transcripts: list[Transcript]
     ) -> bool:
         if messages and messages[0].role == "system" and not self._capabilities.shows_system:
             return True
-        later = (each.content.strip() for each in messages[1:] if each.role == "system")
+        later = [each.content.strip() for each in messages[1:] if each.role == "system"]
+        if not later or _holds_in_order(transcripts[-1].text, later):
+            return False
         return any(all(text not in transcript.text for transcript in transcripts) for text in later)
-
-    def _admit(self, messages: Sequence[Message]) -> list[Message]:
-        for message in messages:
-            self._capabilities.check(message)
-        return [
-            _with_reasoning_apart(each, self._capabilities)
-            for each in _with_results_linked(messages)
-        ]
 
     def _tokenize(self, transcript: Transcript) -> Iterator[MaskedSample]:
         """An answer follows the very ids of its prompt, even if the two would merge as one text.
@@ -146,6 +209,11 @@ class _Masker:
         A server tokenizes the next prompt afresh, merge and all, so a new sample starts there.
         Where every answer merges, that would split every conversation, so the ids run on instead.
         """
+        if transcript.is_out_of_reach:
+            sample = MaskedSample(is_out_of_reach=True)
+            sample.extend(self._encoder.encode(transcript.text), supervised=True)
+            yield sample
+            return
         continuation = self._encoder.continuations(transcript.text)
         sample, done, merged = MaskedSample(), 0, False
         for start, stop in transcript.answers:
@@ -157,7 +225,10 @@ class _Masker:
                 sample, gap = MaskedSample(), self._encoder.encode(transcript.text[:start])
             elif gap is None:
                 gap = self._encoder.fragment(transcript.text[done:start])
-            answer = continuation(start, stop)
+            # Where a merge is likely, the first words show it, and the rest is encoded just once.
+            first_words = min(start + _FIRST_WORDS, stop)
+            merges = self._always_merges and continuation(start, first_words) is None
+            answer = None if merges else continuation(start, stop)
             merged = answer is None
             if answer is None:
                 answer = self._encoder.fragment(transcript.text[start:stop])
@@ -173,45 +244,6 @@ def _through_last_answer(messages: Sequence[Message]) -> Sequence[Message]:
     return messages[: max(ends, default=0)]
 
 
-def _with_results_linked(messages: Sequence[Message]) -> Iterator[Message]:
-    """A server's results name their calls. One that doesn't answers the first call that it can."""
-    waiting: list[dict[str, Any]] = []
-    for message in messages:
-        if message.role == "assistant":
-            waiting = list(message.tool_calls or ())
-        call = next((each for each in waiting if _may_answer(message, each)), None)
-        if call:
-            waiting.remove(call)
-        if call and message.tool_call_id is None:
-            yield replace(message, tool_call_id=call.get("id"), name=call["function"]["name"])
-        else:
-            yield message
-
-
-def _may_answer(message: Message, call: dict[str, Any]) -> bool:
-    return (
-        message.role == "tool"
-        and message.tool_call_id in (None, call.get("id"))
-        and message.name in (None, call["function"]["name"])
-    )
-
-
-def _with_reasoning_apart(message: Message, capabilities: TemplateCapabilities) -> Message:
-    """Move an inline think block to `reasoning_content`, unless to the template it is mere text."""
-    if message.role != "assistant" or message.reasoning_content:
-        return message
-    if capabilities.reasoning in ("inline", "unknown"):
-        return message
-    reasoning, closed, text = message.content.partition(END_THINK)
-    # Where the prompt opens the block, a model's own output has only the closing tag.
-    opened = reasoning.lstrip().startswith(THINK) or (
-        closed and capabilities.reasoning == "after prompt"
-    )
-    if not (opened and (closed or message.finish_reason)):
-        return message
-    reasoning = reasoning.lstrip().removeprefix(THINK).strip("\n")
-    return replace(
-        message,
-        content=text.lstrip("\n"),
-        reasoning_content=reasoning if reasoning.strip() else None,
-    )
+def _holds_in_order(text: str, parts: list[str]) -> bool:
+    position = 0
+    return all((position := text.find(part, position)) >= 0 for part in parts)

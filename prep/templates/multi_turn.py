@@ -1,13 +1,23 @@
-"""Lays a conversation's answers out in as few texts as give each its serving context."""
+"""Lays a conversation's answers out in as few texts as give each its serving context.
 
+To render every answer's prompt would take time quadratic in the turns. So only some are rendered.
+The answers between two of those are written alone, and found in the later one's prompt.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
+from itertools import accumulate, groupby
+from typing import NamedTuple
 
 from ..conversation import Message, is_supervised
 from ..rows import Rejected
 from . import probes
 from .answer_spans import NO_REASONING, Turn, TurnRenderer
-from .render import TemplateMessage, Tools
+from .render import Variables
+
+_WORTH_SKIPPING = 8  # Answers.
+_TAIL = 200  # Characters.
 
 
 @dataclass
@@ -18,125 +28,209 @@ class Transcript:
     answers: list[tuple[int, int]] = field(default_factory=list)
     """Where each starts and stops, in characters."""
     repairs: set[str] = field(default_factory=set)
+    is_out_of_reach: bool = False
+    """If so, the text holds only answers, whose prompts are too long to be worth rendering."""
 
-    def add(self, turn: Turn) -> None:
-        self.text = turn.prompt + turn.text + turn.stop
-        self.answers.append((len(turn.prompt), len(self.text)))
-        self.repairs |= turn.repairs
+    def leads_to(self, prompt: str) -> bool:
+        # Texts differ near their ends, so a look there spares most of the comparing.
+        tail = max(len(self.text) - _TAIL, 0)
+        return prompt.startswith(self.text[tail:], tail) and prompt.startswith(self.text)
 
 
-class MultiTurnRenderer:
-    """Renders turn by turn, which takes quadratic time, unless it can prove a shortcut right."""
+class LoneAnswers:
+    """Writes an answer as if it were a conversation's first, at a cost that no history adds to."""
 
     def __init__(self, turns: TurnRenderer) -> None:
-        self._turns, self._render, self._write = turns, turns.render, turns.capabilities.write
-        self._watched = self._render.watched_phrases()
-        self._stand_in = turns.turn(turns.opening, probes.ANSWERS, None)
-        self._headers = self._learn_headers()
-        self._only_appends = cache(self._probe_appending)
+        self.turns = turns
+        called = map(turns.capabilities.write, (probes.CALLS, probes.RETURNS))
+        self._histories = {False: turns.opening, True: [*turns.opening, *called]}
+        self._prompt = cache(lambda key: turns.render.prompt(self._histories[key]))
+        self._pattern = cache(
+            lambda key, reasons: self._rendered(probes.REASONS if reasons else probes.ANSWERS, key)
+        )
 
-    def transcripts(self, messages: list[Message], tools: Tools) -> list[Transcript]:
-        written = [self._write(message) for message in messages]
-        places = [place for place, message in enumerate(messages) if is_supervised(message)]
-        if len(places) > 1 and self._may_append(messages, tools):
-            try:
-                if transcript := self._at_once(messages, written, places, tools):
-                    return [transcript]
-            except Rejected:
-                pass  # The stand-ins may be at fault. If the row is, it is refused below.
-        return self._turn_by_turn(messages, written, places, tools)
+    def header(self, after_result: bool) -> str:
+        """What comes between the last message's text and a plain answer."""
+        word = probes.RESULT if after_result else probes.QUESTION
+        return self._pattern(after_result, False).prompt.rpartition(word)[2]
 
-    def _turn_by_turn(
+    def turn(self, answer: Message, kind: "_Kind") -> Turn:
+        if kind.calls or kind.is_cut or kind.is_padded or kind.own_marks or not kind.says:
+            return self._rendered(answer, kind.after_result and self._differs_after_result)
+        pattern = self._pattern(kind.after_result, kind.reasons)
+        before, _, after = pattern.text.partition(probes.ANSWER)
+        before = before.replace(probes.REASONING, answer.reasoning_content or "")
+        return Turn(pattern.prompt, before + answer.content + after, pattern.stop, pattern.repairs)
+
+    @cached_property
+    def _differs_after_result(self) -> bool:
+        """If not, the shorter history serves for both."""
+        return any(
+            self._rendered(answer, False).text != self._rendered(answer, True).text
+            for answer in (probes.ANSWERS, probes.REASONS, probes.CALLS, probes.REASONS_AND_CALLS)
+        )
+
+    def _rendered(self, answer: Message, after_result: bool) -> Turn:
+        history = self._histories[after_result]
+        return self.turns.turn(history, answer, prompt=self._prompt(after_result))
+
+
+class _Kind(NamedTuple):
+    """All that a template may tell two answers apart by, other than their places."""
+
+    after: str
+    says: bool
+    reasons: bool
+    calls: bool
+    is_cut: bool
+    is_padded: bool
+    own_marks: frozenset[str]
+    new_marks: frozenset[str]
+    """Those in the messages since the answer before."""
+    latest_marks: frozenset[str]
+    """Those in the last such messages that had any, which may still be in force."""
+
+    @property
+    def after_result(self) -> bool:
+        return self.after == "tool"
+
+
+class Layout:
+    """One conversation's. `is_too_long` says whether a prompt leaves no room for an answer."""
+
+    def __init__(
         self,
+        lone: LoneAnswers,
         messages: list[Message],
-        written: list[TemplateMessage],
-        places: list[int],
-        tools: Tools,
-    ) -> list[Transcript]:
-        transcripts: list[Transcript] = []
-        for place in places:
-            turn = self._turns.turn(written[:place], messages[place], tools)
-            transcript = next(
-                (each for each in transcripts if turn.prompt.startswith(each.text)), None
-            )
-            if transcript is None:
-                transcripts.append(transcript := Transcript())
-            transcript.add(turn)
-        return transcripts
+        variables: Variables,
+        is_too_long: Callable[[str], bool],
+    ) -> None:
+        self._lone, self._messages, self._variables = lone, messages, variables
+        self._is_too_long = is_too_long
+        self._written = [*map(lone.turns.capabilities.write, messages)]
+        self._places = [place for place, message in enumerate(messages) if is_supervised(message)]
+        self._transcripts: list[Transcript] = []
+        self._headers: dict[_Kind, str] = {}
+        """For each kind of answer that was seen to stay in later prompts, how its own ends."""
+        self._alone: dict[int, Turn] = {}
 
-    def _at_once(
-        self,
-        messages: list[Message],
-        written: list[TemplateMessage],
-        places: list[int],
-        tools: Tools,
-    ) -> Transcript | None:
-        """Render with a stand-in for each earlier answer, then put the real ones in their place.
+    def transcripts(self) -> list[Transcript]:
+        if not self._places:
+            return []
+        done, last = 0, len(self._places) - 1
+        turn = self._rendered(done)
+        self._add(turn, Transcript())
+        ahead = [(last, self._rendered(last))] if last else []
+        while ahead:
+            goal, later = ahead[-1]
+            found = Transcript() if goal == done + 1 else self._between(done, turn, goal, later)
+            if isinstance(found, int):
+                ahead.append((found, self._rendered(found)))
+            else:
+                done, turn = ahead.pop()
+                self._add(turn, found)
+        return self._transcripts
 
-        The result counts only if it spells the real prompt of the last answer.
+    def _rendered(self, number: int) -> Turn:
+        place = self._places[number]
+        return self._lone.turns.turn(self._written[:place], self._messages[place], self._variables)
+
+    def _add(self, turn: Turn, earlier: Transcript) -> None:
+        """`earlier` has the answers that were found in this turn's prompt."""
+        within_reach = (each for each in self._transcripts if not each.is_out_of_reach)
+        transcript = next((each for each in within_reach if each.leads_to(turn.prompt)), None)
+        if transcript is None:
+            self._transcripts.append(transcript := Transcript())
+        transcript.text = turn.prompt + turn.text + turn.stop
+        transcript.answers += [*earlier.answers, (len(turn.prompt), len(transcript.text))]
+        transcript.repairs |= turn.repairs | earlier.repairs
+
+    def _between(self, first: int, turn: Turn, last: int, later: Turn) -> Transcript | int:
+        """The answers between two rendered ones, or else the number of one more to render."""
+        numbers, middle = range(first + 1, last), (first + last) // 2
+        text = turn.prompt + turn.text + turn.stop
+        try:
+            if not later.prompt.startswith(text):
+                shared = turn.prompt[: len(turn.prompt) * 3 // 4]
+                is_worth_it = len(numbers) >= _WORTH_SKIPPING and later.prompt.startswith(shared)
+                return self._skip(numbers) if is_worth_it and self._is_too_long(shared) else middle
+            self._trust(self._kinds[first], turn.prompt)
+            if unseen := next((n for n in numbers if self._kinds[n] not in self._headers), 0):
+                return unseen
+            if later.prompt.endswith(self._headers.get(self._kinds[last], "")):
+                return self._found(numbers, later.prompt, len(text)) or middle
+        except Rejected:
+            pass  # The made-up history may be at fault. If the row is, its own render says so.
+        return middle
+
+    def _trust(self, kind: _Kind, prompt: str) -> None:
+        header = self._headers.get(kind, self._lone.header(kind.after_result))
+        while not prompt.endswith(header):
+            header = header[1:]
+        self._headers[kind] = header
+
+    def _found(self, numbers: range, prompt: str, start: int) -> Transcript | None:
+        """Where these answers are in the prompt, if there is just one way that they can lie in it.
+
+        There is if a search from the left and one from the right agree.
         """
-        *earlier, last = places
-        outline, stand_in = written[:last], self._write(probes.ANSWERS)
-        for place in earlier:
-            outline[place] = stand_in
-        gaps = self._context(outline, tools).split(self._stand_in.text)
-        if len(gaps) != len(places) or not all(gap.endswith(self._headers) for gap in gaps):
-            return None
-        transcript, pieces, length = Transcript(), [gaps[0]], len(gaps[0])
-        for place, gap in zip(earlier, gaps[1:], strict=True):
-            turn = self._alone(messages[place], tools)
-            if not gap.startswith(turn.stop):
+        found, needles = Transcript(), []
+        for number in numbers:
+            turn, header = self._written_alone(number), self._headers[self._kinds[number]]
+            needle = header + turn.text + turn.stop
+            if (position := prompt.find(needle, start)) < 0:
                 return None
-            pieces += [turn.text, gap]
-            transcript.answers.append((length, length + len(turn.text) + len(turn.stop)))
-            transcript.repairs |= turn.repairs
-            length += len(turn.text) + len(gap)
-        turn = self._turns.turn(written[:last], messages[last], tools)
-        transcript.add(turn)
-        return transcript if turn.prompt == "".join(pieces) else None
+            start = position + len(needle)
+            needles.append((needle, position))
+            found.answers.append((position + len(header), start))
+            found.repairs |= turn.repairs
+        stop = len(prompt)
+        for needle, position in reversed(needles):
+            if (stop := prompt.rfind(needle, position, stop)) != position:
+                return None
+        found.repairs.discard(NO_REASONING)  # That is for real prompts to say.
+        return found
 
-    def _context(self, history: list[TemplateMessage], tools: Tools) -> str:
-        """What comes before a plain answer: the prompt, unless that asks for reasoning."""
-        if NO_REASONING in self._stand_in.repairs:
-            return self._turns.turn(history, probes.ANSWERS, tools).prompt
-        return self._render.prompt(history, tools)
+    def _skip(self, numbers: range) -> Transcript:
+        """These are in no sample, and need only be counted: as a sample for each question."""
+        skipped = []
+        for _, alike in groupby(numbers, self._questions.__getitem__):
+            text = "".join(turn.text + turn.stop for turn in map(self._written_alone, alike))
+            skipped.append(Transcript(text, is_out_of_reach=True))
+        self._transcripts += skipped
+        return Transcript()
 
-    def _alone(self, answer: Message, tools: Tools) -> Turn:
-        """The answer as the model would write it at the start of a conversation."""
-        text = answer.content
-        if (
-            answer.reasoning_content
-            or answer.tool_calls
-            or answer.finish_reason
-            or text != text.strip()
-        ):
-            return self._turns.turn(self._turns.opening, answer, tools)
-        return self._stand_in._replace(text=self._stand_in.text.replace(probes.ANSWER, text))
+    def _written_alone(self, number: int) -> Turn:
+        if number not in self._alone:
+            answer = self._messages[self._places[number]]
+            self._alone[number] = self._lone.turn(answer, self._kinds[number])
+        return self._alone[number]
 
-    def _may_append(self, messages: list[Message], tools: Tools) -> bool:
-        if any(phrase in each.content for phrase in self._watched for each in messages):
-            return False
-        roles = {message.role for message in messages}
-        return self._only_appends("system" in roles, bool(tools), "tool" in roles)
+    @cached_property
+    def _questions(self) -> list[int]:
+        """For each answer, how many of them up to it follow a question."""
+        return list(accumulate(not kind.after_result for kind in self._kinds))
 
-    def _probe_appending(self, system: bool, has_tools: bool, results: bool) -> bool:
-        """Whether both methods agree on a made-up conversation of this kind."""
-        exchange = [probes.ASKS, *[probes.CALLS, probes.RETURNS] * results, probes.ANSWERS]
-        messages = [probes.INSTRUCTS] * system + exchange * 3
-        written = [self._write(message) for message in messages]
-        places = [place for place, message in enumerate(messages) if is_supervised(message)]
-        probe = (messages, written, places, probes.TOOLS if has_tools else None)
-        try:
-            return [self._at_once(*probe)] == self._turn_by_turn(*probe)
-        except Rejected:
-            return False
+    @cached_property
+    def _kinds(self) -> list[_Kind]:
+        return list(_kinds_of(self._messages, self._lone.turns.render.marks))
 
-    def _learn_headers(self) -> tuple[str, ...]:
-        """How a prompt ends, after a question and after a tool's result."""
-        after_question = self._stand_in.prompt.rpartition(probes.QUESTION)[2]
-        history = [*self._turns.opening, self._write(probes.CALLS), self._write(probes.RETURNS)]
-        try:
-            prompt = self._turns.turn(history, probes.ANSWERS, probes.TOOLS).prompt
-        except Rejected:
-            return (after_question,)
-        return after_question, prompt.rpartition(probes.RESULT)[2]
+
+def _kinds_of(messages: list[Message], watched: frozenset[str]) -> Iterator[_Kind]:
+    everything = "\0".join([message.content for message in messages])
+    present = [mark for mark in watched if mark in everything]
+    none = new = latest = frozenset[str]()
+    after = ""
+    for message in messages:
+        text, reasoning = message.content, message.reasoning_content or ""
+        marks = frozenset(mark for mark in present if mark in text) if present else none
+        if is_supervised(message):
+            latest = new or latest
+            is_padded = text != text.strip() or reasoning != reasoning.strip()
+            parts = map(bool, (text, reasoning, message.tool_calls, message.finish_reason))
+            says, reasons, calls, is_cut = parts
+            yield _Kind(after, says, reasons, calls, is_cut, is_padded, marks, new, latest)
+            new = none
+        elif marks:
+            new |= marks
+        after = message.role

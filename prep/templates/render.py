@@ -1,68 +1,64 @@
-"""Runs a chat template as transformers does, in Jinja's sandbox, but on a fixed day."""
+"""Runs a chat template as a server does, but on a fixed day."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any, TypeAlias
+from types import MappingProxyType
+from typing import Any, Self, TypeAlias
 
-from jinja2 import nodes
-
-from ...core.errors import UsageError
+from ...verifier.tokenizer import Tokenizer
 from ..rows import Rejected
-from .jinja import ANOTHER_TEMPLATE, SET_BY_EACH_CONVERSATION, compile_template
-from .spec import TemplateSpec
+from .jinja import ANOTHER_TEMPLATE, compared_texts, compile_template
+from .python import python_renderer, texts_in
+from .spec import TemplateSpec, refuse_reserved
 
 TemplateMessage: TypeAlias = dict[str, Any]
 """A message in the form that one template reads."""
 Tools: TypeAlias = list[dict[str, Any]] | None
+Variables: TypeAlias = Mapping[str, Any]
+"""What a template is given beside the messages, such as `tools`."""
+
+NOTHING: Variables = MappingProxyType({})
 
 
+@dataclass(frozen=True)
 class Renderer:
-    """`usual_tools` are for a template that can't run without some, when it is probed."""
+    run: Callable[[Variables], str]
+    variables: Variables
+    """Those that hold unless a call gives others."""
+    source: str
+    marks: frozenset[str]
+    """What the template may look for in a text, such as `/no_think` or `</think>`."""
 
-    def __init__(
-        self, text: str, spec: TemplateSpec, special_tokens: Mapping[str, Any], usual_tools: Tools
-    ) -> None:
-        if taken := [name for name in SET_BY_EACH_CONVERSATION if name in spec.arguments]:
-            raise UsageError(
-                f"--template-arg can't set {taken[0]}.", "It is set from each conversation."
-            )
-        self._template = compile_template(text)
-        self._syntax = self._template.environment.parse(text)
-        self.text, self._usual_tools = text, usual_tools
-        self._variables = {
-            **special_tokens,
-            "documents": None,
-            "strftime_now": datetime.fromisoformat(spec.date).strftime,
-            **spec.arguments,
-        }
+    @classmethod
+    def of(cls, text: str, spec: TemplateSpec, tokenizer: Tokenizer) -> Self:
+        refuse_reserved(spec.arguments)
+        clock, code = datetime.fromisoformat(spec.date).strftime, spec.code or ""
+        run: Callable[[Variables], str]
+        if code:
+            run, builtins = python_renderer(tokenizer, text, clock), {}
+        else:
+            run = compile_template(text).render
+            builtins = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": clock}
+        marks = frozenset(filter(_is_mark, compared_texts(text) | texts_in(code)))
+        return cls(run, {**builtins, "tools": None, **spec.arguments}, text + code, marks)
 
-    def prompt(self, messages: list[TemplateMessage], tools: Tools = None) -> str:
+    def given(self, variables: Variables) -> Self:
+        return replace(self, variables={**self.variables, **variables})
+
+    def prompt(self, messages: list[TemplateMessage], variables: Variables = NOTHING) -> str:
         """What a server gives the model, to have it answer these messages."""
-        return self._render(messages, tools, add_generation_prompt=True)
+        return self._render(messages, variables, add_generation_prompt=True)
 
-    def transcript(self, messages: list[TemplateMessage], tools: Tools = None) -> str:
-        return self._render(messages, tools, add_generation_prompt=False)
-
-    def watched_phrases(self) -> set[str]:
-        """The marks that the template looks for in a text, such as `/no_think` or `</think>`."""
-        texts = [node.value for node in _operands(self._syntax) if isinstance(node, nodes.Const)]
-        # Roles and field names are plain words. Separators have no letters.
-        return {
-            text
-            for text in texts
-            if isinstance(text, str) and not text.isidentifier() and any(map(str.isalpha, text))
-        }
+    def transcript(self, messages: list[TemplateMessage], variables: Variables = NOTHING) -> str:
+        return self._render(messages, variables, add_generation_prompt=False)
 
     def _render(
-        self, messages: list[TemplateMessage], tools: Tools, add_generation_prompt: bool
+        self, messages: list[TemplateMessage], variables: Variables, add_generation_prompt: bool
     ) -> str:
+        call = {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
-            return self._template.render(
-                self._variables,
-                messages=messages,
-                tools=tools or self._usual_tools,
-                add_generation_prompt=add_generation_prompt,
-            )
+            return self.run({**self.variables, **variables, **call})
         except Exception as error:  # A template is a program, and can fail in any way.
             raise Rejected(
                 "the template raised an error",
@@ -71,13 +67,6 @@ class Renderer:
             ) from error
 
 
-def _operands(syntax: nodes.Template) -> Iterator[nodes.Node]:
-    """Whatever is compared, handed to a method, or named for later use."""
-    for comparison in syntax.find_all(nodes.Compare):
-        yield comparison.expr
-        yield from (operand.expr for operand in comparison.ops)
-    for call in syntax.find_all(nodes.Call):
-        if isinstance(call.node, nodes.Getattr):
-            yield from call.args
-    for assignment in syntax.find_all(nodes.Assign):
-        yield assignment.node
+def _is_mark(text: str) -> bool:
+    """Roles and field names are plain words. Separators have no letters."""
+    return not text.isidentifier() and any(map(str.isalpha, text))

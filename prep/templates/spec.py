@@ -11,15 +11,20 @@ import msgspec
 from ...core.errors import DraftcacheError, UsageError
 from ...core.store import expanded
 from ...verifier.files import ModelFiles
-from ...verifier.tokenizer import Tokenizer
-from .jinja import SET_BY_EACH_CONVERSATION, variables_of
+from ...verifier.tokenizer import Tokenizer, rendering_code
+from .jinja import RESERVED_NAMES, variables_of
+from .python import names_in, runs_jinja
 
 
 class TemplateSpec(msgspec.Struct, frozen=True, kw_only=True):
     text: str | None
-    """The Jinja source. None where the model has none, and the rows came with their own ids."""
+    """The Jinja source. None where the model has none, and the rows came with their own ids.
+    Empty where `code` does all the rendering."""
     tool_text: str | None = None
     """The source for conversations with tools, where the model keeps a second template."""
+    code: str | msgspec.UnsetType = msgspec.UNSET
+    """The tokenizer's Python source, where that renders conversations. It is only ever read.
+    While unset it is in no manifest and no fingerprint."""
     arguments: dict[str, Any] = {}
     date: str = "2026-01-01"
     """The day that a template sees when it reads the clock."""
@@ -27,8 +32,14 @@ class TemplateSpec(msgspec.Struct, frozen=True, kw_only=True):
     """The tokens at which a server ends an answer."""
 
     def has_text_of(self, other: "TemplateSpec") -> bool:
-        """Whether it is the same Jinja, whatever its arguments."""
-        return (self.text, self.tool_text) == (other.text, other.tool_text)
+        """Whether it is the same source, whatever its arguments."""
+        return (self.text, self.tool_text, self.code) == (other.text, other.tool_text, other.code)
+
+    def variables(self) -> set[str]:
+        """The arguments that it may read."""
+        texts = filter(None, (self.text, self.tool_text))
+        names = set().union(*map(variables_of, texts), names_in(self.code or ""))
+        return names.difference(RESERVED_NAMES)
 
 
 def template_spec(
@@ -39,33 +50,44 @@ def template_spec(
     arguments: Mapping[str, Any] | None = None,
 ) -> TemplateSpec:
     """The model's own template, unless `chat_template` names a file to use instead."""
-    found = _read(chat_template) if chat_template else tokenizer.chat_template
     # Models that also take images may keep the template with their processor.
-    found = found or model.json("chat_template.json").get("chat_template")
-    stops = _stop_token_ids(tokenizer, model)
-    return _with_arguments(TemplateSpec(**_texts(found), stop_token_ids=stops), arguments or {})
+    found = tokenizer.chat_template or model.json("chat_template.json").get("chat_template")
+    code = rendering_code(model)
+    own = TemplateSpec(
+        **_texts(found or ("" if code else None)),
+        code=code or msgspec.UNSET,
+        stop_token_ids=_stop_token_ids(tokenizer, model),
+    )
+    return overridden(own, chat_template, arguments or {})
 
 
 def overridden(
     spec: TemplateSpec, chat_template: Path | None, arguments: Mapping[str, Any]
 ) -> TemplateSpec:
     """With that file's template if there is one, and these arguments added to its own."""
-    texts = _texts(_read(chat_template)) if chat_template else {}
-    return _with_arguments(msgspec.structs.replace(spec, **texts), arguments)
+    if chat_template:
+        code = spec.code if spec.code and runs_jinja(spec.code) else msgspec.UNSET
+        spec = msgspec.structs.replace(spec, **_texts(_read(chat_template)), code=code)
+    return _with_arguments(spec, arguments)
 
 
 def _with_arguments(spec: TemplateSpec, typed: Mapping[str, Any]) -> TemplateSpec:
     """Only what a user has just typed is checked: stored arguments stand, read or not."""
     if not typed:
         return spec
-    read = {name for text in (spec.text, spec.tool_text) if text for name in variables_of(text)}
+    refuse_reserved(typed)
+    read = spec.variables()
     if unread := [name for name in typed if name not in read]:
-        settable = sorted(read.difference(SET_BY_EACH_CONVERSATION))
         raise UsageError(
             f"The chat template never reads {unread[0]}, so that --template-arg would do nothing.",
-            f"It reads: {', '.join(settable)}." if settable else "It takes none: leave it out.",
+            f"It reads: {', '.join(sorted(read))}." if read else "It takes none: leave it out.",
         )
     return msgspec.structs.replace(spec, arguments={**spec.arguments, **typed})
+
+
+def refuse_reserved(arguments: Mapping[str, Any]) -> None:
+    if taken := [name for name in RESERVED_NAMES if name in arguments]:
+        raise UsageError(f"--template-arg can't set {taken[0]}.", "It is set for each prompt.")
 
 
 def _texts(found: Any) -> dict[str, Any]:

@@ -371,6 +371,17 @@ def test_an_unusable_template_is_refused(tokenizer, text, message):
         chat_template(tokenizer, text)
 
 
+@pytest.mark.parametrize(
+    "expression",
+    ["messages[0].pop('role')", "messages.pop()", "'{0.__class__.__name__}'.format(messages)"],
+)
+def test_what_the_sandbox_allowed_of_one_object_opens_no_other(tokenizer, expression):
+    harmless = "{% set ns = namespace(pop=1) %}{{ '' if ns.pop and {'pop': 1}['pop'] }}"
+    chat_template(tokenizer, harmless + CHATML)
+    with pytest.raises(DraftcacheError, match="unsafe"):
+        chat_template(tokenizer, harmless + "{{ " + expression + " }}" + CHATML)
+
+
 def test_arguments_cannot_replace_the_conversation(tokenizer):
     with pytest.raises(UsageError, match="can't set messages"):
         chat_template(tokenizer, CHATML, messages=[])

@@ -1,11 +1,12 @@
-"""`select` with the Nemotron mapping beside `datasets`, and how it scales without a mapping."""
+"""`select` with the Nemotron mapping beside `datasets`, how it scales, and what curating costs."""
 
+import argparse
 import json
 import os
 import shutil
 import sys
 import tempfile
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from .harness import WORK, corpus, draftcache, heading, measure, report
 FOLDER = WORK / "select"
 SHARDS, SHARD_ROWS, GROUP_ROWS = 12, 52_310, 1000
 SCALING_ROWS = 20_000
+CURATING_ROWS, EXCLUDED_PROMPTS = 200_000, 10_000
 
 
 def made_up_rows(text, start, count):
@@ -42,11 +44,15 @@ def made_up_rows(text, start, count):
     ]
 
 
-def build_inputs():
-    """In a process of its own, because a child's peak memory starts from its parent's."""
+def real_text():
     with corpus("conversations/mtbench101.jsonl").open() as lines:
         turns = (turn for line in lines for turn in json.loads(line)["conversations"])
-        text = "\n".join(turn["value"] for turn in turns)
+        return "\n".join(turn["value"] for turn in turns)
+
+
+def build_inputs():
+    """In a process of its own, because a child's peak memory starts from its parent's."""
+    text = real_text()
     shutil.rmtree(FOLDER, ignore_errors=True)
     (FOLDER / "shards").mkdir(parents=True)
     schema = pa.Table.from_pylist(made_up_rows(text, 0, 1)).schema
@@ -126,10 +132,68 @@ def without_mapping(scratch):
         report(f"{form}: growth in memory", many.peak_bytes / few.peak_bytes, "times", at_most=1.1)
 
 
+def write_scored_rows(path, text):
+    """A tenth of them, spread evenly, have a score of 9."""
+    groups = (
+        pa.Table.from_pylist(made_up_rows(text, start, GROUP_ROWS)).append_column(
+            "score", [np.random.default_rng(start).permutation(GROUP_ROWS) % 10]
+        )
+        for start in range(0, CURATING_ROWS, GROUP_ROWS)
+    )
+    first = next(groups)
+    with pq.ParquetWriter(path, first.schema) as writer:
+        for group in chain([first], groups):
+            writer.write_table(group)
+
+
+def write_prompts(path, text):
+    """Questions in the rows' own words, shuffled, and a few that the rows really hold."""
+    random, words = np.random.default_rng(0), text.split()
+    prompts = [row["messages"][1]["content"] for row in made_up_rows(text, 0, 10)]
+    for picks in random.integers(0, len(words), (EXCLUDED_PROMPTS - len(prompts), 30)):
+        prompts.append(" ".join(words[at] for at in picks))
+    path.write_text("".join(json.dumps({"question": prompt}) + "\n" for prompt in prompts))
+
+
+def curating(scratch):
+    """Whole commands, start-up included. They take turns, and each figure is the best of three."""
+    table, lines, out = scratch / "rows.parquet", scratch / "rows.jsonl", scratch / "out.jsonl"
+    write_scored_rows(table, text := real_text())
+    write_prompts(prompts := scratch / "prompts.jsonl", text)
+    draftcache("select", table, "--out", lines)
+    commands = {
+        "parquet": [table],
+        "parquet, --where": [table, "--where", "score >= 9"],
+        "parquet, --exclude": [table, "--exclude", prompts],
+        "JSON Lines": [lines],
+        "JSON Lines, --exclude": [lines, "--exclude", prompts],
+    }
+    heading(
+        f"select: curating {CURATING_ROWS:,} rows, with {EXCLUDED_PROMPTS:,} prompts to exclude"
+    )
+    seconds, kept = dict.fromkeys(commands, float("inf")), {}
+    for name in [*commands] * 3:
+        out.unlink(missing_ok=True)
+        cost = draftcache("select", *commands[name], "--out", out)
+        seconds[name], kept[name] = min(seconds[name], cost.cpu_seconds), cost.result["kept"]
+    for name in commands:
+        report(f"{name}: {kept[name]:,} rows kept", seconds[name], "CPU s")
+    speed_up = seconds["parquet"] / seconds["parquet, --where"]
+    report("parquet: speed-up from keeping a tenth", speed_up, "times", at_least=3)
+    for form in ("parquet", "JSON Lines"):
+        ratio = seconds[f"{form}, --exclude"] / seconds[form]
+        report(f"{form}: cost with --exclude", ratio, "times", at_most=2)
+
+
 def main():
-    if not (FOLDER / "built").exists():
+    parts = {part.__name__: part for part in (with_mapping, without_mapping, curating)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    if only != "curating" and not (FOLDER / "built").exists():
         measure(sys.executable, "-c", "from benchmarks.select import *; build_inputs()")
-    for part in (with_mapping, without_mapping):
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    for part in [parts[only]] if only else parts.values():
         with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
             part(Path(scratch))
 

@@ -1,14 +1,13 @@
 """--exclude: finds a benchmark's prompts in a conversation, whatever their case and spacing."""
 
+import re
 import unicodedata
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 import xxhash
-from ahocorasick_rs import BytesAhoCorasick
 
 from ...core.errors import DraftcacheError
 from ..conversation import Message
@@ -21,6 +20,7 @@ from ..sources.local import LocalFile
 from ..sources.numbering import NumberedRows
 from ..sources.read_file import text_lines
 from ..sources.reading import Reading
+from .search import Patterns
 
 # In characters without the spaces, where one of Chinese, Japanese or Korean counts as two.
 LONG_PROMPT = 20
@@ -28,7 +28,7 @@ LONG_PROMPT = 20
 SHORT_PROMPT = 10
 """Below this, as with "Why?" or "Thank you", it must be all that a conversation asks."""
 
-_ANCHOR_BYTES = 16
+_TWO_DIGITS = re.compile(rb"\d\d")
 _ASCII = bytes(range(128))
 _SPACES = bytes(code for code in _ASCII if chr(code).isspace())
 _LOWER_CASE = bytes.maketrans(ascii_uppercase.encode(), ascii_lowercase.encode())
@@ -56,14 +56,7 @@ class Exclusion:
         widths = {prompt: _width(prompt) for prompt in self._prompts}
         self._alone = {prompt for prompt, width in widths.items() if width < SHORT_PROMPT}
         self._whole = {p for p, width in widths.items() if SHORT_PROMPT <= width < LONG_PROMPT}
-        # Searching for a rare piece of each prompt keeps the automaton small, and so quick.
-        long = [prompt for prompt, width in widths.items() if width >= LONG_PROMPT]
-        uses = Counter(piece for prompt in long for piece in _pieces(prompt))
-        by_anchor = defaultdict(list)
-        for prompt in long:
-            by_anchor[min(_pieces(prompt), key=uses.__getitem__)].append(prompt)
-        self._anchored = list(by_anchor.values())
-        self._anchors = BytesAhoCorasick(by_anchor)
+        self._long = Patterns(prompt for prompt, width in widths.items() if width >= LONG_PROMPT)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Exclusion, (self._prompts,)
@@ -87,25 +80,8 @@ class Exclusion:
         return self._holds_a_long_one(squeezed(text))
 
     def _holds_a_long_one(self, text: bytes) -> bool:
-        if not (found := self._anchors.find_matches_as_indexes(text, overlapping=True)):
-            return False
-        anchors = {anchor for anchor, _, _ in found}
-        return any(_holds(text, prompt) for each in anchors for prompt in self._anchored[each])
-
-
-def _holds(text: bytes, prompt: bytes) -> bool:
-    """A question that ends in 16 is not the one that ends in 169."""
-    at = -1
-    while (at := text.find(prompt, at + 1)) >= 0:
-        end = at + len(prompt)
-        if not (prompt[-1:].isdigit() and text[end : end + 1].isdigit()):
-            return True
-    return False
-
-
-def _pieces(prompt: bytes) -> list[bytes]:
-    starts = range(0, max(len(prompt) - _ANCHOR_BYTES, 0) + 1, _ANCHOR_BYTES)
-    return [prompt[start : start + _ANCHOR_BYTES] for start in starts]
+        """A question that ends in 16 is not the one that ends in 169."""
+        return any(not _TWO_DIGITS.match(text, end - 1) for end in self._long.ends_in(text))
 
 
 def _width(prompt: bytes) -> int:

@@ -10,7 +10,14 @@ import msgspec
 
 from ..conversation import Conversation, Message
 from ..rows import LeftOut, Place, RawRow, Rejected, Rejection
-from .answers import AMBIGUOUS_ANSWER, SETTLED, answer_beside, with_answer
+from .answers import (
+    AMBIGUOUS_ANSWER,
+    ANSWERS_BESIDE,
+    REASONING_BESIDE,
+    SETTLED,
+    answer_beside,
+    with_answer,
+)
 from .layouts import columns_to_read, read_layout, tokenised
 from .layouts.base import BESIDE_MESSAGES, Tokens
 from .layouts.named_field import read_answer_field, read_messages_field, read_prompt_field
@@ -95,7 +102,9 @@ class Parser:
         """Those of a table's columns that parsing needs. A rejection may have to list them all."""
         if self._messages_field or self._prompt_field or self._answer_field:
             return names
-        return columns_to_read(names, _BESIDE_ANY_LAYOUT)
+        has_answers = not {*ANSWERS_BESIDE}.isdisjoint(map(fold, names))
+        needless = () if has_answers else REASONING_BESIDE
+        return columns_to_read(names, _BESIDE_ANY_LAYOUT.difference(needless))
 
     def tokens_beside_messages(self, raw: RawRow) -> Tokens | None:
         """None if the user has said which to take. With no mask, any token may be supervised."""

@@ -22,11 +22,12 @@ SETTLED = "ANSWER"
 """Under this name, which no folded field has, a row holds messages that overrule its answers."""
 AMBIGUOUS_ANSWER = "ambiguous answer"
 
-_ANY_ANSWER = frozenset(ANSWERS_BESIDE)
+_RANKS = {name: rank for rank, name in enumerate(ANSWERS_BESIDE)}
 _SWITCHES = ("on", "off", "true", "false", "none", "minimal", "low", "medium", "high")
 # What leads from a vendor's reply to its message, outermost first.
 _REPLY_STEPS = ("body", "result", "choices", "candidates", "output", "message")
 _ENDINGS = ("finish_reason", "finishreason", "stop_reason", "stopreason", "done_reason")
+_BESIDE_AN_ANSWER = frozenset((*REASONING_BESIDE, *_ENDINGS, "incomplete_details", "tool_calls"))
 _CUT = ("length", "max_tokens", "max_output_tokens")
 
 
@@ -34,9 +35,8 @@ def answer_beside(row: Fields, repairs: set[str]) -> list[Any]:
     """The messages that answer a conversation which ends on a question. Empty if none do."""
     if SETTLED in row:
         return list(row[SETTLED])
-    if _ANY_ANSWER.isdisjoint(row):
-        return []
-    given = [name for name in ANSWERS_BESIDE if name in row and _says_something(row[name])]
+    given = [name for name in row if name in _RANKS and _says_something(row[name])]
+    given.sort(key=_RANKS.__getitem__)
     if "tool_calls" in given and len(given) > 1:  # They go with the text.
         given.remove("tool_calls")
     if not given:
@@ -56,13 +56,12 @@ def answer_beside(row: Fields, repairs: set[str]) -> list[Any]:
 
 def read_answer(row: Fields, name: str, value: Any, *, is_named: bool = False) -> list[Any]:
     """Where the user named the field, an object that is no message is taken as JSON text."""
-    if isinstance(value, str):
-        inner = unwrapped(value)
+    if isinstance(value, str) and (inner := unwrapped(value)) is not value:
         are_calls = name in ("answers", "tool_calls") and looks_like_calls(inner)
         is_reply = isinstance(inner, dict) and not {"choices", "candidates"}.isdisjoint(inner)
         value = inner if are_calls or is_reply or is_messages(inner) else value
     messages = _messages(name, value, is_named)
-    if len(messages) == 1 and isinstance(messages[0], dict):
+    if not _BESIDE_AN_ANSWER.isdisjoint(row) and len(messages) == 1 and type(messages[0]) is dict:
         return [_with_what_is_beside(row, messages[0])]
     return messages
 
@@ -125,12 +124,11 @@ def _marked_if_cut(reply: Fields, message: Any) -> Any:
 
 def _with_what_is_beside(row: Fields, message: Fields) -> Any:
     beside = {"tool_calls": row["tool_calls"]} if row.get("tool_calls") else {}
-    if not row.keys().isdisjoint(REASONING_BESIDE):
-        thought, text = first(row, REASONING_BESIDE), message.get("content")
-        is_thought = isinstance(thought, str) and fold(thought) not in _SWITCHES
-        is_inline = isinstance(text, str) and is_thought and thought.strip() in text
-        if is_thought and not is_inline and not first(message, REASONING):
-            beside["reasoning_content"] = thought
+    thought, text = first(row, REASONING_BESIDE), message.get("content")
+    is_thought = isinstance(thought, str) and fold(thought) not in _SWITCHES
+    is_inline = isinstance(text, str) and is_thought and thought.strip() in text
+    if is_thought and not is_inline and not first(message, REASONING):
+        beside["reasoning_content"] = thought
     return _marked_if_cut(row, message | {k: v for k, v in beside.items() if not message.get(k)})
 
 

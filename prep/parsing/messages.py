@@ -122,7 +122,6 @@ def read_message(value: Any, roles: Roles) -> Message | None:
 
     An answer may hold reasoning alone, where its text is to follow in another message.
     """
-    value = unwrapped(value)
     if not isinstance(value, dict) or not (fields := fields_of(value)):
         return None
     role = _role(fields, roles)
@@ -158,9 +157,7 @@ def plain_message(value: Any, roles: Roles) -> Message | None:
     role = roles.get(name)
     if role is None or role == "function_call" or role == "analysis":
         return None
-    if role != "system" and is_blank(text):
-        return None
-    return Message(role, text)
+    return Message(role, text) if role == "system" or (text and not text.isspace()) else None
 
 
 def _role(fields: Fields, roles: Roles) -> Speaker:

@@ -33,7 +33,7 @@ def drop_table_nulls(row: Fields, messages: list[Any], tools: list[Fields]) -> b
 
 def _arguments(messages: list[Any]) -> Iterator[Fields]:
     """Those that are given as objects."""
-    for message in (each for entry in messages for each in _in_openais_form(entry)):
+    for message in (each for entry in messages for each in as_openai(entry, set())):
         if type(message) is dict and (
             calls := message.get("tool_calls") or message.get("function_call")
         ):
@@ -42,11 +42,6 @@ def _arguments(messages: list[Any]) -> Iterator[Fields]:
                 if isinstance(function, dict):
                     found = first(function, ARGUMENTS)
                     yield from [found] if isinstance(found, dict) else []
-
-
-def _in_openais_form(entry: Any) -> list[Any]:
-    is_plain = type(entry) is dict and "role" in entry and type(entry.get("content")) is str
-    return [entry] if is_plain else as_openai(entry, set())
 
 
 def _holds_null(value: Any) -> bool:

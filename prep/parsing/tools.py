@@ -28,7 +28,8 @@ def read_tools(row: Fields, opening_message: Any = None) -> list[Fields] | None:
     if not given:
         return None
     tools = [_tool(each) for group in _listed(given) for each in _declared(group)]
-    check_nesting({"tools": tools})
+    if tools != given:  # Otherwise they were checked with the row.
+        check_nesting({"tools": tools})
     return tools or None
 
 
@@ -52,7 +53,8 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _declared(group: Any) -> list[Any]:
-    declared = first(group, _DECLARATIONS) if isinstance(group, dict) else None
+    is_group = isinstance(group, dict) and "function" not in group
+    declared = first(group, _DECLARATIONS) if is_group else None
     return _listed(declared) if declared else [group]
 
 

@@ -27,6 +27,15 @@ _RESULTS = ("content", "output", "response", "result", "value", "text")
 
 def as_openai(entry: Any, repairs: set[str]) -> list[Any]:
     """What no form fits comes back as it is, for `read_message` to judge."""
+    if (
+        type(entry) is dict
+        and "role" in entry
+        and (
+            type(content := entry.get("content")) is str
+            or (not content and entry.get("tool_calls"))
+        )
+    ):
+        return [entry]
     entry = unwrapped(entry)
     if isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str):
         if fold(entry[0]) in USUAL_ROLES:
@@ -35,7 +44,7 @@ def as_openai(entry: Any, repairs: set[str]) -> list[Any]:
     if not isinstance(entry, dict):
         return [entry]
     fields = fields_of(entry)
-    if fields.keys().isdisjoint(SPEAKERS):
+    if "role" not in fields and fields.keys().isdisjoint(SPEAKERS):
         found = next(filter(None, (form(fields) for form in _FORMS_WITHOUT_A_ROLE)), [entry])
         return [message for each in found for message in _split(each, fields_of(each), repairs)]
     return _split(entry, fields, repairs)

@@ -72,7 +72,7 @@ class NumberedRows:
 
     def in_turn(self, limit: int | None, reading: Reading) -> Iterator[RawRow]:
         _fetch(self._files if limit is None else self._stated_prefix(limit)[0])
-        yield from islice(self._rows(range(len(self._files)), 0, reading), limit)
+        return islice(self._rows(range(len(self._files)), 0, reading), limit)
 
     def of_source(self, source: int, reading: Reading) -> Iterator[RawRow]:
         """Its files are fetched only as they are reached: a mix may end long before they do."""

@@ -70,6 +70,11 @@ class _Text:
 
     def skip_to_row(self) -> bytes:
         """Returns the row's first byte, or none at the end."""
+        if self._held() > _CHUNK // 16 and self._buffer.startswith(b"\n{", self._start):
+            self._start += 1  # As between most rows.
+            self.line += 1
+            self._indent, self._mid_line = 0, False
+            return b"{"
         while True:
             more = self._held() < _CHUNK // 16 and self._read_more()
             gap = self.peek(0, self._match(_BETWEEN_ROWS, 0))

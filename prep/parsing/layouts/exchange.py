@@ -22,7 +22,7 @@ _END_TOKEN = re.compile(r"</?\|?\w+\|?>\Z")
 def read(row: Fields, repairs: set[str]) -> list[Any] | None:
     if (question := first(row, QUESTIONS)) is None:
         return None
-    asked = {name: row[name] for name in QUESTIONS if _says_something(row.get(name))}
+    asked = {name: row[name] for name in QUESTIONS if name in row and _says_something(row[name])}
     if isinstance(question, str) and not is_messages(unwrapped(question)):
         texts = {name: text for name, text in asked.items() if isinstance(text, str)}
         question = _as_one_text(row, texts, repairs)
@@ -50,6 +50,8 @@ def _says_something(value: Any) -> bool:
 
 def _as_one_text(row: Fields, texts: dict[str, str], repairs: set[str]) -> str:
     """Every text that asks, and then the inputs, each said once."""
+    if len(texts) == 1 and row.get("input", "") == "" and "context" not in row:
+        return next(iter(texts.values()))
     prompt = texts.get("prompt", "")
     quoted = [text for text in texts.values() if text != prompt and text in prompt]
     if quoted and _ends_in_answer(prompt.partition(quoted[0])[2], first(row, ANSWERS)):
@@ -75,6 +77,8 @@ def _ends_in_answer(text: str, answer: Any) -> bool:
 
 def _choices(row: Fields, question: str) -> str:
     """Those of a multiple-choice question, unless its text lists them already."""
+    if row.keys().isdisjoint((*_CHOICES, "a")):
+        return ""
     given = unwrapped(first(row, _CHOICES))
     if isinstance(given, dict) and all(isinstance(given.get(n), list) for n in ("label", "text")):
         given = dict(zip(map(str, given["label"]), given["text"], strict=False))
@@ -98,7 +102,7 @@ def _choices(row: Fields, question: str) -> str:
 
 
 def _history(history: Any) -> list[Any]:
-    if not unwrapped(history):
+    if not history or not unwrapped(history):
         return []
     messages = []
     for pair in as_list(history):

@@ -9,7 +9,7 @@ from .base import Layout, as_list, is_meant_as_list
 
 def _read(row: Fields, _: set[str]) -> list[Any] | None:
     for name in MESSAGE_LISTS:
-        if is_meant_as_list(messages := unwrapped(row.get(name))):
+        if name in row and is_meant_as_list(messages := unwrapped(row[name])):
             return as_list(messages)
     return None
 

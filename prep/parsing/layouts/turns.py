@@ -7,7 +7,9 @@ from .base import Layout, as_list, is_meant_as_list
 
 
 def _read(row: Fields, _: set[str]) -> list[Any] | None:
-    turns = unwrapped(row.get("turns"))
+    if "turns" not in row:
+        return None
+    turns = unwrapped(row["turns"])
     return as_questions(turns) if is_meant_as_list(turns) else None
 
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from draftcache.core import DraftcacheError, UsageError
 from draftcache.prep import SelectOptions, select
 from draftcache.prep.curation.exclusion import squeezed
+from draftcache.prep.curation.search import SHORTEST_PATTERN, Patterns
 from draftcache.prep.rows import EXCLUDED
 from support.commands import summary
 from support.rows import assistant, chats, jsonl, parquet, screened, user, write
@@ -54,6 +55,15 @@ def test_a_prompt_is_found_in_any_case_or_spacing_unless_it_is_too_short_to_tell
 @given(st.text("aB ßẞİΣς\t\x1c\x85\u2003\u212a’é中"))  # noqa: RUF001
 def test_the_quick_way_to_fold_is_the_plain_one(text):
     assert squeezed(text).decode() == "".join(text.casefold().split())
+
+
+@given(st.text("ab", min_size=SHORTEST_PATTERN, max_size=80).map(str.encode), st.data())
+def test_the_search_finds_what_one_at_every_byte_does(text, data):
+    starts = st.integers(0, len(text) - SHORTEST_PATTERN)
+    cuts = data.draw(st.lists(st.tuples(starts, st.integers(SHORTEST_PATTERN, 40))))
+    patterns = {text[at : at + size] + end for at, size in cuts for end in (b"", b"a")}
+    expected = {at + len(p) for p in patterns for at in range(len(text)) if text.startswith(p, at)}
+    assert set(Patterns(patterns).ends_in(text)) == expected
 
 
 @pytest.mark.parametrize(

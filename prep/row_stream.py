@@ -247,10 +247,11 @@ class _DiskCounter:
     """How often each text has come. It overflows to a temporary file, so memory stays flat."""
 
     def __init__(self) -> None:
-        self._db = sqlite3.connect("", check_same_thread=False)
+        connection = sqlite3.connect("", check_same_thread=False)
+        self._db = connection.cursor()
         self._db.execute("PRAGMA journal_mode = OFF")
         self._db.execute("CREATE TABLE seen (key BLOB PRIMARY KEY, count INTEGER) WITHOUT ROWID")
-        weakref.finalize(self, self._db.close)
+        weakref.finalize(self, connection.close)
 
     def add(self, text: str) -> int:
         key = (xxhash.xxh3_128_digest(text.encode()),)

@@ -23,7 +23,7 @@ UNFIT = "unfit for --where"
 _ROWS_TO_JUDGE_BY = 1024
 _TRY_CAST = "TRY_CAST(x AS DOUBLE) makes a number of a value, or else NULL."
 _MOST_TRIES = 1024
-_NUMBER = re.compile(r"\s*[-+]?(?:(\d{1,18})|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*", re.I | re.A)
+_NUMBER = re.compile(r"\s*[-+]?(?:(\d{1,18})|(?:\d++\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*", re.I | re.A)
 _DTYPES = {bool: pl.Boolean, int: pl.Int64, float: pl.Float64, str: pl.String}
 # A missing value has no type, and any that suits the condition gives the same verdict.
 _TYPES_OF_NULL = (pl.Null, pl.String, pl.List(pl.String), pl.Float64, pl.List(pl.Int64), pl.Boolean)

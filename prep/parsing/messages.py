@@ -161,6 +161,8 @@ def plain_message(value: Any, roles: Roles) -> Message | None:
 
 
 def _role(fields: Fields, roles: Roles) -> Speaker:
+    if type(given := fields.get("role")) is str and (role := roles.get(given)):
+        return role
     name = label(first(fields, SPEAKERS))
     if name is None:
         raise Rejected("unknown role", f"A message has no role, but {brief(list(fields))}.")

@@ -11,20 +11,25 @@ from .messages import Roles, plain_message, read_message
 from .values import brief, is_blank
 from .vendors import as_openai
 
+_EMPTY_SYSTEM = "empty system message removed"
+
 
 def repair_turns(values: list[Any], roles: Roles) -> tuple[list[Message], set[str]]:
+    plain = [plain_message(value, roles) for value in values]
+    if tidy := _if_tidy(plain):
+        return tidy
     runs: list[list[Message]] = []  # Each becomes one message.
     repairs: set[str] = set()
     has_question = False
     last = 0, None  # The position and value of the last message that was taken.
-    for position, value, message in _messages(values, roles, repairs):
+    for position, value, message in _messages(values, plain, roles, repairs):
         if message is None:
             _keep_complete_exchanges(runs, position, value)
             repairs.add("shortened")
             break
         has_question = has_question or message.role == "user"
         if message.role == "system" and is_blank(message.content):
-            repairs.add("empty system message removed")
+            repairs.add(_EMPTY_SYSTEM)
         elif message.role != "system" and not has_question:
             repairs.add("opening answer removed")
         elif runs and _continues(runs[-1][-1], message):
@@ -46,12 +51,22 @@ def repair_turns(values: list[Any], roles: Roles) -> tuple[list[Message], set[st
     return [run[0] if len(run) == 1 else _joined(run) for run in runs], repairs
 
 
+def _if_tidy(plain: list[Any]) -> tuple[list[Message], set[str]] | None:
+    """A short cut for most rows: plain questions and answers in turn, after any system prompt."""
+    speakers = [message and message.role for message in plain]
+    start = int(speakers[:1] == ["system"])
+    exchanges = (len(plain) - start) // 2
+    if not exchanges or speakers[start:] != ["user", "assistant"] * exchanges:
+        return None
+    return (plain[1:], {_EMPTY_SYSTEM}) if start and is_blank(plain[0].content) else (plain, set())
+
+
 def _messages(
-    values: list[Any], roles: Roles, repairs: set[str]
+    values: list[Any], plain: list[Message | None], roles: Roles, repairs: set[str]
 ) -> Iterator[tuple[int, Any, Message | None]]:
-    for position, value in enumerate(values, 1):
-        if plain := plain_message(value, roles):
-            yield position, value, plain
+    for position, (value, message) in enumerate(zip(values, plain, strict=True), 1):
+        if message:
+            yield position, value, message
         else:
             for each in as_openai(value, repairs):
                 yield position, value, read_message(each, roles)

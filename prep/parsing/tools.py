@@ -88,7 +88,7 @@ def _call(call: Any) -> Fields:
     fields = fields_of(call) if isinstance(call, dict) else {}
     inner = unwrapped(fields.get("function"))
     function = fields_of(inner) if isinstance(inner, dict) else fields
-    name = first(function, TOOL_NAMES)
+    name = function.get("name") or first(function, TOOL_NAMES)
     if not name or not isinstance(name, str):
         raise Rejected("bad tool call", f"This call names no function: {brief(call)}.")
     arguments = first(function, ARGUMENTS) or {}

@@ -91,7 +91,9 @@ class LocalModel:
     def _prompt(self, rewrite: Rewrite) -> _Prompt | None:
         """None if there can be none, which fails the rewrite."""
         try:
-            ids = self._template.prompt_ids(rewrite.messages, rewrite.tools)
+            ids = self._template.prompt_ids(
+                rewrite.messages, rewrite.tools, rewrite.template_arguments
+            )
         except Rejected as error:
             rewrite.take(error.rejection)
             return None

@@ -24,7 +24,8 @@ CsvRow = tuple[int, list[str]]  # A line's number, and its cells.
 _NUMBER = re.compile(r"[-+]?(\d{1,30}(\.\d*)?|\.\d+)(e[-+]?\d{1,2})?", re.IGNORECASE | re.ASCII)
 _DIGITS = re.compile(rf"{_NUMBER.pattern}|\d[\d\s.,']*", re.IGNORECASE)  # Also 1 200 and 1,200.
 _GROUPED = re.compile(r"[1-9]\d{0,2}([, ]\d{3})+")
-_MEANT_AS_NUMBER = re.compile(r"[-+.\d]|(nan|inf|null|none)$", re.IGNORECASE)
+_MEANT_AS_NUMBER = re.compile(r"[-+.\d]|(nan|n/?a|inf|null|none)$", re.IGNORECASE)
+_CELL_ERROR = re.compile(r"#(N/A|NAME\?|[A-Z/0]+!)$")  # As a spreadsheet writes one.
 _ROW_HEADING = re.compile(
     r"((source|src|original|dataset) )?row( ?(number|num|no|id|index|idx))?s?"
 )
@@ -152,6 +153,8 @@ def _column_of_numbers(path: Path, text: str) -> Iterator[tuple[int, str]]:
     sample = list(islice(rows, _ROWS_TO_JUDGE_BY))
     headings: list[str] = []
     while sample and _is_heading(sample[0][1]):  # A title may stand above the header.
+        if _names_the_column(headings) and not _names_the_column(sample[0][1]):
+            break  # It is an entry, and a bad one.
         headings = sample.pop(0)[1]
     if not sample:
         return
@@ -177,7 +180,8 @@ def _csv_rows(path: Path, text: str, delimiter: str) -> Iterator[CsvRow]:
     try:
         for row in reader:
             cells = [cell.strip().strip("\ufeff\x1a") for cell in row]
-            if any(cells) and not cells[0].startswith("#"):
+            is_comment = any(cells) and cells[0].startswith("#") and not _CELL_ERROR.match(cells[0])
+            if any(cells) and not is_comment:
                 yield reader.line_num, cells
     except csv.Error as error:
         raise DraftcacheError(
@@ -197,11 +201,19 @@ def _delimiter(path: Path, text: str) -> str:
 
 def _is_heading(cells: list[str]) -> bool:
     from_pandas = cells == ["", "0"]
-    return from_pandas or not any(map(_MEANT_AS_NUMBER.match, cells))
+    return from_pandas or not any(_MEANT_AS_NUMBER.match(c) or _CELL_ERROR.match(c) for c in cells)
+
+
+def _plain_names(headings: list[str]) -> list[str]:
+    return [re.sub(r"[\W_]+", " ", heading).strip().lower() for heading in headings]
+
+
+def _names_the_column(cells: list[str]) -> bool:
+    return any(_ROW_HEADING.fullmatch(n) or n in ("index", "idx") for n in _plain_names(cells))
 
 
 def _choose_column(path: Path, headings: list[str], sample: list[list[str]]) -> int:
-    names = [re.sub(r"[\W_]+", " ", heading).strip().lower() for heading in headings]
+    names = _plain_names(headings)
     if named := [at for at, name in enumerate(names) if _ROW_HEADING.fullmatch(name)]:
         return _the_one_that_is_no_counter(path, named, sample)
     unnamed = {at for at, name in enumerate(names) if name in ("", "unnamed 0")}

@@ -29,11 +29,11 @@ def csv_rows(read: Callable[[int], bytes], name: str) -> Iterator[tuple[int, Dat
     """Each row with the line that it starts on. Cells are text, and empty ones are null."""
     csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_ROW_BYTES))
     stream = io.BufferedReader(_Stream(read), _HEAD_BYTES)
-    delimiter, header_line = _find_header(stream.peek().decode(errors="replace"))
+    delimiter, header_line, is_spaced = _find_header(stream.peek().decode(errors="replace"))
     # A bad byte passes through, so that it costs its own row and no other.
     lines = io.TextIOWrapper(stream, "utf-8", "surrogateescape", newline="")
     headings = None
-    for line, cells in _records(lines, delimiter):
+    for line, cells in _records(lines, delimiter, is_spaced):
         if line == header_line and isinstance(cells, list):
             headings = _headings(cells, name)
         elif headings:
@@ -55,9 +55,13 @@ class _Stream(io.RawIOBase):
         return len(data)
 
 
-def _records(lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, list[str] | Rejection]]:
+def _records(
+    lines: Iterator[str], delimiter: str, is_spaced: bool = False
+) -> Iterator[tuple[int, list[str] | Rejection]]:
     """Those that are not blank. In TSV, a quote that pairs with none is mostly meant as text."""
-    reader = csv.reader(lines, delimiter=delimiter, strict=delimiter != "\t")
+    reader = csv.reader(
+        lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=delimiter != "\t"
+    )
     while True:
         line = reader.line_num + 1
         try:
@@ -72,21 +76,20 @@ def _records(lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, list[s
                 yield line, cells
 
 
-def _find_header(head: str) -> tuple[str, int]:
-    """The delimiter, and the header's line: a title may stand above it."""
-
-    def candidates(delimiter: str) -> Iterator[tuple[tuple[bool, bool, int, int], str, int]]:
+def _find_header(head: str) -> tuple[str, int, bool]:
+    """The delimiter, the header's line, and whether a space follows each of its delimiters."""
+    best, found = (False, False, 0, 0), (",", 0, False)
+    for delimiter in _DELIMITERS:
         records = islice(_records(io.StringIO(head, newline=""), delimiter), _ROWS_TO_JUDGE_BY)
         rows = [(line, cells) for line, cells in records if isinstance(cells, list)]
         widths = Counter(len(cells) for _, cells in rows)
-        for line, cells in rows:
+        for line, cells in rows:  # A title may stand above it.
             is_usual = not _USUAL_HEADINGS.isdisjoint(map(fold, cells))
             is_split = sum(map(bool, cells)) > 1
-            yield (is_usual, is_split, widths[len(cells)], -line), delimiter, line
-
-    found = (each for delimiter in _DELIMITERS for each in candidates(delimiter))
-    _, delimiter, line = max(found, key=lambda each: each[0], default=((), ",", 0))
-    return delimiter, line
+            if (likeness := (is_usual, is_split, widths[len(cells)], -line)) > best:
+                is_spaced = is_split and all(cell.startswith(" ") for cell in cells[1:])
+                best, found = likeness, (delimiter, line, is_spaced)
+    return found
 
 
 def _headings(cells: list[str], name: str) -> list[str]:

@@ -90,9 +90,9 @@ def _labelled(members: Members) -> Iterable[Any] | None:
         return None
     labels = inner[0].keys()
     known = _TALK | _ASKING
-    if all(map(str.isdigit, members)) or not known.isdisjoint(map(fold, labels)):
-        is_envelope = len(members) <= 2 and not all(map(str.isdigit, members))
-        return None if is_envelope and inner[-1].keys() != labels else members.values()
+    each_asks = all(not known.isdisjoint(map(fold, each)) for each in inner)
+    if all(map(str.isdigit, members)) or (each_asks and len(inner) > 1):
+        return members.values()
     are_labels = all(map(str.isdigit, labels)) or not known.isdisjoint(map(fold, members))
     are_labels = are_labels and _OF_A_MESSAGE.isdisjoint(labels)
     if not are_labels or any(column.keys() != labels for column in inner):

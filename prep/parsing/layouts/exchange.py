@@ -27,7 +27,8 @@ def read(row: Fields, repairs: set[str]) -> list[Any] | None:
         texts = {name: text for name, text in asked.items() if isinstance(text, str)}
         question = _as_one_text(row, texts, repairs)
         refuse_rendered(next(iter(texts), "prompt"), question)
-        question = from_transcript(question) or question + _choices(row, question)
+        awaits_turn = question.rstrip().endswith("Assistant:")
+        question = (awaits_turn and from_transcript(question)) or question + _choices(row, question)
         left_out = len(texts) < len(asked)
     else:
         said = as_json(unwrapped(question)) if len(asked) > 1 else ""

@@ -10,10 +10,10 @@ from .base import Layout
 _NAMES = ("chosen", "text", "transcript")
 _LABELS = (
     re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?"),
-    re.compile(r"\s*### (Human|Assistant): ?"),
+    re.compile(r"(?:\A\s*)?### (Human|Assistant): ?"),
 )
 _RENDERED = re.compile(
-    r"\s*(?:<s>|<bos>|<\|begin_of_text\|>|<.begin.of.sentence.>|\[gMASK\]<sop>)?\s*"
+    r"\s*+(?:<s>|<bos>|<\|begin_of_text\|>|<.begin.of.sentence.>|\[gMASK\]<sop>)?\s*"
     r"(?:<\|(?:im_start|start_header_id|start|system|user)\|>|<start_of_turn>|\[INST\]|<.User.>)"
 )
 _ANSWER_LABEL = re.compile(r"^(?:#+ ?)?(?:assistant|response):", re.IGNORECASE | re.MULTILINE)
@@ -34,7 +34,7 @@ def from_transcript(text: str) -> list[Any] | None:
             turns = list(zip(pieces[::2], pieces[1::2], strict=True))
             if len(turns) > 1:  # A prompt ends on the label that its answer is to follow.
                 said = turns if turns[-1][1].strip() else turns[:-1]
-                return [{"role": role, "content": words} for role, words in said]
+                return [{"role": role, "content": words.rstrip()} for role, words in said]
     return None
 
 

@@ -201,6 +201,7 @@ def completion(*messages, ending="stop"):
         ({"prompt": "Q", "options": {"temperature": 0}}, [Q]),
         ({"chosen": "\n\nHuman: Q\n\nAssistant: A", "rejected": "\n\nHuman: Q"}, [Q, A]),
         ({"prompt": "\n\nHuman: Q\n\nAssistant:", "chosen": "A"}, [Q, A]),
+        ({"prompt": (quoted := "Human: Q\n\nAssistant: A\n\nSum it up.")}, [user(quoted)]),
         ({"text": "### Human: Q### Assistant: A"}, [Q, A]),
     ],
     ids=lambda value: str(value)[:50],

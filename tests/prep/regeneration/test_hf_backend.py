@@ -83,6 +83,23 @@ def test_batches_give_the_models_own_answers_and_cut_ones_get_no_stop(model, cha
     assert 0 < tokens.count((STOP, 1)) == cut.count(False) < len(cut)
 
 
+def test_a_rows_own_template_arguments_shape_its_prompt(model, tmp_path, monkeypatch):
+    template, prompts, generate = tmp_path / "t.jinja", [], LocalModel._generate
+    template.write_text("{{ tone }}" + tiny.tokenizer().chat_template)
+
+    def noting(self, batch, meter):
+        prompts.extend(tiny.tokenizer().decode(prompt.ids) for prompt in batch)
+        return generate(self, batch, meter)
+
+    monkeypatch.setattr(LocalModel, "_generate", noting)
+    options = RegenerateOptions(
+        model=model, max_new_tokens=LIMIT, chat_template=template, template_args={"tone": "dry"}
+    )
+    rows = [{"prompt": "Hi", "chat_template_kwargs": {"tone": "warm"}}, {"prompt": "Hi"}]
+    regenerate(rows, tmp_path / "out.jsonl", options)
+    assert sorted(prompt.partition("<")[0] for prompt in prompts) == ["dry", "warm"]
+
+
 def test_finished_rows_leave_the_batch_and_the_others_go_on_unchanged(model):
     weights = AutoModelForCausalLM.from_pretrained(model)
     prompts, settings = [[300 + n] * (n + 1) for n in range(6)], {"repetition_penalty": 1.3}

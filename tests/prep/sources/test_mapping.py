@@ -109,3 +109,15 @@ def test_numbers_count_all_sources_rows_rejected_ones_too(tmp_path):
 def test_the_published_mapping():
     rows = read_mapping(corpus("nemotron_mapping.bin")).numbers.tolist()
     assert (len(rows), rows[:3], rows[-1]) == (89_511, [429801, 271023, 432477], 519055)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(f"row,note\n{bad},keep\n1,keep\n" for bad in ("", "about 3", "n/a", "#N/A")),
+        *(f"Chosen\n{bad}\n1\n" for bad in ("n/a", "#REF!")),
+    ],
+)
+def test_a_bad_first_entry_is_not_taken_for_a_heading_or_a_comment(text, tmp_path):
+    with pytest.raises(DraftcacheError, match="line 2 holds"):
+        read_mapping(write(tmp_path / "rows.csv", text))

@@ -46,6 +46,7 @@ CSV_FORMS = {
     "Excel's Unicode text": as_csv(delimiter="\t").encode("utf-16"),
     "a title": "Export, of today\n\n" + as_csv(),
     "a title in a cell": "Export;;\n;;\n" + as_csv(delimiter=";") + ";;\n",
+    "spaces after commas": as_csv().replace("\n0,", "\n0, ").replace("id,prompt,", "id, prompt, "),
     "sep=": "sep=;\n" + as_csv(delimiter=";"),
     "headings in capitals": as_csv().replace("prompt,response", " Prompt , RESPONSE"),
     "pandas' index": pd.DataFrame(PAIRS).to_csv(),
@@ -112,6 +113,11 @@ def test_rows_inside_one_object(form, tmp_path):
 def test_a_file_of_one_row_is_not_taken_apart(row, tmp_path):
     (found,) = screened(write(tmp_path / "a.json", json.dumps(row)))
     assert found["messages"] == [user("Q"), assistant("A")]
+
+
+def test_a_lone_request_keeps_its_envelope(tmp_path):
+    path = write(tmp_path / "a.json", json.dumps({"body": {"messages": [user("Q")]}}))
+    assert screened(path, messages_field="body.messages")[0]["messages"] == [user("Q")]
 
 
 def test_one_of_several_lists_is_asked_for(tmp_path):

@@ -16,7 +16,8 @@ from support.rows import assistant, jsonl, parquet, parse, screened, user, write
 KEYS = """messages conversations prompt turns instruction input output history system tools id role
     from content value type text tool_calls function name arguments weight input_ids loss_mask
     metadata reasoning_content finish_reason follow_up chosen response channel recipient train
-    attention_mask position_ids properties""".split()  # noqa: SIM905
+    attention_mask position_ids properties parts author body choices answer answers labels mapping
+    current_node data query human assistant call_id summary tool_use thinking""".split()  # noqa: SIM905
 ROLES = st.sampled_from(["user", "user", "gpt", "gpt", "system", "tool", "function_call"])
 TEXTS = st.sampled_from(["Q", " a\n", "", " ", '{"name": "f"}', "[", '\\"}', "é😀", "length"])
 JSON = st.recursive(

@@ -152,6 +152,8 @@ class TurnRenderer:
             return None
         spaces = shared[len(shared.rstrip()) :]
         text = self._block.without_empty(written[header.end() :].removeprefix(spaces))
+        if self._block.closer in text:  # Its own text has a block, which would be a second one.
+            return None
         closes_block = self._block.without_empty(self._lead) != self._lead
         return self._lead + text if closes_block else text
 

@@ -79,6 +79,9 @@ class _Kind(NamedTuple):
     """All that a template may tell two answers apart by, other than their places."""
 
     after: str
+    """The role of the message before."""
+    context: frozenset[tuple[str, bool, bool]]
+    """Each message since the answer before: its role, and whether it reasons and calls."""
     says: bool
     reasons: bool
     calls: bool
@@ -220,17 +223,27 @@ def _kinds_of(messages: list[Message], watched: frozenset[str]) -> Iterator[_Kin
     everything = "\0".join([message.content for message in messages])
     present = [mark for mark in watched if mark in everything]
     none = new = latest = frozenset[str]()
-    after = ""
+    after, context = "", set[tuple[str, bool, bool]]()
     for message in messages:
         text, reasoning = message.content, message.reasoning_content or ""
         marks = frozenset(mark for mark in present if mark in text) if present else none
         if is_supervised(message):
             latest = new or latest
             is_padded = text != text.strip() or reasoning != reasoning.strip()
-            parts = map(bool, (text, reasoning, message.tool_calls, message.finish_reason))
-            says, reasons, calls, is_cut = parts
-            yield _Kind(after, says, reasons, calls, is_cut, is_padded, marks, new, latest)
-            new = none
-        elif marks:
+            yield _Kind(
+                after=after,
+                context=frozenset(context),
+                says=bool(text),
+                reasons=bool(reasoning),
+                calls=bool(message.tool_calls),
+                is_cut=bool(message.finish_reason),
+                is_padded=is_padded,
+                own_marks=marks,
+                new_marks=new,
+                latest_marks=latest,
+            )
+            new, context = none, set()
+        else:
             new |= marks
+            context.add((message.role, bool(reasoning), bool(message.tool_calls)))
         after = message.role

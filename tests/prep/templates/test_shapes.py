@@ -14,7 +14,7 @@ from draftcache.prep.rows import Rejected
 from draftcache.prep.templates import chat
 from draftcache.prep.templates.admission import IDS_CHANGED
 from draftcache.prep.templates.answer_spans import NAME_DROPPED, NO_REASONING, REASONING_DROPPED
-from support.masks import assistant, turns_of, user
+from support.masks import assistant, trl_template, turns_of, user
 from support.server_prompts import TOOLS, Server, conversations
 from support.tiny import CHATML
 
@@ -165,6 +165,13 @@ def test_a_question_that_quotes_a_whole_turn_moves_no_mask():
     turns, _ = server.turns(messages)
     expected = [next(server.renders(messages[:n], None, prompt=True)) for n in (1, 3, 7, 9)]
     assert [prompt for prompt, _ in turns] == expected
+
+
+def test_reasoning_that_only_the_next_prompt_shows_is_in_that_prompt():
+    server, plain = Server(trl_template("lfm2_2_5_v4")), [user("q"), assistant("a")]
+    unsupervised = [user("q"), assistant("b", reasoning_content="Look.", weight=0)]
+    turns, _ = server.turns([*plain * 2, *unsupervised, *plain * 3])
+    assert sorted("Look." in prompt for prompt, _ in turns) == [False] * 4 + [True]
 
 
 OFF, ON = {"enable_thinking": False}, {"enable_thinking": True}

@@ -156,7 +156,7 @@ def write_prompts(path, text):
 
 
 def curating(scratch):
-    """Whole commands, start-up included. They take turns, and each figure is the best of three."""
+    """Whole commands, start-up included. They take turns, and each figure is the best of two."""
     table, lines, out = scratch / "rows.parquet", scratch / "rows.jsonl", scratch / "out.jsonl"
     write_scored_rows(table, text := real_text())
     write_prompts(prompts := scratch / "prompts.jsonl", text)
@@ -172,7 +172,7 @@ def curating(scratch):
         f"select: curating {CURATING_ROWS:,} rows, with {EXCLUDED_PROMPTS:,} prompts to exclude"
     )
     seconds, kept = dict.fromkeys(commands, float("inf")), {}
-    for name in [*commands] * 3:
+    for name in [*commands] * 2:
         out.unlink(missing_ok=True)
         cost = draftcache("select", *commands[name], "--out", out)
         seconds[name], kept[name] = min(seconds[name], cost.cpu_seconds), cost.result["kept"]

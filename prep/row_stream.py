@@ -21,7 +21,7 @@ from .curation.mix import Mix
 from .curation.screen import Screen
 from .options import SelectOptions
 from .parsing import Parsed
-from .rows import FILTERED, Place, RawRow, Rejection, Tally
+from .rows import Place, RawRow, Rejection, Tally
 from .sources import Source, open_source
 from .sources.hub import HubSource
 from .sources.in_memory import as_sources, is_name, open_in_memory
@@ -160,8 +160,7 @@ class RowStream:
         parser = Screen(self.options, self.exclusion, needs_answers=needs_answers)
         deduplicator = Deduplicator(dedupe=self.options.dedupe)
         kept: dict[int, int] = defaultdict(int)
-        for raw in self.mixed(self.lanes(), kept):
-            row = FILTERED if raw.data is FILTERED else parser(raw)
+        for row in self.mixed(list(map(parser.conversations, self.lanes())), kept):
             if isinstance(row, Rejection):
                 yield row
             elif row.conversation is None:

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from string import ascii_lowercase, ascii_uppercase
@@ -28,6 +29,7 @@ LONG_PROMPT = 20
 SHORT_PROMPT = 10
 """Below this, as with "Why?" or "Thank you", it must be all that a conversation asks."""
 
+_FEW_CHARACTERS = 12
 _TWO_DIGITS = re.compile(rb"\d\d")
 _ASCII = bytes(range(128))
 _SPACES = bytes(code for code in _ASCII if chr(code).isspace())
@@ -39,10 +41,16 @@ _BARE_QUESTIONS = ("question", "problem", "query")
 def squeezed(text: str) -> bytes:
     """Without case or spaces. Folding bytes is several times quicker, and mostly all it takes."""
     data = text.encode().translate(_LOWER_CASE, _SPACES)
-    if data.isascii():
+    if text.isascii():
         return data
     others = data.translate(None, _ASCII).decode()
-    return data if _folded(others) == others else _folded(data.decode()).encode()
+    if _folded(others) == others:
+        return data
+    if len(others) > _FEW_CHARACTERS:
+        return _folded(data.decode()).encode()
+    for character in set(others):
+        data = data.replace(character.encode(), _folded(character).encode())
+    return data
 
 
 def _folded(text: str) -> str:
@@ -64,24 +72,26 @@ class Exclusion:
     def fingerprint(self) -> str:
         return xxhash.xxh3_128_hexdigest(b"\n".join(self._prompts))
 
-    def is_in(self, messages: Sequence[Message]) -> bool:
-        texts, questions = [], []
-        for message in messages:
-            texts.append(text := squeezed(message.content))
-            if message.role == "user":
-                questions.append(text)
-            elif message.reasoning_content:
-                texts.append(squeezed(message.reasoning_content))
-        if not self._whole.isdisjoint(questions) or self._alone.issuperset(questions):
-            return True
-        return self._holds_a_long_one(b"\n".join(texts))
+    def among(self, conversations: Sequence[Sequence[Message]]) -> set[int]:
+        """The indices of those that hold a prompt. One search of many is quicker than one each."""
+        found, texts, stops, size = set(), [], [], 0
+        for index, messages in enumerate(conversations):
+            own = [squeezed(message.content) for message in messages]
+            if self._whole or self._alone:
+                asked = [text for text, m in zip(own, messages, strict=True) if m.role == "user"]
+                if not self._whole.isdisjoint(asked) or self._alone.issuperset(asked):
+                    found.add(index)
+            own += [squeezed(m.reasoning_content) for m in messages if m.reasoning_content]
+            texts += own
+            stops.append(size := size + sum(map(len, own)) + len(own))
+        return found | {bisect(stops, end) for end in self._ends_of_long(b"\n".join(texts))}
 
     def is_in_text(self, text: str) -> bool:
-        return self._holds_a_long_one(squeezed(text))
+        return bool(self._ends_of_long(squeezed(text)))
 
-    def _holds_a_long_one(self, text: bytes) -> bool:
+    def _ends_of_long(self, text: bytes) -> list[int]:
         """A question that ends in 16 is not the one that ends in 169."""
-        return any(not _TWO_DIGITS.match(text, end - 1) for end in self._long.ends_in(text))
+        return [end for end in self._long.ends_in(text) if not _TWO_DIGITS.match(text, end - 1)]
 
 
 def _width(prompt: bytes) -> int:

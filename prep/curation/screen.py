@@ -1,7 +1,7 @@
 """The parser, followed by the options that act on one conversation at a time."""
 
-from collections.abc import Callable
-from itertools import pairwise
+from collections.abc import Callable, Iterator
+from itertools import islice, pairwise
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -14,6 +14,8 @@ from ..rows import EXCLUDED, RawRow, Rejection
 
 if TYPE_CHECKING:
     from .exclusion import Exclusion
+
+_ROWS_PER_SEARCH = 32
 
 
 class Screen(Parser):
@@ -48,12 +50,32 @@ class Screen(Parser):
             part_of=row.part_of or row.digest,
         )
 
+    def conversations(self, rows: Iterator[RawRow]) -> Iterator[Parsed | Rejection]:
+        """Quicker than a call for each row, where neither tokens nor weights are wanted."""
+        parsed = map(super().__call__, rows)
+        return _unless_excluded(self._exclusion, parsed) if self._exclusion else parsed
+
     def _is_excluded(self, exclusion: "Exclusion", row: Parsed) -> bool:
         if row.conversation:
-            return exclusion.is_in(row.conversation.messages)
+            return bool(exclusion.among([row.conversation.messages]))
         if not (row.tokens and self._decode):
             return False
         return exclusion.is_in_text(self._decode(row.tokens.input_ids))
+
+
+def _unless_excluded(
+    exclusion: "Exclusion", rows: Iterator[Parsed | Rejection]
+) -> Iterator[Parsed | Rejection]:
+    while batch := list(islice(rows, _ROWS_PER_SEARCH)):
+        chats = {
+            at: row.conversation.messages
+            for at, row in enumerate(batch)
+            if isinstance(row, Parsed) and row.conversation
+        }
+        places = list(chats)
+        for index in exclusion.among(list(chats.values())):
+            batch[places[index]] = EXCLUDED
+        yield from batch
 
 
 def _with_last_answer_only(conversation: Conversation) -> Conversation:

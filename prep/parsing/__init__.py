@@ -14,14 +14,22 @@ from .answers import (
     AMBIGUOUS_ANSWER,
     ANSWERS_BESIDE,
     REASONING_BESIDE,
+    SECOND_ANSWER,
     SETTLED,
     answer_beside,
+    has_another_answer,
     with_answer,
 )
 from .layouts import columns_to_read, read_layout, tokenised
 from .layouts.base import BESIDE_MESSAGES, Tokens
 from .layouts.named_field import read_answer_field, read_messages_field, read_prompt_field
-from .messages import read_system_prompt, read_template_arguments, refuse_media, role_table
+from .messages import (
+    read_system_prompt,
+    read_template_arguments,
+    refuse_media,
+    role_table,
+    with_flags_beside,
+)
 from .repair import repair_turns
 from .table_nulls import NULLS_DROPPED, drop_table_nulls
 from .tools import read_tools
@@ -159,6 +167,7 @@ class Parser:
         has_more = not BESIDE_MESSAGES.isdisjoint(row)
         if has_more:
             refuse_media(row)
+            found = with_flags_beside(row, found)
         messages, rearranged = repair_turns(found, self._roles)
         tools = read_tools(row, found[0])
         uses_tools = tools or any(map(_calls_of, messages))
@@ -171,6 +180,8 @@ class Parser:
         awaits_answer = messages[-1].role != "assistant" and not messages[-1].follow_up
         if awaits_answer and (answer := answer_beside(row, repairs)):
             messages, rearranged = repair_turns(with_answer(found, answer), self._roles)
+        elif has_more and not awaits_answer and has_another_answer(row, messages):
+            repairs.add(SECOND_ANSWER)
         repairs |= rearranged
         if has_more:
             _add_system_prompt(row, messages, repairs)

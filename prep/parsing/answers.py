@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from ..conversation import Message
 from ..rows import Rejected
-from .messages import REASONING, TEXTS, looks_like_message, usual_role
+from .messages import MESSAGE_LISTS, REASONING, TEXTS, looks_like_message, usual_role
 from .tools import looks_like_calls
 from .values import Fields, as_json, brief, fields_of, first, fold, is_blank, label, unwrapped
 
@@ -21,6 +22,7 @@ REASONING_BESIDE = (*REASONING, "thought", "rationale", "cot", "complex_cot", "c
 SETTLED = "ANSWER"
 """Under this name, which no folded field has, a row holds messages that overrule its answers."""
 AMBIGUOUS_ANSWER = "ambiguous answer"
+SECOND_ANSWER = "second answer left out"
 
 _RANKS = {name: rank for rank, name in enumerate(ANSWERS_BESIDE)}
 _SWITCHES = ("on", "off", "true", "false", "none", "minimal", "low", "medium", "high")
@@ -50,8 +52,16 @@ def answer_beside(row: Fields, repairs: set[str]) -> list[Any]:
                 f"{brief(name)} and {brief(other)} hold different answers.",
                 "Name the right one with --answer-field.",
             )
-        repairs.add("second answer left out")
+        repairs.add(SECOND_ANSWER)
     return answer
+
+
+def has_another_answer(row: Fields, messages: list[Message]) -> bool:
+    """Beside a list of messages that needs none. Mostly such a field repeats one of them."""
+    if row.keys().isdisjoint(MESSAGE_LISTS) or SETTLED in row:
+        return False
+    texts = (row[name].strip() for name in _GENERATED if isinstance(row.get(name), str))
+    return any(all(text not in message.content for message in messages) for text in texts)
 
 
 def read_answer(row: Fields, name: str, value: Any, *, is_named: bool = False) -> list[Any]:

@@ -60,9 +60,11 @@ REASONING = ("reasoning_content", "thinking", "reasoning")
 # Each flag's name, and whether it is true of an answer that is trained on.
 _FLAGS = {
     **dict.fromkeys(("weight", "loss_weight", "loss", "loss_mask", "step_loss_mask"), True),
+    **dict.fromkeys(("loss_scale", "compute_loss", "should_train", "is_trainable"), True),
     **dict.fromkeys(("train", "training", "trainable", "train_on_turn"), True),
     "masked": False,
 }
+FLAG_LISTS = ("loss_mask", "message_loss_mask", "loss_weights", "weights", "trainable")
 _HARMONY_FUNCTIONS = "functions."
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _MEDIA = ("image", "audio", "video")
@@ -107,6 +109,17 @@ def read_system_prompt(row: Fields) -> Message | None:
         prompt = prompt["parts"]
     message = read_message({"role": "system", "content": prompt}, {"system": "system"})
     return message if message and not is_blank(message.content) else None
+
+
+def with_flags_beside(row: Fields, messages: list[Any]) -> list[Any]:
+    """A row may hold its messages' flags as one list, with an item for each."""
+    if row.keys().isdisjoint(FLAG_LISTS) or "input_ids" in row:
+        return messages
+    flags = unwrapped(first(row, FLAG_LISTS))
+    if not isinstance(flags, list) or len(flags) != len(messages):
+        return messages
+    flagged = zip(messages, flags, strict=True)
+    return [each | {"trainable": flag} if type(each) is dict else each for each, flag in flagged]
 
 
 def refuse_media(fields: Fields) -> None:

@@ -52,6 +52,12 @@ def test_a_prompt_is_found_in_any_case_or_spacing_unless_it_is_too_short_to_tell
     assert (screened([talk(*texts)], exclude=exclude) == [EXCLUDED]) == is_excluded
 
 
+def test_only_the_rows_that_hold_a_prompt_go_wherever_they_stand(tmp_path):
+    kinds = [talk(TIDE), talk("Q", "A"), {}, talk("Q", TIDE), talk(TIDE[:20]), talk(TIDE[20:])]
+    rows = screened(kinds * 20, exclude=write(tmp_path / "bench.txt", TIDE))
+    assert [row == EXCLUDED for row in rows] == [True, False, False, True, False, False] * 20
+
+
 @given(st.text("aB ßẞİΣς\t\x1c\x85\u2003\u212a’é中"))  # noqa: RUF001
 def test_the_quick_way_to_fold_is_the_plain_one(text):
     assert squeezed(text).decode() == "".join(text.casefold().split())

@@ -26,7 +26,7 @@ def call(arguments):
     [
         *(({"messages": [Q], name: "A"}, None, [Q, A]) for name in ("output", "reply", "chosen")),
         ({"messages": [Q, A, Q], "response": "B"}, None, [Q, A, Q, B]),
-        ({"messages": [Q, A], "response": "B"}, None, [Q, A]),
+        ({"messages": [Q, A], "response": "A"}, None, [Q, A]),
         ({"messages": [Q], "answer": 3, "chosen": " "}, None, [Q, assistant("3")]),
         ({"conversation": [Q], "generated_message": A}, None, [Q, A]),
         ({"input": "Q", "output": "A"}, None, [Q, A]),
@@ -75,6 +75,11 @@ def test_other_template_arguments_make_no_repeat_but_are_held_out_together():
 def test_a_flag_decides_whether_an_answer_is_trained_on(name, flag):
     for fields in ({name: flag}, {name: int(flag)}, {"masked": not flag}):
         assert parse([Q, A | fields]).conversation.messages[1].weight == flag
+
+
+def test_the_flags_may_be_a_list_beside_the_messages():
+    found, _ = read({"messages": [Q, A, Q, B], "loss_mask": [0, 0, 0, 1]})
+    assert found["messages"] == [Q, A | {"weight": 0}, Q, B]
 
 
 def test_harmonys_channels_make_one_answer():

@@ -256,6 +256,7 @@ def test_what_cannot_be_kept_whole_is_rejected(row, reason):
     ("row", "repair"),
     [
         ({"question": "Q", "response": "A", "answer": "7"}, "second answer left out"),
+        ({"messages": [Q, A], "response": "B"}, "second answer left out"),
         ({"system": "Other", "messages": [SYSTEM, Q, A]}, "second system prompt left out"),
         (
             [Q, said("assistant", {"type": "redacted_thinking", "data": "x"}, {"text": "A"})],

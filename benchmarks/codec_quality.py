@@ -8,27 +8,27 @@ import json
 import sys
 from typing import NamedTuple
 
-from .harness import SMOLLM, WORK, corpus, draftcache, heading, kept_under, measure, report
+from .harness import WORK, draftcache, heading, kept_under, measure, report
+from .real_caches import VERIFIERS, cache, described, extracted, rows_file
 from .replay import acceptance_length, standard_error
 
 HERE = WORK / "codec-quality"
-SOURCE = "conversations/mtbench101.jsonl"
 NEW_TOKENS = 64
-ASKED_EVERY = 14  # Of the rows that no drafter trains on.
-EVAL_PROMPTS = 12
+ASKED = slice(1, None, 28)  # Odd rows, which no drafter trains on.
 SMALL_DFLASH = "--set num_hidden_layers=2 --set block_size=8 --set max_anchors=256"
 
 
 class Study(NamedTuple):
-    model: str
+    size: str
     drafter: str
     flags: str
+    eval_conversations: int
 
 
 STUDIES = {
-    "eagle3-135M": Study(SMOLLM, "eagle3", "--epochs 1"),
-    "dflash-135M": Study(SMOLLM, "dflash", f"{SMALL_DFLASH} --draft-vocab 8192 --epochs 1"),
-    "eagle3-360M": Study("HuggingFaceTB/SmolLM2-360M-Instruct", "eagle3", "--epochs 1"),
+    "eagle3-135M": Study("135M", "eagle3", "--epochs 1", 8),
+    "dflash-135M": Study("135M", "dflash", f"{SMALL_DFLASH} --draft-vocab 8192 --epochs 1", 4),
+    "eagle3-360M": Study("360M", "eagle3", "--epochs 1", 2),
 }
 RUNS = {"raw": ("raw", 0), "q1": ("q1", 0), "q2": ("q2", 0), "raw-seed1": ("raw", 1)}
 LEAST_SHARE = {"q2": 0.99, "q1": 0.98}
@@ -36,76 +36,51 @@ LEAST_SHARE = {"q2": 0.99, "q1": 0.98}
 kept = kept_under(HERE / "results")
 
 
-def rows_file(name, rows):
-    HERE.mkdir(parents=True, exist_ok=True)
-    (HERE / name).write_text("".join(corpus(SOURCE).read_text().splitlines(keepends=True)[rows]))
-    return HERE / name
-
-
-def extracted(chats, model, out, *drafters):
-    draftcache("prepare", chats, "--model", model, "--out", f"{out}-prepared")
-    flags = [each for drafter in drafters for each in ("--drafter", drafter)]
-    return draftcache("extract", f"{out}-prepared", *flags, "--out", out).result
-
-
-@kept
-def cache(study, codec):
-    """Every other conversation, with the taps of the study's drafter alone."""
-    (model, drafter, _), folder = STUDIES[study], HERE / study
-    if codec == "raw":
-        extracted(rows_file("chats.jsonl", slice(0, None, 2)), model, folder / "raw", drafter)
-    else:
-        cache(study, "raw")
-        draftcache("recode", folder / "raw", "--codec", codec, "--out", folder / codec)
-    return draftcache("inspect", folder / codec).result
-
-
 @kept
 def trained(study, run):
-    (codec, seed), folder = RUNS[run], HERE / study
-    cache(study, codec)
-    flags = ("--drafter", STUDIES[study].drafter, *STUDIES[study].flags.split(), "--seed", seed)
-    cost = draftcache("train", folder / codec, "--out", folder / f"run-{run}", *flags)
+    (size, drafter, flags, _), (codec, seed) = STUDIES[study], RUNS[run]
+    arguments = (cache(size, drafter, codec), *flags.split(), "--seed", seed)
+    cost = draftcache("train", *arguments, "--out", HERE / study / run)
     return cost.result | {"cpu_seconds": cost.cpu_seconds}
 
 
 @kept
 def own_answers(size):
     """An exact cache of other conversations, as the verifier itself answers them."""
-    studies = [each for name, each in STUDIES.items() if name.endswith(size)]
-    model, chats = studies[0].model, HERE / f"answers-{size}.jsonl"
-    asked = rows_file("asked.jsonl", slice(1, None, 2 * ASKED_EVERY))
-    draftcache(
-        "regenerate", asked, "--model", model, "--max-new-tokens", NEW_TOKENS, "--out", chats
-    )
-    extracted(chats, model, HERE / f"answers-{size}", *(each.drafter for each in studies))
+    asked, chats = rows_file(HERE / f"asked-{size}.jsonl", ASKED), HERE / f"answers-{size}.jsonl"
+    flags = ("--model", VERIFIERS[size].model, "--max-new-tokens", NEW_TOKENS)
+    draftcache("regenerate", asked, *flags, "--out", chats)
+    extracted(size, chats, HERE / f"answers-{size}")
     return draftcache("inspect", HERE / f"answers-{size}").result
 
 
 @kept
 def replayed(study, run):
-    size = study.partition("-")[2]
+    size = STUDIES[study].size
     trained(study, run)
     own_answers(size)
-    arguments = HERE / study / f"run-{run}", HERE / f"answers-{size}"
+    arguments = HERE / study / run, HERE / f"answers-{size}"
     return measure(sys.executable, "-m", "benchmarks.replay", *arguments).result
 
 
 @kept
 def evaluated(study, run):
     trained(study, run)
-    flags = ("--limit", EVAL_PROMPTS, "--max-new-tokens", NEW_TOKENS)
-    return draftcache("eval", HERE / study / f"run-{run}", *flags).result
+    flags = ("--limit", STUDIES[study].eval_conversations, "--max-new-tokens", NEW_TOKENS)
+    return draftcache("eval", HERE / study / run, *flags).result
 
 
 def report_study(study):
-    heading(f"{study}, from {cache(study, 'raw')['tokens']:,} tokens of mtbench101")
+    size, drafter, *_ = STUDIES[study]
+    heading(f"{study}, from {described(size, drafter, 'raw')['tokens']:,} tokens of mtbench101")
     for codec in LEAST_SHARE:
-        found = cache(study, codec)
+        found = described(size, drafter, codec)
         report(f"{codec}: smaller than bfloat16", found["plain_bytes"] / found["bytes"], "times")
         report(f"{codec}: the teacher's KL", found["teacher_kl"])
     first = replayed(study, "raw")
-    report("replay: raw", acceptance_length(first))
+    report(
+        f"replay, {own_answers(size)['supervised_tokens']:,} tokens: raw", acceptance_length(first)
+    )
     for run in [*RUNS][1:]:
         counts = replayed(study, run)
         share = acceptance_length(counts) / acceptance_length(first)

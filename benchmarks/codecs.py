@@ -35,9 +35,9 @@ from draftcache.verifier.weights import VerifierWeights
 
 from .cache import states_of
 from .harness import CHECKOUT, SMOLLM, WORK, corpus, heading, measure, report
+from .real_caches import SOURCE, cache, prepared
 
 HERE = WORK / "codecs"
-LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALLER = {"q2": 8, "q1": 15}
 KL = {"q2": 0.03, "q1": 0.09}
 WORST_PERCENT = {"q2": 40, "q1": 60}
@@ -53,11 +53,11 @@ LLAMA = {
 }
 
 
-def raw_cache(name, source, model=SMOLLM, limit=None, **options):
-    chosen, prepared = SelectOptions(limit=limit, seed=0 if limit else None), HERE / f"{name}-ids"
-    options = PrepareOptions(model=model, workers=1, **options)
-    prepare([str(source)], prepared, options, chosen, overwrite=True)
-    extract(prepared, HERE / f"{name}-raw", overwrite=True)
+def raw_cache(name, source, limit=None, **options):
+    chosen, ids = SelectOptions(limit=limit, seed=0 if limit else None), HERE / f"{name}-ids"
+    options = PrepareOptions(model=SMOLLM, workers=1, **options)
+    prepare([str(source)], ids, options, chosen, overwrite=True)
+    extract(ids, HERE / f"{name}-raw", overwrite=True)
     return HERE / f"{name}-raw"
 
 
@@ -68,12 +68,13 @@ def recoded(raw, codec):
     return out
 
 
-def size_and_loss(name, model, limit):
-    heading(f"{model} on {limit} random conversations of mtbench101")
-    raw = raw_cache(name, corpus("conversations/mtbench101.jsonl"), model, limit)
-    planned = extract(HERE / f"{name}-ids", raw, ExtractOptions(dry_run=True))
+def size_and_loss(size):
+    heading(
+        f"SmolLM2-{size}-Instruct on {inspect_cache(cache(size)).tokens:,} tokens of mtbench101"
+    )
+    planned = extract(prepared(size), cache(size), ExtractOptions(dry_run=True))
     for codec in SMALLER:
-        found = inspect_cache(recoded(raw, codec))
+        found = inspect_cache(cache(size, codec=codec))
         times = found.plain_bytes / found.bytes
         report(f"{codec}: smaller than bfloat16", times, "times", at_least=SMALLER[codec])
         report(f"{codec}: the teacher's KL", found.teacher_kl, at_most=KL[codec])
@@ -85,15 +86,15 @@ def size_and_loss(name, model, limit):
 
 
 def small():
-    size_and_loss("small", SMOLLM, 694)
+    size_and_loss("135M")
 
 
 def large():
-    size_and_loss("large", LARGE, 200)
+    size_and_loss("1.7B")
 
 
 def unlike():
-    """After `small`, whose calibration has seen only English chat."""
+    """The calibration has seen only English chat."""
     heading("Unlike text, under the calibration from mtbench101")
     HERE.mkdir(parents=True, exist_ok=True)
     with (HERE / "code.jsonl").open("w") as rows:
@@ -107,15 +108,13 @@ def unlike():
         "Chinese": raw_cache("chinese", chinese, limit=4, max_length=768),
     }
     for codec in SMALLER:
-        store, manifest = (
-            Store(HERE / f"small-{codec}"),
-            open_cache(HERE / f"small-{codec}").manifest,
-        )
+        folder = cache("135M", codec=codec)
+        store, manifest = Store(folder), open_cache(folder).manifest
         fitted = fitted_codec(store, manifest, committed_calibration(store, manifest.origin), CPU)
         for name, raw in raws.items():
             round_trip(f"{codec}, {name}", codec, fitted, open_cache(raw))
     heading("A cache of one conversation, fitted to itself")
-    raw = raw_cache("tiny", corpus("conversations/mtbench101.jsonl"), limit=1)
+    raw = raw_cache("tiny", corpus(SOURCE), limit=1)
     for codec in SMALLER:
         found = inspect_cache(recoded(raw, codec))
         label = f"{codec}, {found.tokens} tokens"
@@ -124,8 +123,8 @@ def unlike():
         report(f"{label}: the teacher's KL", found.teacher_kl, at_most=KL[codec])
 
 
-def round_trip(label, name, codec, cache):
-    samples, weights = list(cache), cache.verifier_weights()
+def round_trip(label, name, codec, raw):
+    samples, weights = list(raw), raw.verifier_weights()
     input_ids, exact = [each.input_ids for each in samples], [*map(states_of, samples)]
     pieces = codec.encode(exact, input_ids)
     decoded = [codec.decode(d, [len(d)], [ids]) for d, ids in zip(pieces, input_ids, strict=True)]

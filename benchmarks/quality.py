@@ -14,7 +14,7 @@ from draftcache.cache import open_cache
 from draftcache.core.store import Store
 from draftcache.train.run.folder import Run
 
-from .codec_quality import NEW_TOKENS, SMALL_DFLASH, SOURCE
+from .codec_quality import NEW_TOKENS, SMALL_DFLASH
 from .harness import (
     PEERS_PYTHON,
     SMOLLM,
@@ -27,6 +27,7 @@ from .harness import (
     measure,
     report,
 )
+from .real_caches import SOURCE
 from .replay import acceptance_length
 from .train import PRECISION
 

@@ -50,21 +50,11 @@ class Draw(NamedTuple):
     """About how many the cache stores."""
 
 
-class Cut(NamedTuple):
-    """The tokens from `start` up to `stop` of an encoded segment that has `tokens` in all."""
-
-    data: Bytes
-    tokens: int
-    start: int
-    stop: int
-
-
 class FittedCodec(Codec):
     """One that has a single calibration for the whole cache, fitted before any shard is written.
 
     A token's bytes decode from that calibration and its own id's embedding: not from its
-    neighbours, its position or its mask. So to move states into another cache with no second
-    rounding, give that cache the same calibration, and `splice` its segments from the old ones.
+    neighbours, its position or its mask.
     """
 
     def __init__(
@@ -82,10 +72,6 @@ class FittedCodec(Codec):
     @abstractmethod
     def fit(cls, draw: Draw, weights: VerifierWeights, device: torch.device) -> bytes:
         """The calibration, as a safetensors file."""
-
-    @abstractmethod
-    def splice(self, cuts: Sequence[Cut]) -> Bytes:
-        """One segment of all these tokens, in order. Nothing is decoded."""
 
 
 def bytes_of(tensor: Tensor) -> Bytes:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ....core.devices import compute_dtype, name_of
 from ....core.scratch import Bytes
 from ....verifier.weights import VerifierWeights
-from ..base import Cut, Draw, FittedCodec
+from ..base import Draw, FittedCodec
 from ..sizes import HEADER_BYTES_PER_VECTOR, Q1_BITS, Q2_BITS
 from . import fitting
 from .fitting import Targets
@@ -85,15 +85,6 @@ class Predictive(FittedCodec):
         header, body = self._joined(data, sizes, input_ids)
         exact = self._exact_at(body, self._places(header)[header[..., 0] == EXACT])
         return bool(exact.isfinite().all())
-
-    def splice(self, cuts: Sequence[Cut]) -> Bytes:
-        headers, bodies = [], []
-        for data, tokens, start, stop in cuts:
-            header, body = self._parts(data, tokens)
-            edges = self._edges(header)
-            headers.append(header[start:stop].ravel())
-            bodies.append(body[edges[start] : edges[stop]])
-        return np.concatenate([*headers, *bodies])
 
     def _encode(self, states: Tensor, input_ids: Tensor) -> tuple[Bytes, Bytes]:
         inputs = embedded = self._embedded(input_ids)

@@ -2,7 +2,6 @@
 
 from copy import deepcopy
 from functools import cache
-from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from torch.distributions import Categorical, kl_divergence
 
 from draftcache.cache import ExtractOptions, extract, open_cache
 from draftcache.cache.codecs import codec_class
-from draftcache.cache.codecs.base import Cut, Draw
+from draftcache.cache.codecs.base import Draw
 from draftcache.cache.codecs.predictive.codebooks import WIDTHS, gaussian_codebooks, nearest
 from draftcache.train.data import Corpus, Planned
 from support.caches import FITTED, fake_states, prepare_tokens, states_of
@@ -137,22 +136,6 @@ def test_a_sharp_teacher_gets_the_bits_that_it_needs():
     decoded, spent = round_trip(codec, states[2048:], input_ids[2048:])
     assert KL["q1"] / 2 < kl(model.weights, states[2048:, -1], decoded[:, -1]) < KL["q1"]
     assert spent > 1.6
-
-
-@settings(max_examples=10)
-@given(st.lists(st.integers(1, 39), max_size=4, unique=True))
-def test_segments_can_be_cut_and_joined_at_any_token(places):
-    codec, model = fitted_to_likely("q1")
-    states = model(input_ids := model.tokens(40)).bfloat16()
-    states[20, 1] = 0
-    edges = list(pairwise([0, *sorted(places), 40]))
-    (whole,) = codec.encode([states], [input_ids])
-    pieces = [codec.splice([Cut(whole, 40, *edge)]) for edge in edges]
-    ids = [input_ids[start:stop] for start, stop in edges]
-    decoded = codec.decode(np.concatenate(pieces), [*map(len, pieces)], ids)
-    assert torch.equal(decoded, codec.decode(whole, [len(whole)], [input_ids]))
-    cuts = [Cut(piece, len(own), 0, len(own)) for piece, own in zip(pieces, ids, strict=True)]
-    assert codec.splice(cuts).tobytes() == whole.tobytes()
 
 
 def test_nan_is_seen_without_decoding():

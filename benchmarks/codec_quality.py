@@ -14,7 +14,8 @@ from .replay import acceptance_length, standard_error
 
 HERE = WORK / "codec-quality"
 NEW_TOKENS = 64
-ASKED = slice(1, None, 28)  # Odd rows, which no drafter trains on.
+ASKED_EVERY = {"135M": 32, "360M": 80}  # From row 1, so that no drafter has trained on them.
+BRIEF = "--epochs 1 --batch-tokens 1024 --held-out 0"
 SMALL_DFLASH = "--set num_hidden_layers=2 --set block_size=8 --set max_anchors=256"
 
 
@@ -26,9 +27,9 @@ class Study(NamedTuple):
 
 
 STUDIES = {
-    "eagle3-135M": Study("135M", "eagle3", "--epochs 1", 8),
-    "dflash-135M": Study("135M", "dflash", f"{SMALL_DFLASH} --draft-vocab 8192 --epochs 1", 4),
-    "eagle3-360M": Study("360M", "eagle3", "--epochs 1", 2),
+    "eagle3-135M": Study("135M", "eagle3", "", 2),
+    "dflash-135M": Study("135M", "dflash", f"{SMALL_DFLASH} --draft-vocab 8192", 2),
+    "eagle3-360M": Study("360M", "eagle3", "--draft-vocab 4096", 1),
 }
 RUNS = {"raw": ("raw", 0), "q1": ("q1", 0), "q2": ("q2", 0), "raw-seed1": ("raw", 1)}
 LEAST_SHARE = {"q2": 0.99, "q1": 0.98}
@@ -39,7 +40,7 @@ kept = kept_under(HERE / "results")
 @kept
 def trained(study, run):
     (size, drafter, flags, _), (codec, seed) = STUDIES[study], RUNS[run]
-    arguments = (cache(size, drafter, codec), *flags.split(), "--seed", seed)
+    arguments = (cache(size, drafter, codec), *f"{BRIEF} {flags}".split(), "--seed", seed)
     cost = draftcache("train", *arguments, "--out", HERE / study / run)
     return cost.result | {"cpu_seconds": cost.cpu_seconds}
 
@@ -47,7 +48,8 @@ def trained(study, run):
 @kept
 def own_answers(size):
     """An exact cache of other conversations, as the verifier itself answers them."""
-    asked, chats = rows_file(HERE / f"asked-{size}.jsonl", ASKED), HERE / f"answers-{size}.jsonl"
+    asked = rows_file(HERE / f"asked-{size}.jsonl", slice(1, None, ASKED_EVERY[size]))
+    chats = HERE / f"answers-{size}.jsonl"
     flags = ("--model", VERIFIERS[size].model, "--max-new-tokens", NEW_TOKENS)
     draftcache("regenerate", asked, *flags, "--out", chats)
     extracted(size, chats, HERE / f"answers-{size}")
@@ -66,7 +68,10 @@ def replayed(study, run):
 @kept
 def evaluated(study, run):
     trained(study, run)
-    flags = ("--limit", STUDIES[study].eval_conversations, "--max-new-tokens", NEW_TOKENS)
+    size, *_, conversations = STUDIES[study]
+    own_answers(size)
+    flags = ("--prompts", HERE / f"asked-{size}.jsonl", "--limit", conversations)
+    flags += ("--max-new-tokens", NEW_TOKENS)
     return draftcache("eval", HERE / study / run, *flags).result
 
 

@@ -16,9 +16,9 @@ class Verifier(NamedTuple):
 
 
 VERIFIERS = {
-    "135M": Verifier(SMOLLM, 2, ("eagle3", "dflash")),
-    "360M": Verifier("HuggingFaceTB/SmolLM2-360M-Instruct", 6),
-    "1.7B": Verifier("HuggingFaceTB/SmolLM2-1.7B-Instruct", 10),
+    "135M": Verifier(SMOLLM, 6, ("eagle3", "dflash")),
+    "360M": Verifier("HuggingFaceTB/SmolLM2-360M-Instruct", 16),
+    "1.7B": Verifier("HuggingFaceTB/SmolLM2-1.7B-Instruct", 20),
 }
 
 kept = kept_under(HERE / "results")

@@ -70,7 +70,7 @@ test-interop: $(INSTALLED) install-interop ## Slow tests against other programs
 test-gpu: $(INSTALLED) ## The tests that need a GPU
 	DRAFTCACHE_TEST_GPU=1 $(BIN)/pytest -q tests/gpu $(ARGS)
 
-BENCH ?= select prepare cache codecs extract train scale
+BENCH ?= select prepare cache codecs extract train scale cluster
 bench: $(INSTALLED) install-interop ## Speed and size beside the peers; BENCH picks stages
 	@for stage in $(BENCH); do $(BIN)/python -m benchmarks.$$stage || exit; done
 

@@ -16,7 +16,7 @@ HERE = WORK / "codec-quality"
 NEW_TOKENS = 64
 ASKED_EVERY = {"135M": 32, "360M": 80}  # From row 1, so that no drafter has trained on them.
 BRIEF = "--epochs 1 --batch-tokens 1024 --held-out 0"
-SMALL_DFLASH = "--set num_hidden_layers=2 --set block_size=8 --set max_anchors=256"
+SMALL_DFLASH = "--set num_hidden_layers=2 --set block_size=8 --set max_anchors=32"
 
 
 class Study(NamedTuple):

@@ -276,12 +276,13 @@ def _loss_and_gradients(drafter, cache, device, dtype):
     import numpy as np
     import torch
 
-    from draftcache.train.data import Corpus, Planned
+    from draftcache.train.data import Corpus
     from draftcache.train.losses import Teacher
+    from draftcache.train.sampler import Planned
 
     drafter, corpus = copy.deepcopy(drafter).to(device), Corpus([cache], None, device)
     teacher = Teacher(corpus.caches[0].verifier_weights(), drafter.vocabulary, "kl", dtype)
-    batch = corpus.batch(Planned(np.arange(len(corpus.lengths))))
+    batch = corpus.batch(Planned(np.arange(len(corpus)))).drawn(drafter.most_anchors)
     with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
         loss = drafter(batch, teacher).loss
     loss.backward()

@@ -26,7 +26,8 @@ from draftcache.core.records import checksum
 from draftcache.core.scratch import SpillBuffer
 from draftcache.core.store import Store
 from draftcache.prep.prepared.format import open_prepared
-from draftcache.train.data import BATCHES_AHEAD, pack
+from draftcache.train.data import BATCHES_AHEAD
+from draftcache.train.sampler import batch_edges
 from tests.support.seaweedfs import s3_server
 from tests.support.slow_link import slow_link
 
@@ -105,7 +106,7 @@ def time_batches(codec, plan, size, link):
     def batch():
         """In a large cache no two samples share a shard, and so none shares a request."""
         one_of_each = rng.permutation([rng.choice(rows) for rows in shards])
-        return pack(one_of_each, cache.lengths, BATCH_TOKENS)[0]
+        return one_of_each[: batch_edges(cache.lengths[one_of_each], BATCH_TOKENS)[1]]
 
     def fetch(numbers):
         return sum(len(record.input_ids) for record, _ in cache.fetch(numbers))

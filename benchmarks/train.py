@@ -63,7 +63,7 @@ def train_ours(drafter):
     options = TrainOptions(
         drafter=drafter,
         draft_vocab=VOCABULARY[drafter],
-        settings={"max_anchors": anchors_a_batch()} if drafter == "dflash" else None,
+        settings={"max_anchors": ANCHORS_PER_SAMPLE} if drafter == "dflash" else None,
         batch_tokens=BATCH_TOKENS,
         optimizer=OPTIMIZER,
         compute_dtype=PRECISION,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -20,7 +21,7 @@ from .buffers import buffer_of
 from .codecs.base import bytes_of
 from .format.counts import TokenCounts
 from .format.identity import content_fingerprint, version1_names
-from .format.index import decode_index
+from .format.index import decode_ids, decode_index
 from .format.manifest import VERIFIER_RECORD, CacheManifest
 from .format.records import SampleRecord, Shard, VerifierRecord, read_index_record
 from .format.spans import Read
@@ -125,6 +126,44 @@ class Cache:
             [ids, *(each.to(device) for each in small), states[:, :-1], states[:, -1]]
         )
 
+    def packed_once(
+        self, numbers: Iterable[int], device: torch.device | str = CPU
+    ) -> tuple[Packed, Tensor]:
+        """As `packed`, but states that the samples share in storage are read and held once.
+
+        The second result gives each token's row of `taps` and `final`.
+        """
+        numbers, device, fetcher = (
+            self._checked(numbers),
+            torch.device(device),
+            Fetcher(self._store),
+        )
+        records, rows, wanted, ids = self._records(numbers, fetcher), [], [], []
+        first_rows, filled = dict[tuple[str, int], int](), 0
+        for shard, record in zip(map(self._shard_of, numbers), records, strict=True):
+            new, begun = [], filled
+            for segment in record.segments:
+                first = first_rows.setdefault((shard.file.name, segment.offset), filled)
+                rows.append(torch.arange(first, first + segment.tokens))
+                if first == filled:
+                    new.append(segment)
+                    filled += segment.tokens
+            if new:  # They are its last.
+                wanted.append((shard, new))
+                ids.append(torch.tensor(record.input_ids[begun - filled :]))
+        found = fetcher.states(wanted)
+        if found[0].shard.fitted:
+            found, ids = [StoredStates.joined(found)], [torch.cat(ids)]
+        pairs = zip(found, ids, strict=True)
+        states = torch.cat(
+            [it.decode(self._store, self.manifest, own, device) for it, own in pairs]
+        )
+        input_ids, loss_mask = map(torch.cat, zip(*map(_tokens, records), strict=True))
+        lengths = torch.tensor(self.lengths[numbers], dtype=torch.int64)
+        small = (each.to(device) for each in (lengths, input_ids, loss_mask))
+        names = [record.id for record in records]
+        return Packed._make([names, *small, states[:, :-1], states[:, -1]]), torch.cat(rows)
+
     def fetch(
         self, numbers: Iterable[int], into: Sequence[Bytes] | None = None
     ) -> list[tuple[SampleRecord, StoredStates]]:
@@ -153,6 +192,14 @@ class Cache:
         """Of all the samples' tokens. A version 1 cache has none."""
         file = self._index_record.token_counts
         return TokenCounts.from_bytes(file.read(self._store)) if file else None
+
+    def stored_links(self) -> bytes | None:
+        """What ties its conversations together. Data that version 1 prepared has none."""
+        file = self._index_record.links
+        return file.read(self._store) if file else None
+
+    def ids(self) -> pa.ChunkedArray:
+        return decode_ids(self._index_record.index.read(self._store))
 
     def in_stored_order(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
         return numbers[np.lexsort((self._index.offset[numbers], self._index.shard[numbers]))]

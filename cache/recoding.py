@@ -50,6 +50,7 @@ def recode(
     shards = old_index.shards
     verifier = VerifierRecord.read(source, VERIFIER_RECORD, old.origin)
     counts = old_index.token_counts.read(source) if old_index.token_counts else None
+    links = old_index.links.read(source) if old_index.links else None
     wanted, device = _recoded(old, old_index, options.codec), pick_device(options.device)
     verifier_bytes = sum(file.size for file in (verifier.weights, *verifier.files))
     sizes = Totals.of(shards).bytes_by_codec(old.state_shape, old.dtype)
@@ -78,7 +79,7 @@ def recode(
                 progress.advance(shards[number].stored_tokens)
 
     writer.write_shards(decoded_shards(), device)
-    index = writer.finish(lambda _: _token_counts(source, old, counts))
+    index = writer.finish(lambda _: _token_counts(source, old, counts), lambda: links)
     return planned.after(len(writer.written), writer.shards.values(), index)
 
 

@@ -22,6 +22,9 @@ from .output import finish
     help=f"For a run: {', '.join(RUN_FORMATS)}. For a cache: {', '.join(CACHE_FORMATS)}.",
 )
 @click.option("--out", required=True, metavar="DIR", help="The folder to write.")
+@click.option(
+    "--step", metavar="N|best", help="For a run: a step's number, or best. Default: the newest."
+)
 @click.option("--model", help="For a run: its verifier, if that has moved. A hub id or a folder.")
 @flags_of(CacheExportOptions)
 @overwrite_flag
@@ -30,6 +33,7 @@ def export_command(
     path: str,
     format: str,
     out: str,
+    step: str | None,
     model: str | None,
     options: CacheExportOptions,
     overwrite: bool,
@@ -39,8 +43,9 @@ def export_command(
     store = Store(path)
     match output_kind(store):
         case "cache":
-            if model is not None:
-                raise UsageError("--model is for a run, and this is a cache.", "Leave it out.")
+            if model is not None or step is not None:
+                flag = "--model" if step is None else "--step"
+                raise UsageError(f"{flag} is for a run, and this is a cache.", "Leave it out.")
             _export_cache(path, format, out, options, overwrite, as_json)
         case "run":
             if options != CacheExportOptions():
@@ -48,7 +53,7 @@ def export_command(
                     "--layers and --draft-vocab are for a cache: a run's were fixed in training.",
                     "Leave them out.",
                 )
-            _export_run(path, format, out, model, overwrite, as_json)
+            _export_run(path, format, out, step, model, overwrite, as_json)
         case _:
             raise DraftcacheError(
                 f"{store} is neither a cache nor a training run.",
@@ -57,11 +62,17 @@ def export_command(
 
 
 def _export_run(
-    path: str, format: str, out: str, model: str | None, overwrite: bool, as_json: bool
+    path: str,
+    format: str,
+    out: str,
+    step: str | None,
+    model: str | None,
+    overwrite: bool,
+    as_json: bool,
 ) -> None:
     from ..train import export_run
 
-    done = export_run(path, out, format, model=model, overwrite=overwrite)
+    done = export_run(path, out, format, step=step, model=model, overwrite=overwrite)
     for caveat in done.caveats:
         warn(caveat)
     lines = [

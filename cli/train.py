@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ..core.console import one_line
+from ..core.console import format_bytes, one_line
 from ..core.errors import DraftcacheError
 from ..prep.options import SelectOptions
 from ..train.formats import RUN_FORMATS
@@ -32,9 +32,22 @@ def train_command(
     from ..train import train
 
     summary = train(caches, out, options, overwrite=overwrite)
-    if os.environ.get("RANK", "0") == "0":
+    if os.environ.get("RANK", "0") != "0":
+        return
+    if options.dry_run:
+        finish(summary, _outlook_lines(summary), as_json=as_json)
+    else:
         prompts = [] if summary.held_out_samples else ["--prompts", "FILE"]
         finish(summary, _train_lines(summary, out), as_json=as_json, then=["eval", out, *prompts])
+
+
+def _outlook_lines(summary: "TrainSummary") -> Iterator[str]:
+    done = f", of which {summary.resumed_from:,} are done" if summary.resumed_from else ""
+    yield f"{summary.drafter}: {summary.parameters:,} weights to train."
+    yield f"Samples: {summary.train_samples:,}, and {summary.held_out_samples:,} held out."
+    yield f"Steps: {summary.steps:,}{done}."
+    yield f"A checkpoint: {format_bytes(summary.checkpoint_bytes)}. A run keeps up to four."
+    yield f"Memory a rank, on a device like this: about {format_bytes(summary.memory_bytes)}."
 
 
 def _train_lines(summary: "TrainSummary", out: str) -> Iterator[str]:
@@ -49,6 +62,8 @@ def _train_lines(summary: "TrainSummary", out: str) -> Iterator[str]:
         yield f"{summary.skipped_steps:,} steps made no update, because they were not finite."
     if summary.held_out:
         yield f"On {summary.held_out_samples:,} held-out samples: {summary.held_out}"
+    if summary.best_step not in (None, summary.steps):
+        yield f"Step {summary.best_step:,} scored better: give `eval` and `export` --step best."
 
 
 @click.command("eval")

@@ -16,6 +16,7 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECONDS_BETWEEN_LOG_LINES = 15.0
+_WIDEST_BAR = 16
 
 
 def printable(text: str) -> str:
@@ -61,9 +62,10 @@ class Progress:
         self._visible = visible
         self._detail = ""
         self._started = self._last_shown = time.monotonic()
+        self._fill = bars.BarColumn(bar_width=_WIDEST_BAR)
         self._bar = bars.Progress(
             bars.TextColumn(label, markup=False),
-            bars.BarColumn(bar_width=16),
+            self._fill,
             bars.TextColumn("{task.description}", markup=False),
             console=console,
             transient=True,
@@ -91,7 +93,11 @@ class Progress:
             self._detail = detail
         waited = time.monotonic() - self._last_shown
         if not self._bar.disable and waited > 0.1:
-            self._bar.update(self._task, completed=self._done, description=self._status())
+            status, room = self._status(), console.width - len(self._label) - 3
+            # The words matter more than the bar, and the first of them most.
+            status = status if len(status) <= room else status[: room + 1].rpartition(",")[0]
+            self._fill.bar_width = min(room + 1 - len(status), _WIDEST_BAR)
+            self._bar.update(self._task, completed=self._done, description=status)
         elif self._visible and waited > _SECONDS_BETWEEN_LOG_LINES:
             note(f"{self._label}: {self._status()}")
         else:

@@ -137,7 +137,7 @@ class Teacher:
     ) -> tuple[Tensor, Tensor]:
         """Each chunk's gradients are taken at once, so that its logits need not be kept."""
         learning = torch.is_grad_enabled()
-        size = _rows_a_chunk(head if learning else self._whole.head)
+        size = rows_a_chunk(len(head if learning else self._whole.head), on_a_cpu=head.is_cpu)
         inputs, matrix = hidden.detach().to(self._dtype), head.detach().to(self._dtype)
         summed, hits = weights.new_zeros(()), torch.empty_like(rows, dtype=torch.bool)
         hidden_gradient = torch.empty_like(hidden)
@@ -192,9 +192,9 @@ def _top(logits: Tensor) -> Tensor:
     return torch.from_numpy(logits.float().numpy().argmax(-1))  # Vectorised, as torch's is not.
 
 
-def _rows_a_chunk(head: Tensor) -> int:
+def rows_a_chunk(vocabulary: int, *, on_a_cpu: bool) -> int:
     """Few enough that the logits stay in a CPU's cache, or take little of a GPU's memory."""
-    return max(2 ** (21 if head.is_cpu else 26) // len(head), 128)
+    return max(2 ** (21 if on_a_cpu else 26) // vocabulary, 128)
 
 
 class _WithGradients(torch.autograd.Function):

@@ -1,24 +1,22 @@
-"""Muon for the matrices and AdamW for the rest, under one learning-rate schedule."""
+"""Muon for the matrices and AdamW for the rest.
 
-from collections.abc import Iterable, Mapping
+With several ranks, each weight's state and update belong to one of them (ZeRO's first stage). A
+matrix is never cut, because Muon needs it whole.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .distributed import Ranks
 from .options import Hyperparameters
 
-_WARM_UP_SHARE = 0.03
-_DECAY_SHARE = 0.6
 _MOMENTUM = 0.9
 _WEIGHT_DECAY = 0.01
 _NEWTON_SCHULZ_STEPS = 5
 _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
-
-
-def rate_factor(step: int, steps: int) -> float:
-    """For the update numbered `step`, from 1: up, level, then down in a line toward zero."""
-    return min(step / (_WARM_UP_SHARE * steps), (steps + 1 - step) / (_DECAY_SHARE * steps), 1.0)
 
 
 class Muon(torch.optim.Optimizer):
@@ -52,44 +50,60 @@ def _orthogonalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     return x
 
 
+def parts_of(weights: Mapping[str, Tensor], optimizer: str) -> dict[str, list[str]]:
+    """The weights' names, by the optimizer that updates them."""
+    parts: dict[str, list[str]] = {}
+    for name, weight in weights.items():
+        is_hidden = weight.ndim == 2 and not name.startswith("lm_head")
+        parts.setdefault(optimizer if is_hidden else "adamw", []).append(name)
+    return parts
+
+
 class Optimizer:
     def __init__(
         self,
         weights: Mapping[str, nn.Parameter],
         hyperparameters: Hyperparameters,
         dtype: torch.dtype,
+        ranks: Ranks,
     ) -> None:
-        matrices: list[Tensor] = []
-        others: list[Tensor] = []
-        for name, weight in weights.items():
-            hidden = weight.ndim == 2 and not name.startswith("lm_head")
-            (matrices if hidden and hyperparameters.optimizer == "muon" else others).append(weight)
-        adamw = torch.optim.AdamW(others, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
-        self._parts: dict[str, torch.optim.Optimizer] = {"adamw": adamw}
-        if matrices:
-            self._parts["muon"] = Muon(matrices, dtype)
+        kinds: dict[str, tuple[type[torch.optim.Optimizer], dict[str, Any]]] = {
+            "adamw": (
+                torch.optim.AdamW,
+                {"betas": (0.9, 0.95), "weight_decay": 0.0, "fused": True},
+            ),
+            "muon": (Muon, {"dtype": dtype}),
+        }
+        self._weights, self._names = weights, parts_of(weights, hyperparameters.optimizer)
+        self._parts: list[torch.optim.Optimizer] = []
+        self._owned: dict[str, torch.optim.Optimizer] = {}
+        for part, names in self._names.items():
+            (kind, settings), tensors = kinds[part], [weights[name] for name in names]
+            whole, local = ranks.shard_optimizer(kind, tensors, settings)
+            self._parts.append(whole)
+            ours = set(local.param_groups[0]["params"])
+            self._owned |= {name: local for name in names if weights[name] in ours}
 
     def step(self, rate: float) -> None:
-        for part in self._parts.values():
+        for part in self._parts:
             part.param_groups[0]["lr"] = rate
             part.step()
 
     def state(self) -> dict[str, Tensor]:
+        """This rank's share, as `weight's name/key`."""
         return {
-            f"{name}/{index}/{key}": tensor
-            for name, part in self._parts.items()
-            for index, entries in part.state_dict()["state"].items()
-            for key, tensor in entries.items()
+            f"{name}/{key}": tensor
+            for name, local in self._owned.items()
+            for key, tensor in local.state[self._weights[name]].items()
         }
 
-    def made(self, state: Mapping[str, Tensor]) -> bool:
-        """Whether that is the state of an optimizer of this kind."""
-        return {path.partition("/")[0] for path in state} == self._parts.keys()
-
-    def load_state(self, tensors: Mapping[str, Tensor]) -> None:
-        states: dict[str, dict[int, Any]] = {name: {} for name in self._parts}
-        for path, tensor in tensors.items():
-            name, index, key = path.split("/")
-            states[name].setdefault(int(index), {})[key] = tensor
-        for name, part in self._parts.items():
-            part.load_state_dict(part.state_dict() | {"state": states[name]})
+    def load_state(self, paths: Collection[str], read: Callable[[str], Tensor]) -> None:
+        """Reads only this rank's share."""
+        for path in paths:
+            name, _, key = path.rpartition("/")
+            if "/" in name:  # Version 1 went by position, as in muon/3.
+                part, place = name.split("/")
+                name = self._names[part][int(place)]
+            if name in self._owned:
+                weight = self._weights[name]
+                self._owned[name].state[weight][key] = read(path).to(weight.device, copy=True)

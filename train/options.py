@@ -16,8 +16,14 @@ from ..core.options import (
     TrustRemoteCode,
     option,
 )
+from .added_fields import WhenAbsent
 
 DEFAULT_EPOCHS = 3
+
+Step = Annotated[
+    str | int | None,
+    option("A run's checkpoint: a step's number, or best. Default: the newest.", metavar="N|best"),
+]
 
 
 class TrainOptions(Options, frozen=True, kw_only=True):
@@ -61,7 +67,10 @@ class TrainOptions(Options, frozen=True, kw_only=True):
     max_steps: Annotated[int | None, option("Stop after this many updates.", ge=1)] = None
     batch_tokens: Annotated[
         int | None,
-        option("Tokens packed into a batch. Default: 4 times the hidden size, from 1,024.", ge=1),
+        option(
+            "Tokens packed into a batch. Default: 4 times the hidden size, from 1,024 to 16,384.",
+            ge=1,
+        ),
     ] = None
     accumulate: Annotated[int, option("Batches that each rank adds into one update.", ge=1)] = 1
     optimizer: Annotated[
@@ -71,8 +80,18 @@ class TrainOptions(Options, frozen=True, kw_only=True):
         float | None, option("The peak rate. Default: set by the hidden size.", gt=0, le=1)
     ] = None
     held_out: Annotated[
-        float, option("The share of conversations to keep for evaluation, up to 500.", ge=0, lt=1)
+        float,
+        option("The share of conversations to keep for evaluation, up to 500 a cache.", ge=0, lt=1),
     ] = 0.05
+    held_out_cache: Annotated[
+        str | None,
+        option(
+            "Score on this cache instead, and train on none of its conversations.", metavar="CACHE"
+        ),
+    ] = None
+    eval_every: Annotated[
+        int | None, option("Steps between held-out scores. An epoch's end gets one too.", ge=1)
+    ] = None
     seed: Annotated[int, option("Sets the first weights and the order.", ge=0, lt=2**32)] = 0
     compute_dtype: Annotated[
         Literal["bfloat16", "float32"] | None,
@@ -83,10 +102,19 @@ class TrainOptions(Options, frozen=True, kw_only=True):
         int | None, option("Steps between checkpoints. Default: one every ten minutes.", ge=1)
     ] = None
     tensorboard: Annotated[bool, option("Write TensorBoard logs as well.")] = False
+    wandb: Annotated[bool, option("Log to Weights & Biases as well.")] = False
+    mlflow: Annotated[bool, option("Log to MLflow as well.")] = False
+    dry_run: Annotated[
+        bool, option("Give the steps, weights, checkpoint size and memory, and write nothing.")
+    ] = False
+    ranks: Annotated[
+        int | None, option("For --dry-run: how many ranks torchrun will start.", ge=1)
+    ] = None
     trust_remote_code: TrustRemoteCode = False
 
 
 class EvalOptions(Options, frozen=True, kw_only=True):
+    step: Step = None
     model: Annotated[
         str | None, option("The verifier, if it has moved or the checkpoint doesn't name it.")
     ] = None
@@ -125,8 +153,15 @@ class Hyperparameters(msgspec.Struct, frozen=True, kw_only=True):
     batch_tokens: int
     batches_a_step: int
     """Over all ranks, so that a run may resume on another number of them."""
+    accumulate: Annotated[int | None, WhenAbsent(None)]
+    """Each rank's share of them, when the run began."""
     optimizer: str
     learning_rate: float
     held_out: float
     seed: int
     precision: str
+    decay_share: Annotated[float, WhenAbsent(0.6)] = 0.2
+    """Of the steps, over which the rate falls."""
+    sampling_version: Annotated[int, WhenAbsent(1)] = 2
+    """Under 1, only exact repeats are held out together, a chat's turns are shuffled apart, ranks
+    are not balanced, and anchors are drawn for a batch."""

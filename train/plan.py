@@ -6,6 +6,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from ..cache import Cache
 from ..cache.format.manifest import CacheManifest
 from ..core.devices import compute_dtype, name_of
 from ..core.drafters import DEFAULT_DRAFTER
@@ -22,14 +23,18 @@ from .run.manifest import RunManifest
 
 # The hyperparameters that are named otherwise than their options.
 _SET_BY = {"batches_a_step": "accumulate", "precision": "compute_dtype"}
+_LENGTH = ("epochs", "max_steps")
 
 
 class RunPlan(NamedTuple):
     corpus: Corpus
+    """A held-out cache comes last in it."""
     init: SavedDrafter | None
     manifest: RunManifest
     """A new run's lacks what is slow to find: its steps, own ends and draft vocabulary's size."""
     resumes: bool
+    passes: int
+    """The fewest to cut a batch into: above 1 if a run resumes with a smaller --batch-tokens."""
 
 
 def plan_run(
@@ -56,28 +61,54 @@ def plan_run(
     if kept and kept.drafter == drafter:
         config = kept.drafter_config
     taps = options.layers or (config.taps if config else first.drafters.get(drafter))
-    corpus = Corpus(locations, taps, ranks.device)
+    scored_on = options.held_out_cache or (kept.held_out_location if kept else None)
+    if scored_on and "held_out" in options.given():
+        raise UsageError("--held-out-cache takes the place of --held-out.", "Give one of them.")
+    corpus = Corpus([*locations, *filter(None, [scored_on])], taps, ranks.device)
+    count = len(locations)
+    hyperparameters = _hyperparameters(options, corpus, options.ranks or ranks.world_size, kept)
     wanted = RunManifest(
         drafter=drafter,
         config=msgspec.to_builtins(config_for(drafter, options, corpus, config)),
-        recipe=msgspec.to_builtins(_hyperparameters(options, corpus, ranks, kept)),
+        recipe=msgspec.to_builtins(hyperparameters),
         steps=0,
         init=init.fingerprint() if init else kept.init if kept else None,
         own_ends=(),
-        caches=corpus.known_as(begun.caches) if begun else corpus.fingerprints,
-        cache_locations=tuple(corpus.names),
+        caches=_known_as(corpus.caches[:count], begun.caches if begun else ()),
+        cache_locations=tuple(corpus.names[:count]),
+        held_out_cache=corpus.fingerprints[-1] if scored_on else None,
+        held_out_location=corpus.names[-1] if scored_on else None,
         verifier=corpus.verifier,
         template=corpus.template,
     )
-    changes = _changes(begun, wanted) if begun else []
-    if changes and not overwrite:
+    if begun and not overwrite:
+        refuse_changes(out, begun, _as_long_as(begun, wanted))
+        passes = -(-hyperparameters.batch_tokens // (options.batch_tokens or 2**62))
+        recipe = begun.recipe | {name: wanted.recipe[name] for name in _LENGTH}
+        return RunPlan(corpus, init, replace(begun, recipe=recipe), resumes=True, passes=passes)
+    if begun and not _changes(begun, wanted):
+        return RunPlan(corpus, init, begun, resumes=True, passes=1)
+    wanted = replace(wanted, caches=corpus.fingerprints[:count])
+    return RunPlan(corpus, init, wanted, resumes=False, passes=1)
+
+
+def refuse_changes(out: Store, begun: RunManifest, wanted: RunManifest) -> None:
+    if changes := _changes(begun, wanted):
         raise DraftcacheError(
             f"{out} was made with other inputs: {'; '.join(changes)}.",
             "Choose another --out, or add --overwrite to replace it.",
         )
-    if begun and not changes:
-        return RunPlan(corpus, init, begun, resumes=True)
-    return RunPlan(corpus, init, replace(wanted, caches=corpus.fingerprints), resumes=False)
+
+
+def _as_long_as(begun: RunManifest, wanted: RunManifest) -> RunManifest:
+    """The length is judged later, since a run can be extended."""
+    return replace(wanted, recipe=wanted.recipe | {name: begun.recipe[name] for name in _LENGTH})
+
+
+def _known_as(caches: list[Cache], recorded: tuple[str, ...]) -> tuple[str, ...]:
+    """What a run recorded of its caches, if these are they. Otherwise their fingerprints."""
+    are_they = len(recorded) == len(caches) and all(map(Cache.is_known_as, caches, recorded))
+    return recorded if are_they else tuple(cache.fingerprint for cache in caches)
 
 
 def _made_for(caches: dict[str, CacheManifest]) -> str:
@@ -92,7 +123,7 @@ def _made_for(caches: dict[str, CacheManifest]) -> str:
 
 
 def _hyperparameters(
-    options: TrainOptions, corpus: Corpus, ranks: Ranks, kept: RunManifest | None
+    options: TrainOptions, corpus: Corpus, ranks: int, kept: RunManifest | None
 ) -> Hyperparameters:
     # Wider drafters need smaller updates, and larger batches to pay for Muon's own arithmetic.
     hidden_size = corpus.verifier.hidden_size
@@ -103,21 +134,37 @@ def _hyperparameters(
         draft_vocab=options.draft_vocab,
         epochs=options.epochs or (None if options.max_steps else DEFAULT_EPOCHS),
         max_steps=options.max_steps,
-        batch_tokens=options.batch_tokens or max(4 * hidden_size, 1024),
-        batches_a_step=options.accumulate * ranks.world_size,
+        batch_tokens=options.batch_tokens or min(max(4 * hidden_size, 1024), 16_384),
+        batches_a_step=options.accumulate * ranks,
+        accumulate=options.accumulate,
         optimizer=options.optimizer,
         learning_rate=options.learning_rate or (rate / 10 if options.init else rate),
         held_out=options.held_out,
         seed=options.seed,
-        precision=name_of(compute_dtype(ranks.device, asked=options.compute_dtype)),
+        precision=name_of(compute_dtype(corpus.device, asked=options.compute_dtype)),
     )
     if kept is None:
         return asked
     stored, given = kept.hyperparameters, options.given()
-    if stored.batches_a_step % ranks.world_size:
-        given.add("accumulate")  # These ranks can't share the run's steps, which is then refused.
+    if any(getattr(asked, name) != getattr(stored, name) for name in given & {*_LENGTH}):
+        given |= {*_LENGTH}  # Or the other would still hold it back.
+    if _keeps_the_steps(options, ranks, stored):
+        given -= {"batch_tokens", "accumulate"}
     values = msgspec.structs.asdict(asked)
     return replace(stored, **{n: v for n, v in values.items() if _SET_BY.get(n, n) in given})
+
+
+def _keeps_the_steps(options: TrainOptions, ranks: int, stored: Hyperparameters) -> bool:
+    """Whether the options only share the run's steps among other ranks, or smaller passes."""
+    tokens, accumulate = options.batch_tokens or stored.batch_tokens, options.accumulate
+    if tokens * accumulate * ranks == stored.batch_tokens * stored.batches_a_step:
+        return True
+    is_as_begun = (
+        accumulate == stored.accumulate
+        if stored.accumulate
+        else stored.batches_a_step % accumulate == 0
+    )
+    return tokens <= stored.batch_tokens and (is_as_begun or "accumulate" not in options.given())
 
 
 def _changes(begun: RunManifest, wanted: RunManifest) -> list[str]:
@@ -129,7 +176,7 @@ def _changes(begun: RunManifest, wanted: RunManifest) -> list[str]:
 
     def comparable(run: RunManifest) -> RunManifest:
         settings = msgspec.to_builtins(run.hyperparameters)
-        by_flag = {flag(name): value for name, value in settings.items()}
+        by_flag = {flag(name): value for name, value in settings.items() if name != "accumulate"}
         return replace(run, config=msgspec.to_builtins(run.drafter_config), recipe=by_flag)
 
     found = differences(comparable(begun), comparable(wanted))

@@ -5,15 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..cache import Packed
 from ..core.devices import dtype_named
 from ..core.errors import DraftcacheError
 from ..verifier.weights import VerifierWeights
 from .batch import Batch
-from .data import Corpus, Numbers, Planned
+from .data import Corpus
 from .drafters.attention import attending
 from .drafters.base import Drafter
 from .losses import PlainTeacher, Teacher
 from .options import Hyperparameters
+from .sampler import Numbers, Planned
 
 # These bound the plain loss's logits, whatever the batch. Half a gigabyte for 128,000 tokens.
 _MOST_DRAFTED_TOKENS = {"cpu": 256, "accelerator": 1024}
@@ -37,8 +39,8 @@ def check_fast_paths(
     samples: Numbers,
     hyperparameters: Hyperparameters,
 ) -> None:
-    """Changes neither the drafter nor any global random state."""
-    device, precision = drafter.d2t.device, hyperparameters.precision
+    """Changes neither the drafter, which may still lie on the CPU, nor any global random state."""
+    device, precision = corpus.device, hyperparameters.precision
     most = _MOST_DRAFTED_TOKENS["cpu" if device.type == "cpu" else "accelerator"]
     rows = max(most // drafter.depth, 8)
     for numbers in corpus.first_of_each_cache(samples):
@@ -48,12 +50,13 @@ def check_fast_paths(
         remedy = "Train from a copy made by `draftcache recode --codec raw --device cpu`."
         _compare(found, expected, _WORST_DECODING_ERROR, f"Decoding on {device}", remedy)
 
-    weights, loss = _random_weights(drafter), hyperparameters.loss
+    weights, loss = _random_weights(drafter, device), hyperparameters.loss
+    vocabulary = drafter.vocabulary.to(device)
     with attending(drafter, queries_per_group=max(rows // _GROUPS_OF_QUERIES, 1)):
-        teacher = Teacher(verifier, drafter.vocabulary, loss, dtype_named(precision))
+        teacher = Teacher(verifier, vocabulary, loss, dtype_named(precision))
         found = _loss_and_gradients(drafter, weights, batch, teacher)
     with attending(drafter, queries_per_group=2**31, fused=False):
-        teacher = PlainTeacher(verifier, drafter.vocabulary, loss, torch.float32)
+        teacher = PlainTeacher(verifier, vocabulary, loss, torch.float32)
         expected = _loss_and_gradients(drafter, weights, batch, teacher)
     remedy = "Use another build of torch or another device"
     remedy += "." if precision == "float32" else ", or start a run with --compute-dtype float32."
@@ -64,19 +67,20 @@ def check_fast_paths(
 def _slice(batch: Batch, rows: int) -> Batch:
     """That many of its rows, as two samples in which every token is drafted."""
     at = torch.arange(rows, device=batch.input_ids.device)
-    positions, taken = at % (rows - rows // 3), at % len(batch.input_ids)
+    taken, lengths = at % len(batch.input_ids), at.new_tensor([rows - rows // 3, rows // 3])
     # States that are not finite are the training step's to report, and would hide a fault here.
     taps, final = (each[taken].nan_to_num(0, 0, 0) for each in (batch.taps, batch.final))
-    return Batch(batch.ids, batch.input_ids[taken], positions > 0, positions, taps, final, seed=0)
+    packed = Packed([], lengths, batch.input_ids[taken], at >= 0, taps, final)
+    return Batch.of([packed], taps.dtype)
 
 
-def _random_weights(drafter: Drafter[Any]) -> dict[str, Tensor]:
+def _random_weights(drafter: Drafter[Any], device: torch.device) -> dict[str, Tensor]:
     """A new drafter's blocks are the identity, which would leave most gradients at zero."""
-    noise = torch.Generator(drafter.d2t.device).manual_seed(0)
+    noise = torch.Generator(device).manual_seed(0)
     return {
-        name: torch.empty_like(weight).normal_(std=weight.shape[1] ** -0.5, generator=noise)
+        name: torch.randn(weight.shape, generator=noise, device=device).div_(weight.shape[1] ** 0.5)
         if weight.ndim == 2
-        else weight.detach()
+        else weight.detach().to(device)
         for name, weight in drafter.trained_weights().items()
     }
 
@@ -87,7 +91,10 @@ def _loss_and_gradients(
     """Each matrix's gradient as a few random sums of its columns, which keep its relative error."""
     with teacher.autocast():
         leaves = {name: weight.requires_grad_() for name, weight in weights.items()}
-        loss = torch.func.functional_call(drafter, leaves, (batch, teacher)).loss
+        frozen = {
+            name: each.to(batch.taps.device) for name, each in drafter.frozen_tensors().items()
+        }
+        loss = torch.func.functional_call(drafter, leaves | frozen, (batch, teacher)).loss
     gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
     noise, found = torch.Generator().manual_seed(0), {"the loss": loss.detach()}
     for name, gradient in zip(leaves, gradients, strict=True):

@@ -1,8 +1,9 @@
 """`train`, top to bottom: data, model, claim, resume, loop."""
 
 import os
+import resource
 from collections.abc import Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,28 +20,31 @@ from ..core.parallel import ordered_map
 from ..core.records import damage_in
 from ..core.store import Location, Store, run_lock
 from ..verifier.weights import VerifierWeights
-from .data import READS_AT_ONCE, Corpus, Numbers, Sampler, count_tokens, frequent_tokens
+from .added_fields import absent_values
+from .data import READS_AT_ONCE
 from .distributed import Ranks, join_ranks
 from .drafters import drafter_class
 from .drafters.base import HEAD, Drafter
 from .drafters.build import new_drafter
-from .metrics import Metrics, MetricsLog, read_metrics
-from .options import TrainOptions
-from .plan import RunPlan, plan_run
+from .log import MetricsLog
+from .metrics import Metrics, read_metrics
+from .options import Hyperparameters, TrainOptions
+from .plan import RunPlan, plan_run, refuse_changes
 from .run import BASE, MANIFEST_COPY, checkpoints
 from .run.base import BaseFiles, HeldOut
-from .run.manifest import ManifestLost, RunManifest
+from .run.extending import extend
+from .run.manifest import LEFT_OUT, ManifestLost, RunManifest
 from .run.rescue import rescue
+from .run.saving import discard_damaged
 from .self_check import check_fast_paths, is_worth_checking
+from .trackers import TrackedRun, chosen_trackers
 from .trainer import Trainer
+from .work import Work, work_out
 
 _SMALLER_DRAFTER = (
     "Free some memory, or train a smaller drafter: lower its intermediate_size with --set."
 )
-_SMALLER_BATCH = (
-    "Lower --batch-tokens, and raise --accumulate to match. "
-    "That starts another run, so choose another --out or add --overwrite."
-)
+_CUDA_CONTEXT_BYTES = 1 << 30
 
 
 class TrainSummary(msgspec.Struct, frozen=True, kw_only=True):
@@ -48,12 +52,21 @@ class TrainSummary(msgspec.Struct, frozen=True, kw_only=True):
     steps: int
     resumed_from: int
     """Equal to `steps` where the run was finished already."""
-    skipped_steps: int
-    """Those of this call whose loss or gradient was not finite."""
     train_samples: int
     held_out_samples: int
-    tokens_per_second: float | None
-    held_out: Metrics | None
+    left_out_samples: int
+    """On neither side, since their conversations would otherwise be on both."""
+    parameters: int
+    """Those that are trained."""
+    checkpoint_bytes: int
+    memory_bytes: int
+    """An estimate of one rank's peak, on its device."""
+    skipped_steps: int = 0
+    """Those of this call whose loss or gradient was not finite."""
+    tokens_per_second: float | None = None
+    held_out: Metrics | None = None
+    best_step: int | None = None
+    """That of the lowest held-out loss."""
 
 
 def train(
@@ -63,13 +76,17 @@ def train(
     *,
     overwrite: bool = False,
 ) -> TrainSummary:
-    """Train a drafter from caches alone. The same call resumes a run that stopped."""
+    """Train a drafter from caches alone. The same call resumes a run, or extends it."""
     options, store = options or TrainOptions(), Store(out)
     locations = [caches] if isinstance(caches, str | os.PathLike) else list(caches)
     if not locations:
         raise UsageError("There is no cache to train on.", "Give at least one.")
     if store.folder is None:
         raise UsageError(f"A run can't be written to {store}.", "Give --out a new folder on disk.")
+    if options.ranks and not options.dry_run:
+        raise UsageError(
+            "--ranks is for --dry-run.", "To train on several, start them with torchrun."
+        )
     check_destination(store, RunManifest, inputs=[options.init] if options.init else [])
     with (
         join_ranks(pick_device(options.device)) as ranks,
@@ -82,66 +99,109 @@ def _train(
     locations: list[Location], folder: Path, options: TrainOptions, ranks: Ranks, overwrite: bool
 ) -> TrainSummary:
     """A function of its own, so that the trainer is gone before the ranks part."""
-    store = Store(folder)
+    store, trackers = Store(folder), chosen_trackers(options)
     begun, is_lost = _begun(store)
     plan = plan_run(locations, store, options, ranks, begun, overwrite=overwrite)
-    corpus, hyperparameters = plan.corpus, plan.manifest.hyperparameters
     to_rescue = is_lost and not begun and bool(checkpoints.saved_steps(store))
-    if not plan.resumes and (overwrite or not to_rescue):
-        corpus.check_one_template()
+    if to_rescue and not store.exists(LEFT_OUT) and not options.held_out_cache:
+        plan = _as_version1(plan)
+    elif not plan.resumes and (overwrite or not to_rescue):
+        plan.corpus.check_one_template()
+    work = work_out(plan, store, ranks, options.ranks or ranks.world_size)
+    if begun and plan.resumes and work.manifest.steps < begun.steps:
+        refuse_changes(store, begun, work.manifest)
+    summary = _outlook(work, store if plan.resumes else None)
+    if options.dry_run:
+        return summary
 
-    samples, held_out = _split(plan, store)
-    corpus.check_has_drafts(samples)
-    sampler = Sampler(samples, corpus.lengths, hyperparameters)
-
-    verifier = corpus.caches[0].verifier_weights()
-    drafter = _starting_drafter(plan, store, verifier, samples, ranks)
-    manifest = _completed(plan, drafter, verifier, sampler)
+    verifier = work.corpus.caches[0].verifier_weights()
+    drafter = _starting_drafter(plan, work, store, verifier)
+    if not plan.resumes:
+        work = work._replace(manifest=replace(work.manifest, own_ends=drafter.own_ends(verifier)))
     if options.init:
-        _warn_of_frozen_ends(manifest, drafter, options.init)
+        _warn_of_frozen_ends(work.manifest, drafter, options.init)
 
-    with run_lock(folder) if ranks.is_main else nullcontext():
-        with ranks.main_first():
+    with ExitStack() as stack:
+        with ranks.all_or_none():
             if ranks.is_main:
+                stack.enter_context(run_lock(folder))
                 if to_rescue:
-                    prompts = _prompts(corpus, held_out)
-                    rescue(folder, manifest, drafter, prompts, overwrite=overwrite)
+                    rescue(folder, work.manifest, drafter, _unseen(work), overwrite=overwrite)
                 elif is_lost and begun:
                     begun.write(store)
                     note(f"Restored {store.describe(MANIFEST)} from its copy.")
-                _claim(store, manifest, drafter, corpus, held_out, overwrite)
-            checkpoint = checkpoints.newest(store, with_optimizer=True)
-        steps_done = checkpoint.step if checkpoint else 0
-        ranks.check_agree(steps_done, f"The ranks find different checkpoints in {store}.")
+                _claim(store, begun if plan.resumes else None, work, drafter, overwrite)
+        discard_damaged(store, ranks, even_all=overwrite)
+        with ranks.all_or_none():
+            if ranks.is_main and begun and plan.resumes and work.manifest.steps > begun.steps:
+                extend(store, begun, work.manifest)
+                store.write(MANIFEST_COPY, store.read(MANIFEST))
+        work = work._replace(manifest=ranks.gather(_begun(store)[0])[0] or work.manifest)
+        checkpoint = _newest(store, work.manifest)
+        steps_done, steps = checkpoint.step if checkpoint else 0, work.manifest.steps
+        if len(set(ranks.gather(steps_done))) > 1 or not all(ranks.gather(store.exists(MANIFEST))):
+            raise DraftcacheError(
+                f"The ranks find different files in {store}.",
+                "Give --out a folder that all machines share.",
+            )
 
-        # Before the optimizer's state exists, whose room the check borrows.
-        if is_worth_checking(ranks.device, sampler.steps - steps_done):
-            check_fast_paths(drafter.to(ranks.device), verifier, corpus, samples, hyperparameters)
-        trainer = Trainer(drafter, verifier, corpus, sampler, held_out, hyperparameters, ranks)
+        if is_worth_checking(ranks.device, steps - steps_done):
+            settings = work.manifest.hyperparameters
+            check_fast_paths(drafter, verifier, work.corpus, work.samples, settings)
+        trainer = Trainer(work, drafter, verifier, ranks, folder)
+        del verifier
         if checkpoint:
             trainer.restore(checkpoint)
-        del checkpoint
-
         log = None
         if ranks.is_main:
-            log = MetricsLog(folder, steps_done, tensorboard=options.tensorboard)
-            if steps_done < sampler.steps:
-                _announce(manifest, drafter, ranks.device, steps_done)
-        with closing(log) if log else nullcontext(), explaining_out_of_memory(_SMALLER_BATCH):
-            trainer.run(store, log, options.save_every)
+            described = (
+                {"drafter": work.manifest.drafter} | work.manifest.config | work.manifest.recipe
+            )
+            log = MetricsLog(TrackedRun(folder, steps_done, described), trackers)
+            stack.enter_context(closing(log))
+            if steps_done < steps:
+                _announce(work, ranks.device, steps_done)
+        trainer.run(log, options.save_every, options.eval_every)
 
-    (tokens,) = ranks.sum(torch.tensor(trainer.tokens, device=ranks.device))
     scores = {each.step: each for each in read_metrics(folder) if each.split == "held_out"}
-    return TrainSummary(
-        drafter=manifest.drafter,
-        steps=sampler.steps,
+    best = checkpoints.best_of(checkpoints.saved(store, earlier_too=True))
+    tokens = sum(ranks.gather(trainer.tokens))
+    return replace(
+        summary,
         resumed_from=steps_done,
         skipped_steps=trainer.skipped_steps,
-        train_samples=len(samples),
-        held_out_samples=len(held_out),
-        tokens_per_second=int(tokens) / trainer.seconds if trainer.seconds else None,
-        held_out=scores.get(sampler.steps),
+        tokens_per_second=tokens / trainer.seconds if trainer.seconds else None,
+        held_out=scores.get(steps),
+        best_step=best.step if best else None,
     )
+
+
+def _outlook(work: Work, resumed: Store | None) -> TrainSummary:
+    footprint = work.footprint
+    this_process = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    besides = _CUDA_CONTEXT_BYTES if footprint.gpu_bytes else this_process
+    checkpoint = _newest(resumed, work.manifest) if resumed else None
+    return TrainSummary(
+        drafter=work.manifest.drafter,
+        steps=work.manifest.steps,
+        resumed_from=checkpoint.step if checkpoint else 0,
+        train_samples=len(work.samples),
+        held_out_samples=len(work.split.held_out),
+        left_out_samples=len(work.split.left_out),
+        parameters=footprint.parameters,
+        checkpoint_bytes=footprint.checkpoint_bytes,
+        memory_bytes=footprint.peak_bytes + besides,
+    )
+
+
+def _newest(store: Store, manifest: RunManifest) -> checkpoints.Checkpoint | None:
+    return next((x for x in checkpoints.saved(store) if x.can_resume(manifest.schedule)), None)
+
+
+def _as_version1(plan: RunPlan) -> RunPlan:
+    """The run that the command would have begun then."""
+    recipe = plan.manifest.recipe | absent_values(Hyperparameters)
+    return plan._replace(manifest=replace(plan.manifest, recipe=recipe))
 
 
 def _begun(store: Store) -> tuple[RunManifest | None, bool]:
@@ -154,26 +214,18 @@ def _begun(store: Store) -> tuple[RunManifest | None, bool]:
         return None, False
 
 
-def _split(plan: RunPlan, store: Store) -> tuple[Numbers, Numbers]:
-    """The training and the held-out samples. A run keeps those that it was begun with."""
-    if plan.resumes:
-        with suppress(DamageError):
-            stored = BaseFiles(store).held_out()
-            return plan.corpus.split_as([(each.number, each.id) for each in stored])
-    return plan.corpus.split(plan.manifest.hyperparameters.held_out)
-
-
 def _starting_drafter(
-    plan: RunPlan, store: Store, verifier: VerifierWeights, samples: Numbers, ranks: Ranks
+    plan: RunPlan, work: Work, store: Store, verifier: VerifierWeights
 ) -> Drafter[Any]:
-    manifest = plan.manifest
+    manifest = work.manifest
     kind, config = drafter_class(manifest.drafter), manifest.drafter_config
-    if manifest.init:
+    if work.vocabulary is None:
         tensors = plan.init.tensors if plan.init else _stand_in_for_init(store)
         drafter = kind.restored(config, tensors, verifier)
     else:
-        vocabulary = _vocabulary(plan, store, samples, ranks)
-        drafter = new_drafter(kind, config, verifier, vocabulary, manifest.hyperparameters.seed)
+        drafter = new_drafter(
+            kind, config, verifier, work.vocabulary, manifest.hyperparameters.seed
+        )
     if manifest.hyperparameters.train_head:
         drafter.unfreeze_head()
     return drafter
@@ -181,39 +233,13 @@ def _starting_drafter(
 
 def _stand_in_for_init(store: Store) -> dict[str, Tensor]:
     """A run that has a checkpoint goes on without the drafter that it started from."""
-    with suppress(DamageError):
-        if checkpoint := checkpoints.newest(store, with_optimizer=False):
-            return BaseFiles(store).frozen() | checkpoint.weights
+    for checkpoint in checkpoints.saved(store):
+        with suppress(DamageError):
+            return BaseFiles(store).frozen() | checkpoint.weights()
     raise DraftcacheError(
         f"{store} was begun from another drafter, and can't go on without it.",
         "Give the same --init, or add --overwrite to train a new drafter.",
     )
-
-
-def _vocabulary(plan: RunPlan, store: Store, samples: Numbers, ranks: Ranks) -> Tensor:
-    manifest = plan.manifest
-    size, whole = manifest.hyperparameters.draft_vocab, manifest.verifier.vocab_size
-    if plan.resumes:
-        size = manifest.drafter_config.draft_vocab_size
-    if size >= whole if size else not drafter_class(manifest.drafter).narrows_vocabulary:
-        return torch.arange(whole)
-    offsets = None
-    if plan.resumes:  # Its own, which saves counting every token again.
-        with suppress(DamageError):
-            offsets = BaseFiles(store).frozen()["d2t"]
-    (lacking,) = ranks.sum(torch.tensor(int(offsets is None), device=ranks.device))
-    if offsets is None or lacking:
-        return frequent_tokens(count_tokens(plan.corpus, samples, ranks), size)
-    return offsets + torch.arange(len(offsets))
-
-
-def _completed(
-    plan: RunPlan, drafter: Drafter[Any], verifier: VerifierWeights, sampler: Sampler
-) -> RunManifest:
-    if plan.resumes:
-        return plan.manifest
-    config, own_ends = msgspec.to_builtins(drafter.config), drafter.own_ends(verifier)
-    return replace(plan.manifest, config=config, own_ends=own_ends, steps=sampler.steps)
 
 
 def _warn_of_frozen_ends(manifest: RunManifest, drafter: Drafter[Any], init: str) -> None:
@@ -224,36 +250,38 @@ def _warn_of_frozen_ends(manifest: RunManifest, drafter: Drafter[Any], init: str
 
 
 def _claim(
-    store: Store,
-    manifest: RunManifest,
-    drafter: Drafter[Any],
-    corpus: Corpus,
-    held_out: Numbers,
-    overwrite: bool,
+    store: Store, resumed: RunManifest | None, work: Work, drafter: Drafter[Any], overwrite: bool
 ) -> None:
-    """Leave the folder with this run's files, all of them sound."""
-    store.write(MANIFEST_COPY, claim(store, manifest, overwrite=overwrite).to_bytes())
-    if damage_in(store, BASE):
-        files = corpus.caches[0].verifier_files()
-        BaseFiles(store).write(drafter.frozen_tensors(), _prompts(corpus, held_out), files)
-    checkpoints.discard_damaged(store, even_all=overwrite)
+    """Leave the folder with this run's manifest, and sound base files."""
+    manifest = claim(store, resumed or work.manifest, overwrite=overwrite)
+    store.write(MANIFEST_COPY, manifest.to_bytes())
+    base, left_out = BaseFiles(store), work.split.left_out.tolist()
+    if damage_in(store, BASE) or (base.left_out() or []) != left_out:
+        files = work.corpus.caches[0].verifier_files()
+        base.write(drafter.frozen_tensors(), _prompts(work), left_out, files)
 
 
-def _prompts(corpus: Corpus, held_out: Numbers) -> list[HeldOut]:
-    def prompts_of(number: int) -> HeldOut:
-        input_ids, mask = corpus.tokens(number)
+def _prompts(work: Work) -> list[HeldOut]:
+    def prompts_of(pair: tuple[int, int]) -> HeldOut:
+        input_ids, mask = work.corpus.tokens(pair[0])
         starts = (mask[1:] & ~mask[:-1]).nonzero()[:, 0] + 1
-        return HeldOut(corpus.id_of(number), input_ids.tolist(), starts.tolist(), number)
+        return HeldOut(work.corpus.id_of(pair[0]), input_ids.tolist(), starts.tolist(), *pair)
 
-    return list(ordered_map(prompts_of, held_out.tolist(), READS_AT_ONCE))
+    pairs = zip(work.split.held_out.tolist(), work.split.groups.tolist(), strict=True)
+    return list(ordered_map(prompts_of, pairs, READS_AT_ONCE))
 
 
-def _announce(
-    manifest: RunManifest, drafter: Drafter[Any], device: torch.device, steps_done: int
-) -> None:
-    size = sum(weight.numel() for weight in drafter.trained_weights().values())
+def _unseen(work: Work) -> list[str]:
+    return [work.corpus.id_of(n) for n in (*work.split.held_out, *work.split.left_out)]
+
+
+def _announce(work: Work, device: torch.device, steps_done: int) -> None:
+    manifest = work.manifest
     note(
-        f"{manifest.drafter}: {size:,} weights to train, drafting from "
-        f"{len(drafter.d2t):,} tokens, in {manifest.hyperparameters.precision} on {device}."
+        f"{manifest.drafter}: {work.footprint.parameters:,} weights to train, drafting from "
+        f"{manifest.drafter_config.draft_vocab_size:,} tokens, "
+        f"in {manifest.hyperparameters.precision} on {device}."
         + (f" Resuming after step {steps_done:,}." if steps_done else "")
     )
+    if (passes := work.footprint.fewest_passes) > 1:
+        note(f"The steps stay the run's own. Each of its batches takes {passes} passes.")

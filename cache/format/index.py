@@ -56,6 +56,12 @@ def decode_index(data: bytes) -> Index:
     return Index(**{name: column(name)[order] for name in Index.__annotations__})
 
 
+def decode_ids(data: bytes) -> pa.ChunkedArray:
+    """In prepared order."""
+    table = pq.ParquetFile(pa.BufferReader(data)).read(["row", "id"], use_threads=False)
+    return table["id"].take(np.argsort(np.asarray(table["row"])))
+
+
 def index_totals(data: bytes) -> tuple[int, int]:
     """Its samples and tokens, without holding its columns."""
     table = pq.ParquetFile(pa.BufferReader(data))

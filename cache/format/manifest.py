@@ -15,6 +15,7 @@ from ..codecs import codec_entry
 INDEX = "index.parquet"
 INDEX_RECORD = "index.json"
 TOKEN_COUNTS = "index.tokens.parquet"
+LINKS = "index.links.bin"
 PLAN = "extract-plan.bin"
 PLAN_RECORD = "extract-plan.json"
 WEIGHTS = "verifier.safetensors"
@@ -74,6 +75,7 @@ class CacheManifest(Manifest, frozen=True, kw_only=True):
         INDEX_RECORD,  # The first to go, so that a half-deleted cache never looks finished.
         INDEX,
         TOKEN_COUNTS,
+        LINKS,
         PLAN_RECORD,
         PLAN,
         VERIFIER_RECORD,

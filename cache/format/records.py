@@ -165,9 +165,11 @@ class IndexRecord(Commit, frozen=True, kw_only=True):
 
     token_counts: CheckedFile | None = None
     """Version 1 has none."""
+    links: CheckedFile | None = None
+    """The prepared data's, if it had them."""
 
     def files(self) -> list[CheckedFile]:
-        return [self.index, *filter(None, [self.token_counts])]
+        return [self.index, *filter(None, [self.token_counts, self.links])]
 
 
 def read_index_record(store: Store, manifest: CacheManifest) -> IndexRecord:

@@ -25,6 +25,7 @@ from ..format.manifest import (
     DAMAGE_MARKS,
     INDEX,
     INDEX_RECORD,
+    LINKS,
     SHARD_FILES,
     SHARD_RECORDS,
     TOKEN_COUNTS,
@@ -50,6 +51,7 @@ _ENCODERS = threading.Semaphore(2)  # They share the verifier's device.
 
 CountTokens = Callable[[list[Shard]], TokenCounts]
 """Of a cache that has these shards."""
+ReadLinks = Callable[[], bytes | None]
 
 
 @dataclass(frozen=True)
@@ -178,12 +180,12 @@ class CacheWriter:
             if self.shards[number].set_aside:
                 self.withdraw(number)
 
-    def finish(self, count_tokens: CountTokens) -> IndexRecord | None:
+    def finish(self, count_tokens: CountTokens, read_links: ReadLinks) -> IndexRecord | None:
         """Write the index, if every shard is there. Whoever commits the last one does."""
         names = self._listing()
         if len(self._numbers(names, SHARD_RECORDS)) < self.manifest.shards:
             return None
-        index_record = self._sound_index() or self._index_record(count_tokens)
+        index_record = self._sound_index() or self._index_record(count_tokens, read_links)
         delete_plan(self.store)
         listed = {shard.file.name for shard in index_record.shards}
         # Other files were left by writers who were killed, or lost a race.
@@ -232,7 +234,7 @@ class CacheWriter:
                 return index_record
         return None
 
-    def _index_record(self, count_tokens: CountTokens) -> IndexRecord:
+    def _index_record(self, count_tokens: CountTokens, read_links: ReadLinks) -> IndexRecord:
         shards: list[Shard] = []
 
         def rows(progress: Progress) -> Iterator[list[IndexRow]]:
@@ -247,13 +249,14 @@ class CacheWriter:
 
         with Progress("Indexing", self.manifest.shards, "shards") as progress:
             index = CheckedFile.write(self.store, INDEX, encode_index(rows(progress)))
-        counts = count_tokens(shards).to_bytes()
+        counts, links = count_tokens(shards).to_bytes(), read_links()
         index_record = IndexRecord(
             origin=self.manifest.origin,
             fingerprint=fingerprint([self.manifest.origin, [each.file.xxh3 for each in shards]]),
             index=index,
             shards=shards,
             token_counts=CheckedFile.write(self.store, TOKEN_COUNTS, counts),
+            links=CheckedFile.write(self.store, LINKS, links) if links else None,
         )
         self.store.write(INDEX_RECORD, index_record.to_bytes())
         return index_record

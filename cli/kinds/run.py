@@ -29,6 +29,9 @@ def verify(path: str) -> Verdict:
 def _lines(path: str, report: "RunReport") -> Iterator[str]:
     yield f"{path}: {report.drafter} for {report.verifier}, from {', '.join(report.caches)}"
     yield f"Saved at step {report.step:,} of {report.steps:,}."
+    if report.saved_steps:
+        best = f" The best is {report.best_step}." if report.best_step else ""
+        yield f"Checkpoints: {', '.join(map(str, report.saved_steps))}.{best}"
     for label, metrics in (("Training", report.train), ("Held out", report.held_out)):
         if metrics:
             yield f"{label}, at step {metrics.step:,}: {metrics}"

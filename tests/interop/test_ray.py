@@ -1,25 +1,14 @@
 """Runs the tests of `extract --ray` in a network namespace that has only loopback."""
 
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-import pytest
+from support.network import isolation
 
 CASES = Path(__file__).parent / "isolated" / "ray_cases.py"
-
-
-def isolation():
-    """The start of a command that runs its rest with no network but loopback."""
-    if shutil.which("unshare") and shutil.which("ip"):
-        for flags in (["--net"], ["--net", "--map-root-user"]):
-            prefix = ["unshare", *flags, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-            if subprocess.run([*prefix, "true"], capture_output=True, check=False).returncode == 0:
-                return prefix
-    return pytest.skip("Ray runs only in a network namespace, and `unshare` can't make one here")
 
 
 def test_extraction_on_real_clusters(tmp_path):

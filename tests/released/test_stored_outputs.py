@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from draftcache.cache import open_cache
 from support.commands import run, summary
+from support.runs import tensor_file
 
 HERE = Path(__file__).parent
 VERSIONS = sorted(folder.name for folder in HERE.glob("version*/"))
@@ -201,7 +202,7 @@ def test_a_half_trained_run_resumes_to_the_weights_of_an_undisturbed_one(drafter
     assert rows_of(folder / "metrics.jsonl")[: len(earlier)] == earlier
     assert summary("verify", folder)["damage"] == []
 
-    weights = load_file(folder / "checkpoints/step-00000008.weights.safetensors")
+    weights = load_file(tensor_file(folder, 8, "weights"))
     expected = load_file(f"runs/{drafter}.expected.safetensors")
     assert weights.keys() == expected.keys()
 

@@ -17,19 +17,21 @@ from draftcache.train.added_fields import WhenAbsent, absent_values
 from draftcache.train.data import Corpus
 from draftcache.train.drafters import drafter_class
 from draftcache.train.drafters.eagle3 import Eagle3, Eagle3Config
+from draftcache.train.held_out.split import Split
 from draftcache.train.options import Hyperparameters
 from draftcache.train.run.folder import Run
 from support import tiny
 from support.commands import run, summary
-from support.runs import cache_of, command_of, rewind, weights
+from support.runs import cache_of, command_of, rewind, tensor_file, weights
 
 RELEASED = sorted(Path(__file__).parents[1].glob("released/version*/runs/*/manifest.json"))
+SPLIT = "draftcache.train.work.split_by_share"
 BRIEF = ("--max-steps", 2, "--save-every", 1, "--batch-tokens", 200)
 SMALL_DFLASH = ("--set", "num_hidden_layers=1", "--set", "block_size=3")
 
 
 def assert_ends_as_the_release_did(name):
-    found = load_file(f"runs/{name}/checkpoints/step-00000008.weights.safetensors")
+    found = load_file(tensor_file(f"runs/{name}", 8, "weights"))
     assert_close(found, load_file(f"runs/{name}.expected.safetensors"), atol=1e-4, rtol=0)
 
 
@@ -83,14 +85,14 @@ def test_an_added_field_that_says_nothing_of_old_runs_never_takes_its_default(mo
 @pytest.mark.usefixtures("version1")
 @pytest.mark.parametrize("name", ["eagle3", "dflash"])
 def test_an_old_run_resumes_with_no_option_and_under_another_split(name, monkeypatch):
-    monkeypatch.setattr(Corpus, "split", lambda *_: (np.arange(1, 12), np.arange(1)))
+    monkeypatch.setattr(SPLIT, lambda *_: Split(np.arange(1), np.arange(1), np.arange(0)))
     assert summary("train", "caches/raw", "--out", f"runs/{name}")["resumed_from"] == 4
     assert_ends_as_the_release_did(name)
 
 
 def test_a_run_keeps_its_split_whatever_a_later_one_would_be(tiny_cache, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Corpus, "split", lambda *_: (np.arange(37), np.array([39, 37, 38])))
+        patch.setattr(SPLIT, lambda *_: Split(np.array([39, 37, 38]), np.arange(3), np.arange(2)))
         first = summary("train", tiny_cache, "--out", tmp_path, *BRIEF)
     expected = weights(tmp_path)
     rewind(tmp_path)

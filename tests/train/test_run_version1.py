@@ -28,7 +28,8 @@ def test_it_still_scores_what_it_scored_then(name):
     held_out = {sample.id for sample in open_run(RUNS / name).held_out()}
     numbers = [number for number, sample in enumerate(cache) if sample.id in held_out]
     teacher = Teacher(cache.verifier_weights(), drafter.vocabulary, "kl", torch.float32)
-    score = drafter(Batch.of([cache.packed(numbers)], cache.dtype), teacher)
+    batch = Batch.of([cache.packed(numbers)], cache.dtype)
+    score = drafter(batch.drawn(drafter.most_anchors, by_sample=False), teacher)
     recorded = inspect_run(RUNS / name).held_out.loss
     assert float(score.loss / score.weight) == pytest.approx(recorded, rel=1e-4)
 

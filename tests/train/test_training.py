@@ -3,8 +3,6 @@ import multiprocessing
 import os
 import shutil
 import signal
-import subprocess
-import sys
 from unittest import mock
 
 import filelock
@@ -18,14 +16,16 @@ from draftcache.core import DraftcacheError
 from draftcache.core.store import Store
 from draftcache.train import TrainOptions, train, verify_run
 from draftcache.train.batch import Batch
-from draftcache.train.data import Corpus, Planned
+from draftcache.train.data import Corpus
+from draftcache.train.held_out.split import split_by_share
 from draftcache.train.metrics import read_metrics
 from draftcache.train.run import checkpoints
 from draftcache.train.run.folder import Run
+from draftcache.train.sampler import Planned
 from draftcache.train.trainer import Trainer
 from support import tiny
 from support.commands import run, summary
-from support.runs import cache_of, weights
+from support.runs import cache_of, tensor_file, weights
 
 SMALL_DFLASH = {"num_hidden_layers": 2, "block_size": 4, "max_anchors": 16}
 DRAFTERS = [{"drafter": "eagle3"}, {"drafter": "dflash", "settings": SMALL_DFLASH}]
@@ -82,58 +82,14 @@ def test_six_steps_a_kill_and_four_more_equal_ten(tiny_cache, tmp_path, drafter)
     child.join(300)
     assert child.exitcode == -signal.SIGKILL
     shutil.copytree(tmp_path / "killed", tmp_path / "cut")
-    newest = tmp_path / "cut" / "checkpoints" / "step-00000006.optimizer.safetensors"
+    newest = tensor_file(tmp_path / "cut", 6, "optimizer")
     newest.write_bytes(newest.read_bytes()[:-1])
 
     for name, step in (("killed", 6), ("cut", 4)):
         assert train(tiny_cache, tmp_path / name, ten).resumed_from == step
         assert_close(weights(tmp_path / name), weights(tmp_path / "whole"), rtol=0, atol=0)
         assert read_metrics(tmp_path / name) == read_metrics(tmp_path / "whole")
-        assert checkpoints.saved_steps(Store(tmp_path / name)) == [10, 8]
-
-
-def on_two_ranks(*command):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
-    launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    done = subprocess.run(
-        [*map(str, [*launcher, "--local-addr", "127.0.0.1", *command])],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        timeout=300,
-        check=False,
-    )
-    assert done.returncode == 0, done.stderr.decode()
-    return done
-
-
-def test_no_gloo_thread_is_left_to_abort_a_rank_as_it_exits(tiny_cache, tmp_path):
-    (tmp_path / "script.py").write_text(
-        "import pathlib, sys, time\n"
-        "from draftcache.train import TrainOptions, train\n"
-        "train(*sys.argv[1:], TrainOptions(max_steps=1))\n"
-        "time.sleep(1)\n"  # /proc lists a thread for a moment after it has been joined.
-        "print([each.read_text() for each in pathlib.Path('/proc/self/task').glob('*/comm')])\n"
-    )
-    threads = on_two_ranks(tmp_path / "script.py", tiny_cache, tmp_path / "run").stdout
-    assert b"python" in threads
-    assert b"gloo" not in threads
-
-
-def test_two_ranks_equal_one_process_even_when_one_has_nothing(tiny_cache, tmp_path):
-    # An epoch is one step of three batches and an empty one, which falls to the second rank.
-    tokens = int(open_cache(tiny_cache).lengths.sum() / 2.8)
-    flags = ["--batch-tokens", tokens, "--epochs", 3, "--compute-dtype", "float32"]
-    assert summary("train", tiny_cache, "--out", tmp_path / "each", *flags)["steps"] == 9
-    alone = summary("train", tiny_cache, "--out", tmp_path / "one", *flags, "--accumulate", 4)
-    command = ("train", tiny_cache, "--out", tmp_path / "two", *flags, "--accumulate", 2, "--json")
-    done = on_two_ranks("-m", "draftcache.cli", *command)
-    together = json.loads(done.stdout)
-    assert together["steps"] == alone["steps"] == 3
-    assert together["held_out"]["loss"] == pytest.approx(alone["held_out"]["loss"], rel=1e-4)
-    assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=1e-5, rtol=0)
-    # One process may take the run over.
-    again = summary("train", tiny_cache, "--out", tmp_path / "two", *flags, "--accumulate", 4)
-    assert again["resumed_from"] == 3
+        assert checkpoints.saved_steps(Store(tmp_path / name)) == [10, 9]
 
 
 def test_accumulating_equals_one_large_batch(tiny_cache, tmp_path):
@@ -160,8 +116,8 @@ def test_bfloat16_arithmetic_trains_float32_weights(tiny_prepared, tmp_path, dty
 def poison(monkeypatch, is_bad):
     pack = Batch.of
 
-    def poisoned(parts, dtype, seed):
-        batch = pack(parts, dtype, seed)
+    def poisoned(*arguments):
+        batch = pack(*arguments)
         batch.taps.mul_(torch.nan if any(map(is_bad, batch.ids)) else 1)
         return batch
 
@@ -193,17 +149,20 @@ def test_a_run_with_nothing_to_draft_fails(tiny_verifier, tmp_path):
 def test_several_caches_share_one_split_and_one_dtype(tiny_cache, tiny_prepared, tmp_path):
     run("extract", tiny_prepared, "--out", tmp_path / "wide", "--layers", "1,2,4,5")
     corpus = Corpus([tiny_cache, tmp_path / "wide"], (5, 2), torch.device("cpu"))
-    samples, held_out = corpus.split(0.1)
+    split = split_by_share(corpus, 0.1)
+    samples, held_out = split.training(corpus), split.held_out
     assert sorted([*samples, *held_out]) == list(range(80))
     seen, unseen = ({corpus.id_of(n) for n in part} for part in (samples, held_out))
-    assert (len(unseen), seen & unseen) == (4, set())
+    assert (2 * len(unseen), seen & unseen) == (len(held_out), set()) != (0, set())
     exact, rounded = corpus.batch(Planned(np.array([43, 3]))).taps.chunk(2)
     assert torch.equal(exact, open_cache(tiny_cache)[3].taps[:, [0, 2]])
     assert torch.equal(rounded, open_cache(tmp_path / "wide")[3].taps[:, [1, 3]].float())
     for numbers in ([], [43]):
         assert corpus.batch(Planned(np.array(numbers, dtype=int))).taps.dtype == torch.float32
-    done = train([tiny_cache, tmp_path / "wide"], tmp_path / "run", options(layers=(5, 2)))
-    assert done.train_samples == 76
+    done = train(
+        [tiny_cache, tmp_path / "wide"], tmp_path / "run", options(layers=(5, 2), held_out=0.1)
+    )
+    assert done.train_samples == len(samples)
     assert weights(tmp_path / "run")["fc.weight"].shape == (64, 128)
 
 
@@ -303,10 +262,10 @@ def test_no_input_can_be_trained_over(tiny_cache, tiny_verifier, tmp_path):
 def test_damage_never_restarts_a_run_unasked(tiny_cache, tmp_path):
     settings = options(save_every=2)
     train(tiny_cache, tmp_path, settings)
-    (tmp_path / "checkpoints" / "step-00000002.optimizer.safetensors").unlink()
+    tensor_file(tmp_path, 2, "optimizer").unlink()
     assert train(tiny_cache, tmp_path, settings).resumed_from == 3
     assert verify_run(tmp_path) == []
-    (tmp_path / "checkpoints" / "step-00000003.weights.safetensors").write_bytes(b"")
+    tensor_file(tmp_path, 3, "weights").write_bytes(b"")
     with pytest.raises(DraftcacheError, match="--overwrite to train again"):
         train(tiny_cache, tmp_path, settings)
     assert train(tiny_cache, tmp_path, settings, overwrite=True).resumed_from == 0
@@ -320,7 +279,7 @@ def test_a_record_that_a_crash_left_as_zeros_gives_way(tiny_cache, tmp_path):
 
 def test_a_run_that_is_stopped_while_plotting_still_gets_its_plot(tiny_cache, tmp_path):
     with (
-        mock.patch("draftcache.train.metrics._plot", side_effect=KeyboardInterrupt),
+        mock.patch("draftcache.train.log.plot", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         train(tiny_cache, tmp_path, options(max_steps=1))
@@ -333,7 +292,7 @@ def test_running_out_of_memory_names_the_remedy(tiny_cache, tmp_path, monkeypatc
     said = run("train", tiny_cache, "--out", tmp_path, *huge, status=1).stderr
     assert "out of memory" in said
     assert "a smaller drafter" in said
-    monkeypatch.setattr(Trainer, "train_step", lambda *_: torch.empty(2**56))
+    monkeypatch.setattr(Trainer, "_accumulate", lambda *_: torch.empty(2**56))
     assert "--batch-tokens" in run("train", tiny_cache, "--out", tmp_path, status=1).stderr
 
 

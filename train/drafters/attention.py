@@ -1,7 +1,7 @@
 """The attention that every drafter uses, in training and in decoding alike.
 
 A draft grows from an *anchor*, the newest token that the verifier has produced. Its queries see
-the *context* (the rows of its own sample before the anchor) and the draft's *own* keys, under one
+the *context* (the rows of its own history before the anchor) and the draft's *own* keys, under one
 softmax. They never see another draft.
 """
 
@@ -11,19 +11,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from ..batch import Batch
 from .config import DrafterConfig
 from .layers import RMSNorm, Rotary, linear
 
 # Drafts attend in groups, so that the mask is never the whole sequence by the whole sequence.
 # Small groups waste little on masked keys; large ones keep a GPU busy.
-_QUERIES_PER_GROUP = {"cpu": 96, "accelerator": 1024}
-_MOST_KEYS_KEPT_FOR_BACKWARD = 4096
+QUERIES_PER_GROUP = {"cpu": 96, "accelerator": 1024}
+MOST_KEYS_KEPT_FOR_BACKWARD = 4096
 # Not cuDNN's, which plans afresh for each shape, and nearly every group has a new one.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -40,20 +43,34 @@ class KeysValues(NamedTuple):
 class Anchors:
     rows: Tensor  # [A], ascending rows of the packed sequence
     positions: Tensor  # [A], within each one's sample
+    roots: Tensor  # [A], the first row of each one's history
+    context_positions: Tensor  # [T]
+    context_ends: Tensor  # [T], as a batch's `ends`
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @classmethod
+    def within(cls, batch: Batch, rows: Tensor) -> Self:
+        return cls(rows, batch.positions[rows], batch.roots[rows], batch.positions, batch.ends)
+
+    @classmethod
     def after(cls, context: KeysValues) -> Self:
         """The one anchor of decoding, which follows all of the context."""
-        row = torch.tensor([len(context.keys)], device=context.keys.device)
-        return cls(row, row)
+        count = len(context.keys)
+        rows = torch.arange(count + 1, device=context.keys.device)
+        return cls(rows[-1:], rows[-1:], rows[:1], rows, torch.full_like(rows, count + 1))
+
+    def context_of(self, drafts: slice, window: int | None) -> slice:
+        """The rows that hold all that these drafts can see."""
+        rows, positions, roots = (each[drafts] for each in self._on_the_host)
+        skipped = (positions - window).clip(min=0) if window else 0
+        return slice(int((roots + skipped).min()), int(rows[-1]))
 
     @cached_property
-    def contexts(self) -> list[list[int]]:
-        """Each anchor's first and end row, on the host, for slicing without waiting on a GPU."""
-        return torch.stack([self.rows - self.positions, self.rows], dim=1).tolist()
+    def _on_the_host(self) -> NDArray[np.int64]:
+        """For slicing without waiting on a GPU."""
+        return torch.stack([self.rows, self.positions, self.roots]).cpu().numpy()
 
 
 class Attention(nn.Module):
@@ -90,7 +107,7 @@ class Attention(nn.Module):
         """x: [A, S, inputs], each draft's newest S rows. own: [A, M, ...], from its anchor on."""
         queries = self.rotate(self.q_norm(self._heads(self.q_proj(x))), positions)
         queries = queries.to(context.keys.dtype)
-        usual = _QUERIES_PER_GROUP["cpu" if x.is_cpu else "accelerator"]
+        usual = QUERIES_PER_GROUP["cpu" if x.is_cpu else "accelerator"]
         size = max((self.queries_per_group or usual) // x.shape[1], 1)
         groups = zip(queries.split(size), *(part.split(size) for part in own), strict=True)
         mixed = [
@@ -107,39 +124,38 @@ class Attention(nn.Module):
         self, queries: Tensor, own: KeysValues, anchors: Anchors, first: int, context: KeysValues
     ) -> Tensor:
         drafts = slice(first, first + len(queries))
-        start, end = anchors.contexts[first][0], anchors.contexts[drafts.stop - 1][1]
-        if self.window:
-            start = max(start, anchors.contexts[first][1] - self.window)
+        rows = anchors.context_of(drafts, self.window)
 
         def attend() -> Tensor:
-            group = Anchors(anchors.rows[drafts], anchors.positions[drafts])
-            mask = self._visible(group, range(start, end), queries.shape[1], own.keys.shape[1])
-            seen = KeysValues(*(part[start:end] for part in context))
+            mask = self._visible(anchors, drafts, rows, queries.shape[1], own.keys.shape[1])
+            seen = KeysValues(*(part[rows] for part in context))
             seen = seen.followed_by(KeysValues(*(part.flatten(0, 1) for part in own)))
             with sdpa_kernel(self.kernels):
                 return _masked_attention(queries.flatten(0, 1), seen, mask).view_as(queries)
 
-        if torch.is_grad_enabled() and end - start > _MOST_KEYS_KEPT_FOR_BACKWARD:
+        if torch.is_grad_enabled() and rows.stop - rows.start > MOST_KEYS_KEPT_FOR_BACKWARD:
             recomputed: Tensor = checkpoint(attend, use_reentrant=False, preserve_rng_state=False)
             return recomputed
         return attend()
 
-    def _visible(self, anchors: Anchors, context: range, queries: int, own: int) -> Tensor:
-        """[A * queries, context rows + A * own]"""
-        device = anchors.rows.device
+    def _visible(
+        self, anchors: Anchors, drafts: slice, context: slice, queries: int, own: int
+    ) -> Tensor:
+        """[drafts * queries, context rows + drafts * own]"""
+        device, anchor_rows = anchors.rows.device, anchors.rows[drafts, None, None]
         # All places are relative to the draft's anchor.
         query_at = torch.arange(own - queries, own, device=device)[:, None]
         own_at = torch.arange(own, device=device)
-        context_at = torch.arange(context.start, context.stop, device=device)
-        context_at = context_at - anchors.rows[:, None, None]
 
-        sees_context = (context_at < 0) & (context_at >= -anchors.positions[:, None, None])
+        is_earlier = torch.arange(context.start, context.stop, device=device) < anchor_rows
+        sees_context = is_earlier & (anchor_rows < anchors.context_ends[context])
         sees_context = sees_context.expand(-1, queries, -1)
         sees_own = own_at <= (query_at if self.causal else torch.full_like(query_at, own))
         if self.window:
+            context_at = anchors.context_positions[context] - anchors.positions[drafts, None, None]
             sees_context = sees_context & (query_at - context_at < self.window)
             sees_own &= (query_at - own_at).abs() < self.window
-        same_draft = torch.eye(len(anchors), dtype=torch.bool, device=device)
+        same_draft = torch.eye(len(anchor_rows), dtype=torch.bool, device=device)
         sees_own = (same_draft[:, None, :, None] & sees_own[:, None]).flatten(2)
         return torch.cat([sees_context, sees_own], dim=2).flatten(0, 1)
 

@@ -55,6 +55,16 @@ class Drafter(nn.Module, ABC, Generic[Config]):
     def depth(self) -> int:
         """How many tokens it is trained to draft from one anchor."""
 
+    @property
+    def rows_a_draft(self) -> int:
+        """How many go through its blocks for one anchor."""
+        return self.depth
+
+    @property
+    def most_anchors(self) -> int | None:
+        """How many of a sample's anchors it trains on, if not all."""
+        return None
+
     @abstractmethod
     def context_kv(self, taps: Tensor, following: Tensor, positions: Tensor) -> Context:
         """The context for rows with these taps [T, K, H], and the tokens that follow them."""
@@ -149,12 +159,7 @@ class Drafter(nn.Module, ABC, Generic[Config]):
         )
 
     def forward(self, batch: Batch, teacher: Teacher) -> Score:
-        if len(batch.anchors):
-            return self.loss(batch, teacher)
-        # Other ranks wait for this one's gradients, so every weight must still get one.
-        trained = self.trained_weights().values()
-        zero = torch.stack([weight.flatten()[:0].sum() for weight in trained]).sum()
-        return Score.nothing(self.depth, zero.device)._replace(loss=zero)
+        return self.loss(batch, teacher)
 
     def embed(self, tokens: Tensor) -> Tensor:
         embedded: Tensor = self.embed_tokens(tokens)

@@ -15,6 +15,9 @@ LayerType = Literal["full_attention", "sliding_attention"]
 # Taken from the cache, or from an option of their own: a config file can't change them.
 FIXED = ("taps", "verifier_layers", "hidden_size", "vocab_size", "draft_vocab_size")
 
+_FUSED_HEAD_DIMS = (64, 128)
+_MOST_KEY_VALUE_HEADS = 8  # Each GPU of a node gets one, under tensor parallelism.
+_NARROWEST_FOR_A_GPU = 1024
 _FALLBACK_HEAD_DIM = 64
 _FALLBACK_ROPE_THETA = 10_000.0
 
@@ -72,27 +75,64 @@ class DrafterConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
 
 
 def shape_like(verifier_config: Mapping[str, Any], hidden_size: int) -> dict[str, Any]:
-    """The sizes of one of the verifier's blocks, as far as its config.json gives them."""
-    text = decoder_config(verifier_config)
-
-    def size(name: str, fallback: int) -> int:
-        value = text.get(name)
-        return value if isinstance(value, int) and value > 0 else fallback
-
-    heads = size("num_attention_heads", max(hidden_size // _FALLBACK_HEAD_DIM, 1))
-    # Servers read EAGLE-3 through LlamaConfig, which needs the heads to divide the hidden size.
-    fitting = max(count for count in range(1, heads + 1) if hidden_size % count == 0)
+    """The sizes of one of the verifier's blocks, as far as they suit a drafter."""
+    text = _with_defaults(decoder_config(verifier_config))
+    heads, key_value_heads, head_dim = _attention_shape(text, hidden_size)
     return {
         # In a mixture of experts this may be one expert's width, which is too narrow alone.
-        "intermediate_size": max(size("intermediate_size", 4 * hidden_size), 2 * hidden_size),
-        "num_attention_heads": fitting,
-        "num_key_value_heads": math.gcd(size("num_key_value_heads", heads), fitting),
-        "head_dim": size("head_dim", hidden_size // heads),
+        "intermediate_size": max(
+            _size(text, "intermediate_size", 4 * hidden_size), 2 * hidden_size
+        ),
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_value_heads,
+        "head_dim": head_dim,
         "rms_norm_eps": text.get("rms_norm_eps") or 1e-6,
-        "max_position_embeddings": size("max_position_embeddings", 32_768),
+        "max_position_embeddings": _size(text, "max_position_embeddings", 32_768),
         # The verifier's scaling makes up for how it was trained, so only its base carries over.
         "rope_parameters": {"rope_type": "default", "rope_theta": _rope_theta(text)},
     }
+
+
+def _attention_shape(text: Mapping[str, Any], hidden_size: int) -> tuple[int, int, int]:
+    """The verifier's own, unless fused kernels or tensor parallelism would do badly with it."""
+    heads = _size(text, "num_attention_heads", max(hidden_size // _FALLBACK_HEAD_DIM, 1))
+    key_value_heads = _size(text, "num_key_value_heads", heads)
+    head_dim = _size(text, "head_dim", hidden_size // heads)
+    # Servers read EAGLE-3 through LlamaConfig, which needs the heads to divide the hidden size.
+    dividing = [count for count in range(1, hidden_size + 1) if hidden_size % count == 0]
+    suits = (
+        heads in dividing
+        and head_dim in _FUSED_HEAD_DIMS
+        and key_value_heads <= _MOST_KEY_VALUE_HEADS
+        and not text.get("kv_lora_rank")  # Latent attention's sizes mean something else.
+    )
+    even = [count for count in dividing if count % _MOST_KEY_VALUE_HEADS == 0]
+    if even and not suits and hidden_size >= _NARROWEST_FOR_A_GPU:
+        head_dim = max(_FUSED_HEAD_DIMS)
+        heads = min(even, key=lambda count: abs(count * head_dim - hidden_size))
+        return heads, _MOST_KEY_VALUE_HEADS, head_dim
+    heads = max(count for count in dividing if count <= heads)
+    return heads, math.gcd(key_value_heads, heads), head_dim
+
+
+def _with_defaults(text: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Some configs, such as Gemma 3's, leave out whatever is their class's default."""
+    if {
+        "max_position_embeddings",
+        "num_attention_heads",
+    } <= text.keys() or "model_type" not in text:
+        return text
+    from transformers import CONFIG_MAPPING
+
+    if text["model_type"] not in CONFIG_MAPPING:
+        return text
+    filled: dict[str, Any] = CONFIG_MAPPING[text["model_type"]].from_dict(dict(text)).to_dict()
+    return filled
+
+
+def _size(text: Mapping[str, Any], name: str, fallback: int) -> int:
+    value = text.get(name)
+    return value if isinstance(value, int) and value > 0 else fallback
 
 
 def _rope_theta(text: Mapping[str, Any]) -> float:

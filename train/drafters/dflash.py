@@ -26,7 +26,7 @@ class DFlashConfig(DrafterConfig, frozen=True, kw_only=True):
     is_causal: bool | None = None
     """Within the block. None means causal in sliding layers, and not in full ones."""
     max_anchors: Positive = 512
-    """Blocks trained in one batch."""
+    """Blocks trained on one sample in an epoch."""
     decay_gamma: Annotated[float, msgspec.Meta(gt=0)] = 7.0
     """The loss of the j-th drafted token, from 0, has the weight exp(-j / decay_gamma)."""
 
@@ -82,6 +82,14 @@ class DFlash(Drafter[DFlashConfig]):
     def depth(self) -> int:
         return self.config.block_size - 1
 
+    @property
+    def rows_a_draft(self) -> int:
+        return self.config.block_size
+
+    @property
+    def most_anchors(self) -> int:
+        return self.config.max_anchors
+
     def context_kv(self, taps: Tensor, following: Tensor, positions: Tensor) -> Context:
         self.check_taps(taps)
         fused = self.hidden_norm(self.fc(taps.flatten(-2).to(self.fc.weight.dtype)))
@@ -90,11 +98,11 @@ class DFlash(Drafter[DFlashConfig]):
     def unroll(self, batch: Batch, rows: Tensor) -> Tensor:
         """[A, depth, H]. Entry j predicts the token at anchor + j + 1."""
         context = self.context_kv(batch.taps, batch.input_ids.roll(-1), batch.positions)
-        anchors = Anchors(rows, batch.positions[rows])
+        anchors = Anchors.within(batch, rows)
         return self._fill(batch.input_ids[rows], anchors, context, self.config.block_size)
 
     def loss(self, batch: Batch, teacher: Teacher) -> Score:
-        rows = batch.some_anchors(self.config.max_anchors)
+        rows = batch.anchors
         drafted = self.unroll(batch, rows)
         weights = torch.exp(-torch.arange(self.depth, device=rows.device) / self.config.decay_gamma)
         return teacher.score(drafted, self.lm_head.weight, batch, rows, weights)

@@ -85,7 +85,7 @@ class Eagle3(Drafter[Eagle3Config]):
 
     def unroll(self, batch: Batch, rows: Tensor) -> Tensor:
         """[A, depth, H]. Step k reads the data's token at anchor + k, and predicts the next."""
-        anchors = Anchors(rows, batch.positions[rows])
+        anchors = Anchors.within(batch, rows)
         fused = self._fuse(batch.taps)
         context = self._context(fused, batch.input_ids.roll(-1), batch.positions)
         state, own, outputs = fused[rows - 1], None, []

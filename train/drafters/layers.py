@@ -92,7 +92,8 @@ def _frequencies(config: DrafterConfig) -> tuple[Tensor, float]:
             max_position_embeddings=config.max_position_embeddings,
             rope_parameters=dict(rope),
         )
-        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](llama)
+        with torch.device("cpu"):  # Even for a drafter on the meta device.
+            frequencies, scale = ROPE_INIT_FUNCTIONS[kind](llama)
         return frequencies, float(scale)
     except Exception as error:  # transformers raises several kinds for a missing or wrong key.
         raise UsageError(

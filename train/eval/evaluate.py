@@ -98,7 +98,7 @@ def _dialogues(pair: Pair, prompts: Sources | None, selection: SelectOptions) ->
     samples = pair.run.held_out() if pair.run else []
     if not samples:
         raise UsageError("This drafter comes with no held-out prompts.", remedy)
-    return held_out_dialogues(samples[: selection.limit or _HELD_OUT_SAMPLES])
+    return held_out_dialogues(samples, selection.limit or _HELD_OUT_SAMPLES)
 
 
 @dataclass

@@ -46,7 +46,11 @@ def open_pair(location: Location, options: EvalOptions) -> Pair:
         template = template_spec(tokenizer, verifier.files)
     template = overridden(template, options.chat_template, options.template_args)
     return Pair(
-        open_drafter(location, verifier, options.layers), run, verifier, tokenizer, template
+        open_drafter(location, verifier, options.layers, options.step),
+        run,
+        verifier,
+        tokenizer,
+        template,
     )
 
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import chain, islice, zip_longest
 
 from ...core.console import note
+from ...core.records import checksum
 from ...prep.conversation import Conversation, Message
 from ...prep.row_stream import RowStream
 from ...prep.rows import Tally
@@ -24,7 +25,9 @@ class Dialogue:
     """Asks each of its prompts in turn."""
 
 
-def held_out_dialogues(samples: Sequence[HeldOut]) -> list[Dialogue]:
+def held_out_dialogues(samples: Sequence[HeldOut], most: int) -> list[Dialogue]:
+    """One from each conversation, and only then a second."""
+
     def dialogue(sample: HeldOut) -> Dialogue:
         def run(ask: Ask) -> None:
             for start in sample.answer_starts:
@@ -32,7 +35,16 @@ def held_out_dialogues(samples: Sequence[HeldOut]) -> list[Dialogue]:
 
         return Dialogue(sample.id, None, run)
 
-    return [dialogue(sample) for sample in samples]
+    by_conversation: dict[int | str, list[HeldOut]] = {}
+    for sample in samples:
+        key = sample.id.partition("#")[0] if sample.group is None else sample.group
+        by_conversation.setdefault(key, []).append(sample)
+    # By a hash, so that first turns are no likelier than others.
+    shuffled = (
+        sorted(own, key=lambda x: checksum(x.id.encode())) for own in by_conversation.values()
+    )
+    rounds = chain.from_iterable(zip_longest(*shuffled))
+    return [dialogue(sample) for sample in islice(filter(None, rounds), most)]
 
 
 def source_dialogues(

@@ -41,10 +41,14 @@ def export_run(
     out: Location,
     format: str,
     *,
+    step: int | str | None = None,
     model: Location | None = None,
     overwrite: bool = False,
 ) -> RunExport:
-    """Write a run's newest checkpoint for servers. `model` is its verifier, if that has moved."""
+    """Write a run's checkpoint for servers: the newest, that of `step`, or with "best" the best.
+
+    `model` is its verifier, if that has moved.
+    """
     if format not in RUN_FORMATS:
         raise UsageError(
             f"A run can't be exported as {format!r}.", f"Use --format {' or '.join(RUN_FORMATS)}."
@@ -54,7 +58,7 @@ def export_run(
     opened = Run(Store(run))
     recorded = opened.manifest.verifier
     verifier = recorded if model is None else _moved(opened, model)
-    saved, step = opened.drafter()
+    saved, step = opened.drafter(step)
     trained = Trained(
         drafter_class(saved.drafter).restored(saved.config, saved.tensors),
         verifier,

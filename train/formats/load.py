@@ -41,11 +41,16 @@ def open_run(location: Location) -> Run | None:
 
 
 def open_drafter(
-    location: Location, verifier: VerifierInfo, layers: Sequence[int] | None = None
+    location: Location,
+    verifier: VerifierInfo,
+    layers: Sequence[int] | None = None,
+    step: int | str | None = None,
 ) -> SavedDrafter:
     """`layers` gives the taps of a checkpoint that leaves them in doubt."""
     run, taps = open_run(location), tuple(sorted(set(layers or ())))
-    saved = run.drafter()[0] if run else _read_checkpoint(location, verifier, taps)
+    if step is not None and run is None:
+        raise UsageError(f"--step is for a run, and {Store(location)} is not one.", "Leave it out.")
+    saved = run.drafter(step)[0] if run else _read_checkpoint(location, verifier, taps)
     saved.check_fits(verifier)
     if taps and taps != saved.config.taps:
         raise UsageError(

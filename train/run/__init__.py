@@ -10,7 +10,11 @@ MANIFEST_COPY = "manifest.copy.json"
 
 def holds_a_run(store: Store) -> bool:
     """Whatever has become of its manifest."""
-    return bool(store.glob(MANIFEST_COPY, "checkpoints/step-*.weights.safetensors"))
+    return bool(
+        store.glob(
+            MANIFEST_COPY, "checkpoints/step-*.weights.safetensors", "checkpoints/step-*-of-*/*/*"
+        )
+    )
 
 
 def output_kind(store: Store) -> str:

@@ -7,8 +7,7 @@ from torch import Tensor
 from ...core.records import Checksums
 from ...core.store import Store
 from . import BASE
-from .checkpoints import tensor_bytes
-from .manifest import FROZEN, HELD_OUT, VERIFIER_FOLDER
+from .manifest import FROZEN, HELD_OUT, LEFT_OUT, VERIFIER_FOLDER
 
 
 class HeldOut(msgspec.Struct, frozen=True):
@@ -19,6 +18,8 @@ class HeldOut(msgspec.Struct, frozen=True):
     answer_starts: list[int]
     number: int | None = None
     """Its place among all the caches' samples. Version 1 doesn't say."""
+    group: int | None = None
+    """Shared by the samples of one conversation."""
 
 
 class BaseFiles:
@@ -28,9 +29,19 @@ class BaseFiles:
         self.store = store
 
     def write(
-        self, frozen: dict[str, Tensor], held_out: list[HeldOut], verifier_files: dict[str, bytes]
+        self,
+        frozen: dict[str, Tensor],
+        held_out: list[HeldOut],
+        left_out: list[int],
+        verifier_files: dict[str, bytes],
     ) -> None:
-        files = {FROZEN: tensor_bytes(frozen), HELD_OUT: msgspec.json.encode(held_out)}
+        # Copied, because safetensors refuses tensors that share memory, as a tied head does.
+        tensors = {name: each.to("cpu", copy=True).contiguous() for name, each in frozen.items()}
+        files = {
+            FROZEN: safetensors.torch.save(tensors),
+            HELD_OUT: msgspec.json.encode(held_out),
+            LEFT_OUT: msgspec.json.encode(left_out),
+        }
         files |= {VERIFIER_FOLDER + name: data for name, data in verifier_files.items()}
         Checksums.commit(self.store, BASE, files)
 
@@ -40,6 +51,12 @@ class BaseFiles:
 
     def held_out(self) -> list[HeldOut]:
         return msgspec.json.decode(self._read(HELD_OUT), type=list[HeldOut])
+
+    def left_out(self) -> list[int] | None:
+        """The numbers of the samples that are on neither side. Version 1 doesn't say."""
+        if LEFT_OUT not in Checksums.at(self.store, BASE).checksums:
+            return None
+        return msgspec.json.decode(self._read(LEFT_OUT), type=list[int])
 
     def verifier_files(self) -> dict[str, bytes]:
         """Its config and tokenizer, by file name."""

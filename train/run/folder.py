@@ -3,9 +3,10 @@
 from typing import Any
 
 import msgspec
+from torch import Tensor
 
 from ...core.console import warn
-from ...core.errors import DamageError, DraftcacheError
+from ...core.errors import DamageError, DraftcacheError, UsageError
 from ...core.records import damage_in
 from ...core.store import Location, Store
 from ..drafters.saved import SavedDrafter
@@ -13,7 +14,7 @@ from ..metrics import Metrics, read_metrics
 from ..options import Hyperparameters
 from . import BASE, MANIFEST_COPY, checkpoints, output_kind
 from .base import BaseFiles
-from .checkpoints import record_name, saved_steps
+from .checkpoints import Checkpoint, best_of, record_names, saved_steps, step_of
 from .manifest import CHECKSUMS, ManifestLost, RunExportManifest, RunManifest
 
 
@@ -28,22 +29,48 @@ class Run(BaseFiles):
             warn(f"{error.cause} Using its copy, {MANIFEST_COPY}.")
             self.manifest = copy
 
-    def drafter(self) -> tuple[SavedDrafter, int]:
-        """The newest whole checkpoint, and its step."""
+    def drafter(self, step: int | str | None = None) -> tuple[SavedDrafter, int]:
+        """That step's checkpoint, or the `best`, or the newest that is whole. Then its step."""
         manifest = self.manifest
-        checkpoint = checkpoints.newest(self.store, with_optimizer=False)
-        if checkpoint is None:
-            raise DraftcacheError(
-                f"{self.store} has no usable checkpoint.",
-                "Run the same `draftcache train` command until it finishes.",
-            )
-        if checkpoint.step < manifest.steps:
-            warn(f"{self.store} is unfinished: using step {checkpoint.step} of {manifest.steps}.")
-        config, tensors = manifest.drafter_config, self.frozen() | checkpoint.weights
+        weights, step = self._newest() if step is None else self._chosen(step)
+        config, tensors = manifest.drafter_config, self.frozen() | weights
         saved = SavedDrafter(
             manifest.drafter, config, tensors, manifest.verifier, manifest.own_ends
         )
-        return saved, checkpoint.step
+        return saved, step
+
+    def _newest(self) -> tuple[dict[str, Tensor], int]:
+        for name in record_names(self.store):
+            try:
+                weights, step = Checkpoint.at(self.store, name).weights(), step_of(name)
+            except DamageError as error:
+                warn(f"{error.cause} Passing over the checkpoint of step {step_of(name):,}.")
+                continue
+            if step < self.manifest.steps:
+                warn(f"{self.store} is unfinished: using step {step} of {self.manifest.steps}.")
+            return weights, step
+        raise DraftcacheError(
+            f"{self.store} has no usable checkpoint.",
+            "Run the same `draftcache train` command until it finishes.",
+        )
+
+    def _chosen(self, step: int | str) -> tuple[dict[str, Tensor], int]:
+        if step != "best" and not str(step).isdecimal():
+            raise UsageError(f"--step can't be {step!r}.", "Give a step's number, or best.")
+        names = record_names(self.store)
+        if step == "best":
+            chosen = best_of(checkpoints.saved(self.store, earlier_too=True))
+        else:
+            name = next((each for each in names if step_of(each) == int(step)), None)
+            chosen = Checkpoint.at(self.store, name) if name else None
+        if chosen is None:
+            lacking = "that was scored on held-out samples" if step == "best" else f"of step {step}"
+            kept = ", ".join(map(str, sorted({*map(step_of, names)}))) or "none yet"
+            raise DraftcacheError(
+                f"{self.store} has no checkpoint {lacking}.",
+                f"Give --step one that it has: {kept}.",
+            )
+        return chosen.weights(), chosen.step
 
 
 class RunReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -53,6 +80,9 @@ class RunReport(msgspec.Struct, frozen=True, kw_only=True):
     step: int
     """Of the newest checkpoint."""
     steps: int
+    saved_steps: tuple[int, ...]
+    best_step: int | None
+    """That of the lowest held-out loss."""
     config: dict[str, Any]
     recipe: Hyperparameters
     train: Metrics | None
@@ -63,12 +93,15 @@ def inspect_run(location: Location) -> RunReport:
     store = Store(location)
     manifest = Run(store).manifest
     latest = {entry.split: entry for entry in read_metrics(store.folder)} if store.folder else {}
+    best = best_of(checkpoints.saved(store, earlier_too=True))
     return RunReport(
         drafter=manifest.drafter,
         verifier=manifest.verifier.model,
         caches=manifest.cache_locations,
         step=max(saved_steps(store), default=0),
         steps=manifest.steps,
+        saved_steps=tuple(sorted({*map(step_of, record_names(store))})),
+        best_step=best.step if best else None,
         config=manifest.config,
         recipe=manifest.hyperparameters,
         train=latest.get("train"),
@@ -86,7 +119,7 @@ def verify_run(location: Location) -> list[str]:
     except DamageError as error:
         return [error.cause]
     saved = saved_steps(store)
-    damage = [each for name in (BASE, *map(record_name, saved)) for each in damage_in(store, name)]
+    damage = [each for name in (BASE, *record_names(store)) for each in damage_in(store, name)]
     if store.exists(MANIFEST_COPY) and not RunManifest.read_copy(store):
         damage.append(f"{store.describe(MANIFEST_COPY)} is damaged.")
     if steps not in saved:

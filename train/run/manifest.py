@@ -15,15 +15,20 @@ from ..added_fields import from_stored
 from ..drafters import drafter_class
 from ..drafters.config import DrafterConfig
 from ..options import Hyperparameters
+from ..schedule import WARM_UP_SHARE, Schedule
 from . import BASE, MANIFEST_COPY, holds_a_run
 
 FROZEN = "frozen.safetensors"
 HELD_OUT = "held-out.json"
+LEFT_OUT = "left-out.json"
 VERIFIER_FOLDER = "verifier/"
-# A record comes before its tensors, so that it is also deleted before them.
-CHECKPOINT_FILES = tuple(
-    f"checkpoints/step-{'[0-9]' * 8}.{ending}"
-    for ending in ("json", "weights.safetensors", "optimizer.safetensors")
+_STEP = "[0-9]" * 8
+STEP_RECORDS, EARLIER_RECORDS = (f"checkpoints/{kind}-{_STEP}.json" for kind in ("step", "earlier"))
+TENSOR_FILES = (
+    f"checkpoints/step-{_STEP}-of-{_STEP}/*/shard-*.safetensors",
+    *(
+        f"checkpoints/step-{_STEP}.{part}.safetensors" for part in ("weights", "optimizer")
+    ),  # Version 1.
 )
 # An export's files.
 CONFIG, WEIGHTS, CHECKSUMS, CARD = "config.json", "model.safetensors", "checksums.json", "README.md"
@@ -36,21 +41,37 @@ class ManifestLost(DamageError):
 class RunManifest(Manifest, frozen=True, kw_only=True):
     KIND: ClassVar[str] = "run"
     VERSION: ClassVar[int] = 2
-    RECORDS: ClassVar[tuple[str, ...]] = (MANIFEST_COPY, BASE, CHECKPOINT_FILES[0])
+    RECORDS: ClassVar[tuple[str, ...]] = (MANIFEST_COPY, BASE, STEP_RECORDS)
     FILES: ClassVar[tuple[str, ...]] = (
         BASE,
         FROZEN,
         HELD_OUT,
+        LEFT_OUT,
         *(VERIFIER_FOLDER + name for name in SAVED_BY_TRANSFORMERS),
-        *CHECKPOINT_FILES,
+        STEP_RECORDS,  # Deleted before the tensors that they commit.
+        EARLIER_RECORDS,
+        *TENSOR_FILES,
+        "wandb.id",
+        "mlflow.id",
         "metrics.jsonl",
         "metrics.png",
         "tensorboard/events.out.tfevents.*",
         MANIFEST_COPY,
     )
     INFORMATIVE: ClassVar[tuple[str, ...]] = (
-        *("cache_locations", "verifier.model", "verifier.version1_ids", "template"),
-        *("steps", "own_ends", "config.draft_vocab_size"),  # These follow from the others.
+        *(
+            "cache_locations",
+            "held_out_location",
+            "verifier.model",
+            "verifier.version1_ids",
+            "template",
+        ),
+        *(
+            "steps",
+            "warm_up",
+            "own_ends",
+            "config.draft_vocab_size",
+        ),  # These follow from the others.
     )
 
     drafter: str
@@ -59,6 +80,8 @@ class RunManifest(Manifest, frozen=True, kw_only=True):
     recipe: dict[str, Any]
     """As it was stored. Read it through `hyperparameters`."""
     steps: int
+    warm_up: tuple[int, float] | None = None
+    """Once the run has been extended: after which step it began, and how many it took."""
     init: str | None
     """A fingerprint of the weights that training started from."""
     own_ends: tuple[str, ...]
@@ -66,6 +89,9 @@ class RunManifest(Manifest, frozen=True, kw_only=True):
     caches: tuple[str, ...]
     """Their fingerprints."""
     cache_locations: tuple[str, ...]
+    held_out_cache: str | None = None
+    """Its fingerprint."""
+    held_out_location: str | None = None
     verifier: VerifierInfo
     template: TemplateSpec
 
@@ -76,6 +102,11 @@ class RunManifest(Manifest, frozen=True, kw_only=True):
     @property
     def hyperparameters(self) -> Hyperparameters:
         return from_stored(Hyperparameters, self.recipe)
+
+    @property
+    def schedule(self) -> Schedule:
+        warm_up = self.warm_up or (0, WARM_UP_SHARE * self.steps)
+        return Schedule(self.steps, self.hyperparameters.decay_share, *warm_up)
 
     @classmethod
     def read(cls, store: Store) -> Self:

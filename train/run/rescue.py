@@ -8,12 +8,13 @@ import torch
 
 from ...core.console import warn
 from ...core.errors import DamageError, DraftcacheError
+from ...core.records import damage_in
 from ...core.store import Store
 from ..drafters.base import Drafter
 from ..metrics import read_metrics
-from ..optimizer import Optimizer, rate_factor
+from ..optimizer import parts_of
 from . import checkpoints
-from .base import BaseFiles, HeldOut
+from .base import BaseFiles
 from .checkpoints import Checkpoint
 from .manifest import RunManifest
 
@@ -22,18 +23,21 @@ def rescue(
     folder: Path,
     manifest: RunManifest,
     drafter: Drafter[Any],
-    held_out: list[HeldOut],
+    unseen: list[str],
     *,
     overwrite: bool,
 ) -> None:
-    """Write the manifest if it fits all that the run stored. `drafter` is as training begins."""
+    """Write the manifest if it fits all that the run stored.
+
+    `drafter` is as training begins, and `unseen` the ids of the samples that it won't train on.
+    """
     store = Store(folder)
-    checkpoint = checkpoints.newest(store, with_optimizer=True)
+    checkpoint = next((x for x in checkpoints.saved(store) if not damage_in(store, x.name)), None)
     if checkpoint is None:
         return
     found = f"{store} has lost its manifest, and has a sound checkpoint of step {checkpoint.step:,}"
     try:
-        misfit = _misfit_of_base(BaseFiles(store), drafter, held_out)
+        misfit = _misfit_of_base(BaseFiles(store), drafter, unseen)
     except DamageError as error:
         misfit = error.cause.rstrip(".")
     misfit = misfit or _misfit_of_training(folder, checkpoint, manifest, drafter)
@@ -57,9 +61,9 @@ def rescue(
         )
 
 
-def _misfit_of_base(base: BaseFiles, drafter: Drafter[Any], held_out: list[HeldOut]) -> str | None:
-    stored, ours = ([(x.id, x.input_ids) for x in each] for each in (base.held_out(), held_out))
-    if stored != ours:
+def _misfit_of_base(base: BaseFiles, drafter: Drafter[Any], unseen: list[str]) -> str | None:
+    stored = [each.id for each in base.held_out()]
+    if not {*stored} <= {*unseen} or len(stored) + len(base.left_out() or ()) != len(unseen):
         return "it holds out other samples"
     frozen, wanted = base.frozen(), drafter.frozen_tensors()
     for name in sorted(frozen | wanted):
@@ -72,17 +76,22 @@ def _misfit_of_training(
     folder: Path, checkpoint: Checkpoint, manifest: RunManifest, drafter: Drafter[Any]
 ) -> str | None:
     weights, steps, settings = drafter.trained_weights(), manifest.steps, manifest.hyperparameters
-    stored, ours = ({n: t.shape for n, t in each.items()} for each in (checkpoint.weights, weights))
-    if stored != ours:
-        return "its drafter has another shape"
-    if checkpoint.step > steps or (checkpoint.step < steps) != bool(checkpoint.optimizer):
-        return "it takes another number of steps"
-    if checkpoint.optimizer and not Optimizer(weights, settings, torch.float32).made(
-        checkpoint.optimizer
+    with checkpoint.opened("weights") as (names, read):
+        if {name: read(name).shape for name in names} != {n: t.shape for n, t in weights.items()}:
+            return "its drafter has another shape"
+    with checkpoint.opened("optimizer") as (state, _):
+        has_muon = any(name.endswith("/momentum") for name in state)
+    must_have_state = checkpoint.step < steps or steps == manifest.schedule.last_before_decay
+    if (
+        checkpoint.step > steps
+        or (checkpoint.step < steps and not state)
+        or (state and not must_have_state)
     ):
+        return "it takes another number of steps"
+    if state and has_muon != ("muon" in parts_of(weights, settings.optimizer)):
         return "it has another optimizer"
     for entry in read_metrics(folder):
-        rate = settings.learning_rate * rate_factor(entry.step, steps)
+        rate = settings.learning_rate * manifest.schedule.factor(entry.step)
         if entry.learning_rate is not None and not math.isclose(entry.learning_rate, rate):
             return "it has another learning rate, or another number of steps"
         if len(entry.accuracy) != drafter.depth:

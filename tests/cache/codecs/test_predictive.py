@@ -14,7 +14,8 @@ from draftcache.cache import ExtractOptions, extract, open_cache
 from draftcache.cache.codecs import codec_class
 from draftcache.cache.codecs.base import Draw
 from draftcache.cache.codecs.predictive.codebooks import WIDTHS, gaussian_codebooks, nearest
-from draftcache.train.data import Corpus, Planned
+from draftcache.train.data import Corpus
+from draftcache.train.sampler import Planned
 from support.caches import FITTED, fake_states, prepare_tokens, states_of
 from support.commands import run, summary
 from support.likely_states import LikelyStates

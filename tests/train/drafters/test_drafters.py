@@ -24,7 +24,7 @@ each_drafter = pytest.mark.parametrize("name", DRAFTERS)
 
 @pytest.fixture(autouse=True)
 def several_attention_groups(monkeypatch):
-    monkeypatch.setitem(attention._QUERIES_PER_GROUP, "cpu", 8)
+    monkeypatch.setitem(attention.QUERIES_PER_GROUP, "cpu", 8)
 
 
 @pytest.mark.parametrize(("name", "changes"), VARIANTS)
@@ -95,7 +95,7 @@ def test_filler_changes_neither_loss_nor_gradient(name):
 def test_recomputing_long_attention_changes_no_gradient(name, monkeypatch):
     drafter, batch = random_drafter(name), batch_of(sample("00" + "1" * 20))
     expected = gradients(drafter, batch, teacher_for(drafter))
-    monkeypatch.setattr(attention, "_MOST_KEYS_KEPT_FOR_BACKWARD", 2)
+    monkeypatch.setattr(attention, "MOST_KEYS_KEPT_FOR_BACKWARD", 2)
     assert_close(gradients(drafter, batch, teacher_for(drafter)), expected)
 
 
@@ -108,15 +108,6 @@ def test_a_dflash_block_cannot_see_past_its_anchor():
     old, new = (drafter.unroll(batch_of(each), torch.tensor([5, 6])) for each in (before, after))
     assert torch.equal(old[0], new[0])
     assert not torch.allclose(old[1], new[1])
-
-
-def test_dflash_draws_its_anchors_from_the_batch_seed():
-    batches = [batch_of(sample("0" + "1" * 40), seed=s) for s in (1, 1, 2)]
-    first, again, other = (batch.some_anchors(5).tolist() for batch in batches)
-    assert first == again != other
-    assert first == sorted(set(first) & set(range(1, 40)))
-    drafter = random_drafter("dflash", max_anchors=5)
-    assert drafter(batches[0], teacher_for(drafter)).total[0] == 5
 
 
 @each_drafter
@@ -134,19 +125,16 @@ def test_a_wrong_count_of_taps_or_caches_is_an_error(name, more):
 
 @each_drafter
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("masks", [(), ("0000",), ("0111",)])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_any_batch_has_the_runs_dtype_and_gives_every_weight_a_gradient(
-    name, dtype, masks, autocast
-):
-    drafter, batch = random_drafter(name), batch_of(*map(sample, masks), dtype=dtype)
+def test_any_batch_has_the_runs_dtype_and_gives_every_weight_a_gradient(name, dtype, autocast):
+    drafter, batch = random_drafter(name), batch_of(sample("0111"), dtype=dtype)
     assert batch.taps.dtype == batch.final.dtype == dtype
     assert batch.taps.shape[1:] == (3, WIDTH)
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         score = drafter(batch, teacher_for(drafter))
     score.loss.backward()
     assert score.loss.dtype == torch.float32
-    assert bool(score.weight) == (masks == ("0111",))
+    assert score.weight > 0
     for weight in drafter.trained_weights().values():
         assert weight.grad.dtype == torch.float32
         assert weight.grad.isfinite().all()

@@ -1,5 +1,6 @@
 import itertools
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -91,7 +92,7 @@ def test_each_round_drafts_what_training_would_from_the_same_text(llama, name):
         batch = batch_of(sample("0" * (anchor + 4)))
         ids, seen = torch.cat([text[: anchor + 1], drafted]), torch.zeros(anchor + 4, 3, 64)
         seen[:anchor] = taps[:anchor]
-        batch = type(batch)(batch.ids, ids, batch.loss_mask, batch.positions, seen, batch.final, 0)
+        batch = replace(batch, input_ids=ids, taps=seen)
         logits = drafter.logits(drafter.unroll(batch, torch.tensor([anchor]))[0])
         assert torch.equal(logits.argmax(-1), drafted)
         anchor += accepted + 1

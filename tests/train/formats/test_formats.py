@@ -6,7 +6,6 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoConfig
 
-from draftcache.train.drafters.config import shape_like
 from draftcache.train.formats.load import named_verifier
 from draftcache.verifier.taps import default_taps
 from support.checkpoints import VERIFIER, decoded_logits, exported, format_of, load, save, trained
@@ -202,9 +201,6 @@ def test_serve_commands():
     )
 
 
-def test_a_default_shape_is_one_that_servers_can_load():
-    shape = shape_like({"num_attention_heads": 24, "num_key_value_heads": 4, "head_dim": 256}, 5120)
-    sizes = [shape[name] for name in ("num_attention_heads", "num_key_value_heads", "head_dim")]
-    assert sizes == [20, 4, 256]
+def test_heads_that_do_not_divide_the_hidden_size_are_refused():
     uneven = random_drafter("eagle3", num_attention_heads=6)
     assert "heads" in format_of("eagle3", "hf").refusal(trained(uneven))

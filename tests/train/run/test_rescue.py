@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from support.caches import files_of, flip_bit
 from support.commands import run, summary
-from support.runs import command_of, rewind
+from support.runs import command_of, rewind, tensor_file
 
 DAMAGE = {
     "lost": Path.unlink,
@@ -52,7 +52,7 @@ def test_the_same_command_rescues_a_version1_run(name, damage):
     assert files_of(folder / "checkpoints") == before
 
     assert summary(*command)["resumed_from"] == 4
-    found = load_file(folder / "checkpoints/step-00000008.weights.safetensors")
+    found = load_file(tensor_file(folder, 8, "weights"))
     assert_close(found, load_file(f"runs/{name}.expected.safetensors"), atol=1e-4, rtol=0)
     assert summary("verify", folder)["damage"] == []
     assert summary("export", folder, "--format", "hf", "--out", "hf")["step"] == 8

@@ -1,0 +1,152 @@
+"""No conversation is on both sides. A row's id says which family it was made in."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from draftcache.cache import Cache
+from draftcache.core.store import Store
+from draftcache.train.data import Corpus
+from draftcache.train.eval.prompts import held_out_dialogues
+from draftcache.train.held_out.groups import _components
+from draftcache.train.held_out.split import split_as_version1, split_by_share
+from draftcache.train.run.base import HeldOut
+from draftcache.train.run.folder import Run
+from support import tiny
+from support.commands import run, summary
+from support.runs import cache_of
+
+GREETING = [{"role": "user", "content": "morning"}, {"role": "assistant", "content": "tell me"}]
+pytestmark = pytest.mark.usefixtures("no_plot")
+
+
+def exchange(number):
+    return tiny.conversations(1, seed=1000 + number)[0]["messages"][1:3]
+
+
+def chat(family, turns, opening=(), **fields):
+    messages = [turn for n in range(turns) for turn in exchange(10 * family + n)]
+    return {"id": f"{family}.{turns}", "messages": [*opening, *messages]} | fields
+
+
+@pytest.fixture
+def make(tiny_verifier, tmp_path):
+    return lambda name, rows, *flags: cache_of(tmp_path / name, rows, tiny_verifier, prepare=flags)
+
+
+def sides(*caches, share=0.3, split=split_by_share):
+    """The families that are trained on, and those that are held out."""
+    corpus = Corpus(caches, None, torch.device("cpu"))
+    found = split(corpus, share)
+    numbers = found.training(corpus), found.held_out
+    return [{corpus.id_of(n).partition(".")[0] for n in some} for some in numbers]
+
+
+def assert_apart(seen, unseen, families):
+    assert not seen & unseen
+    assert len(seen | unseen) == families
+    assert 2 <= len(unseen) <= families / 2
+
+
+@pytest.mark.parametrize("opening", [(), GREETING, GREETING * 3], ids=len)
+@pytest.mark.parametrize("has_links", [True, False], ids=["by messages", "by tokens"])
+def test_a_chat_stays_with_its_longer_versions_and_a_greeting_joins_nothing(
+    make, monkeypatch, opening, has_links
+):
+    rows = [chat(family, turns, opening) for turns in (2, 1, 3) for family in range(20)]
+    cache = make("chats", [*rows, {"id": "20.0", "messages": GREETING}])
+    if not has_links:
+        monkeypatch.setattr(Cache, "stored_links", lambda _: None)
+    assert_apart(*sides(cache), families=21)
+
+
+def test_history_that_is_not_supervised_joins_too(make):
+    rows = [chat(family, turns) for turns in (1, 2, 3) for family in range(20)]
+    assert_apart(*sides(make("last", rows, "--last-answer-only")), families=20)
+
+
+@pytest.mark.parametrize("own_ids", [True, False])
+@pytest.mark.parametrize("selected", [True, False])
+def test_the_steps_of_one_log_stay_together_with_no_text_in_common(
+    make, tmp_path, own_ids, selected
+):
+    rows = [
+        {"conversation_id": f"{family}.", "messages": exchange(10 * family + step)}
+        | ({"id": f"{family}.{step}"} if own_ids else {})
+        for step in range(3)
+        for family in range(20)
+    ]
+    if selected:
+        run("select", tiny.write_jsonl(tmp_path / "log.jsonl", rows), "--out", tmp_path / "s.jsonl")
+        rows = [*map(json.loads, (tmp_path / "s.jsonl").read_text().splitlines())]
+    assert_apart(*sides(make("log", rows)), families=20)
+
+
+def test_an_id_that_every_row_has_joins_nothing(make):
+    corpus = Corpus(
+        [make("same", [chat(n, 1, id="web") for n in range(20)])], None, torch.device("cpu")
+    )
+    assert 2 <= len(split_by_share(corpus, 0.3).held_out) <= 10
+
+
+@pytest.mark.parametrize("most", [500, 2])
+def test_adding_a_cache_moves_nothing(make, monkeypatch, most):
+    monkeypatch.setattr("draftcache.train.held_out.split._MOST_HELD_OUT", most)
+    first = make("first", [chat(family, 1) for family in range(20)])
+    second = make("second", [chat(family, 2) for family in range(10, 40)])
+    (seen, unseen), (now_seen, now_unseen) = sides(first), sides(first, second)
+    assert seen < now_seen
+    assert unseen <= now_unseen
+    assert_apart(now_seen, now_unseen, families=40)
+    if most == 500:
+        assert sides(second, first) == [now_seen, now_unseen]
+
+
+def test_a_held_out_cache_is_all_that_is_scored_and_is_never_trained_on(make, tmp_path):
+    data = make("data", [chat(family, 2) for family in range(10)])
+    fixed = make("fixed", [chat(family, 1) for family in range(8, 13)])
+    command = ("train", data, "--out", tmp_path / "run", "--batch-tokens", 100)
+    done = summary(*command, "--max-steps", 2, "--held-out-cache", fixed)
+    assert [done[f"{side}_samples"] for side in ("train", "held_out", "left_out")] == [8, 5, 2]
+    held_out = {each.id for each in Run(Store(tmp_path / "run")).held_out()}
+    assert held_out == {f"{family}.1" for family in range(8, 13)}
+    assert summary(*command, "--max-steps", 3)["held_out_samples"] == 5
+    assert "held_out_cache has changed" in run(*command, "--held-out-cache", data, status=1).stderr
+    assert (
+        "Give one" in run(*command, "--held-out-cache", fixed, "--held-out", 0.1, status=2).stderr
+    )
+    same = ("train", data, "--held-out-cache", data, "--out", tmp_path / "none")
+    assert "--held-out-cache" in run(*same, status=1).stderr
+
+
+def test_a_version1_split_keeps_its_training_set_and_drops_its_leaks(make):
+    cache = make("chats", [chat(f, turns) for f in range(20) for turns in range(1, 2 + f % 2)])
+    corpus = Corpus([cache], None, torch.device("cpu"))
+    split, keys = split_as_version1(corpus, 0.3), corpus.caches[0].conversation_keys
+    assert sorted(split.training(corpus)) == sorted(np.argsort(keys)[9:])
+    seen, unseen = sides(cache, split=split_as_version1)
+    assert unseen
+    assert not seen & unseen
+    assert {corpus.id_of(n).partition(".")[0] for n in split.left_out} <= seen
+    assert len(split.left_out) > 0
+
+
+@pytest.mark.parametrize("grouped", [True, False], ids=["now", "version 1"])
+def test_eval_asks_each_conversation_before_any_twice(grouped):
+    turns = [(0, n) for n in range(60)] + [(n, 0) for n in range(1, 10)]
+    samples = [HeldOut(f"{c}#{n}", [], [], 0, c if grouped else None) for c, n in turns]
+    asked = [each.name.partition("#")[0] for each in held_out_dialogues(samples, 12)]
+    assert asked == [*map(str, range(10)), "0", "0"]
+
+
+@given(st.lists(st.tuples(st.integers(0, 19), st.integers(0, 19)), min_size=1, max_size=25))
+def test_components_are_those_of_a_plain_search(pairs):
+    expected = list(range(20))
+    for _ in range(20):
+        for left, right in pairs:
+            expected[left] = expected[right] = min(expected[left], expected[right])
+    assert _components(20, [tuple(np.array(pairs).T)]).tolist() == expected

@@ -1,0 +1,114 @@
+"""What one rank holds in memory, by arithmetic: for --dry-run, and to size a pass."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from .data import BATCHES_AHEAD
+from .drafters.attention import MOST_KEYS_KEPT_FOR_BACKWARD, QUERIES_PER_GROUP
+from .drafters.base import HEAD, Drafter
+from .drafters.config import DrafterConfig
+from .losses import rows_a_chunk
+from .optimizer import parts_of
+from .options import Hyperparameters
+
+_FLOAT32 = 4
+_STATES_A_WEIGHT = {"muon": 1, "adamw": 2}
+_PASS_ON_A_CPU = 1 << 30  # A larger one is no faster.
+_PASS_ON_A_GPU, _ALL_ON_A_GPU = 0.25, 0.9  # Shares of its memory. The rest is for fragments.
+_SMALLEST_PASS = 1 << 28
+_COPIES_OF_A_CHUNK = 5
+
+
+@dataclass(frozen=True)
+class Footprint:
+    drafter: Drafter[DrafterConfig]
+    """Only its shapes are read, so it may lie on the meta device."""
+    settings: Hyperparameters
+    ranks: int
+    gpu_bytes: int | None
+    """None on a CPU."""
+    state_bytes: int
+    """Of one value in the caches."""
+    sample_tokens: int
+    """The length of the sample that a typical token is in."""
+    batch_tokens: int
+    batch_anchors: int
+    """Both are the largest batch's."""
+    fewest_passes: int = 1
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(weight.numel() for weight in self.drafter.trained_weights().values())
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return _FLOAT32 * self.parameters + self._optimizer_bytes
+
+    def passes(self, tokens: int, anchors: int) -> int:
+        """How many a batch must be cut into."""
+        room = _PASS_ON_A_CPU
+        if self.gpu_bytes:
+            free = _ALL_ON_A_GPU * self.gpu_bytes - self._held_bytes - self._pass_bytes
+            room = int(max(min(_PASS_ON_A_GPU * self.gpu_bytes, free), _SMALLEST_PASS))
+        return max(-(-self._activation_bytes(tokens, anchors) // room), self.fewest_passes)
+
+    @property
+    def peak_bytes(self) -> int:
+        """Of tensors alone."""
+        largest = self.batch_tokens, self.batch_anchors
+        in_a_pass = self._pass_bytes + self._activation_bytes(*largest) // self.passes(*largest)
+        in_muon = self._largest_bytes + 4 * self._largest_bytes * self._product_bytes // _FLOAT32
+        return self._held_bytes + max(in_a_pass, in_muon)
+
+    @property
+    def _product_bytes(self) -> int:
+        return 2 if self.settings.precision == "bfloat16" else _FLOAT32
+
+    @cached_property
+    def _largest_bytes(self) -> int:
+        return _FLOAT32 * max(each.numel() for each in self.drafter.trained_weights().values())
+
+    @cached_property
+    def _optimizer_bytes(self) -> int:
+        weights = self.drafter.trained_weights()
+        parts = parts_of(weights, self.settings.optimizer).items()
+        values = (
+            _STATES_A_WEIGHT[part] * weights[n].numel() for part, names in parts for n in names
+        )
+        return _FLOAT32 * sum(values)
+
+    @cached_property
+    def _held_bytes(self) -> int:
+        """Weights, gradients, a share of the optimizer, the verifier's ends and some batches."""
+        config = self.drafter.config
+        share = self._optimizer_bytes // self.ranks + (self.ranks > 1) * self._largest_bytes
+        rows = config.vocab_size + config.draft_vocab_size
+        teacher = rows if config.draft_vocab_size < config.vocab_size else config.vocab_size
+        ends = config.hidden_size * (2 * rows + self._product_bytes * teacher)
+        a_batch = self.batch_tokens * (len(config.taps) + 1) * config.hidden_size * self.state_bytes
+        return 2 * _FLOAT32 * self.parameters + share + ends + (BATCHES_AHEAD + 1) * a_batch
+
+    @cached_property
+    def _pass_bytes(self) -> int:
+        """What a pass holds however small it is: cast weights, logits and one gradient."""
+        config, narrow = self.drafter.config, self._product_bytes
+        casts = narrow * self.parameters if narrow < _FLOAT32 else 0
+        head = config.draft_vocab_size * config.hidden_size
+        head *= 3 * _FLOAT32 if HEAD in self.drafter.trained_weights() else narrow * (narrow > 2)
+        chunk = rows_a_chunk(config.draft_vocab_size, on_a_cpu=not self.gpu_bytes)
+        logits = _COPIES_OF_A_CHUNK * _FLOAT32 * chunk * config.draft_vocab_size
+        return casts + head + logits + self._largest_bytes
+
+    def _activation_bytes(self, tokens: int, anchors: int) -> int:
+        """What the backward pass needs of the context, and of the drafts."""
+        config, narrow = self.drafter.config, self._product_bytes
+        hidden, queries = config.hidden_size, config.num_attention_heads * config.head_dim
+        group = QUERIES_PER_GROUP["accelerator" if self.gpu_bytes else "cpu"]
+        keys = group + min(self.sample_tokens // 2, MOST_KEYS_KEPT_FOR_BACKWARD)
+        attention = (narrow if self.gpu_bytes else _FLOAT32) * (keys + 2 * queries * keys // group)
+        norms = _FLOAT32 * (4 * hidden + 2 * queries)
+        products = narrow * (3 * hidden + 3 * queries + 4 * config.intermediate_size)
+        a_row = config.num_hidden_layers * (attention + norms + products) + 6 * _FLOAT32 * hidden
+        own_keys = config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+        a_token = _FLOAT32 * ((2 * len(config.taps) + 6) * hidden + 4 * own_keys)
+        return tokens * a_token + anchors * self.drafter.rows_a_draft * a_row

@@ -1,0 +1,36 @@
+"""Makes a run longer, in place."""
+
+from msgspec.structs import replace
+
+from ...core.console import note
+from ...core.store import Store
+from . import checkpoints
+from .checkpoints import record_name
+from .manifest import RunManifest
+
+
+def extend(store: Store, begun: RunManifest, longer: RunManifest) -> None:
+    """Take it back to before its rate began to fall. Its last and best weights are kept aside.
+
+    The manifest changes last, so the same command finishes this after a kill.
+    """
+    old, found = begun.schedule, checkpoints.saved(store)
+    resumable = [each.step for each in found if each.can_resume(old)]
+    level = [step for step in resumable if step <= old.last_before_decay]
+    start, warm_up = max(level, default=0), (old.warm_up_from, old.warm_up_steps)
+    if resumable and not level:
+        start = resumable[0]
+        warm_up = (start, longer.schedule.warm_up_steps)
+    for checkpoint in found:
+        is_prized = checkpoint.step == old.steps or checkpoint is checkpoints.best_of(found)
+        aside = record_name(checkpoint.step, "earlier")
+        if is_prized and checkpoint.step >= start and not store.exists(aside):
+            checkpoint.write_weights_only(aside)
+    for checkpoint in (each for each in found if each.step > start):
+        store.delete(checkpoint.name)
+    replace(longer, warm_up=warm_up).write(store)
+    checkpoints.delete_uncommitted(store)
+    anew = " Its rate had begun to fall, and warms up anew." if resumable and not level else ""
+    note(
+        f"Extending {store} to {longer.steps:,} steps, from step {start:,} of {old.steps:,}.{anew}"
+    )

@@ -1,0 +1,24 @@
+"""The learning rate: up, level, then down in a line toward zero."""
+
+import math
+from typing import NamedTuple
+
+WARM_UP_SHARE = 0.03
+
+
+class Schedule(NamedTuple):
+    steps: int
+    decay_share: float
+    warm_up_from: int
+    """Above 0 if the run was extended from weights that had decayed already."""
+    warm_up_steps: float
+
+    def factor(self, step: int) -> float:
+        """For the update numbered `step`, from 1."""
+        rising = (step - self.warm_up_from) / self.warm_up_steps
+        return min(rising, (self.steps + 1 - step) / (self.decay_share * self.steps), 1.0)
+
+    @property
+    def last_before_decay(self) -> int:
+        """A longer run takes the same steps up to this one, so it can go on from here."""
+        return min(math.floor(self.steps + 1 - self.decay_share * self.steps), self.steps)

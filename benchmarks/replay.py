@@ -48,8 +48,8 @@ def _rounds(drafter, batch):
     anchors, depth = batch.anchors, drafter.depth
     if not len(anchors):
         return 0, 0
-    logits = drafter.unroll(batch, anchors) @ drafter.lm_head.weight.T
-    drafted = drafter.vocabulary[logits.numpy().argmax(-1)]
+    best = [drafter.logits_along(batch, some).numpy().argmax(-1) for some in anchors.split(128)]
+    drafted = torch.from_numpy(np.concatenate(best))
     right = drafted == batch.input_ids[batch.rows_from(anchors + 1, depth)]
     runs = (right & batch.drafted_in_answer(anchors, depth)).cumprod(1).sum(1)
     rounds = accepted = next_anchor = 0

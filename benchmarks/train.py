@@ -2,6 +2,7 @@
 
 Both sides have the same sizes, samples, batch size, precision, loss, optimizer and trainable
 weights. Each runs in a process of its own on one thread, and its start-up is not counted.
+Name drafters on the command line to run only those.
 """
 
 import json
@@ -23,6 +24,13 @@ from .harness import PEERS_PYTHON, SMOLLM, WORK, corpus, heading, measure, repor
 HERE = WORK / "train"
 CONVERSATIONS = {"eagle3": 24, "dflash": 8}
 VOCABULARY = {"eagle3": 8192, "dflash": 49_152}
+# Each drafter, the one whose inputs it shares, and the size of its block.
+DRAFTERS = {
+    "eagle3": ("eagle3", None),
+    "dflash": ("dflash", 16),
+    "dspark": ("dflash", 7),
+    "dflash2": ("dflash", 8),
+}
 BATCH_TOKENS = 1024  # speculators' EAGLE-3 is slower at both half and twice this.
 ANCHORS_PER_SAMPLE = 32
 
@@ -47,7 +55,8 @@ def anchors_a_batch():
 
 def train_ours(drafter):
     """One epoch of `train`, timed from its first forward pass to its last update. Prints JSON."""
-    cache, times, weights = HERE / drafter / "cache", [], {}
+    inputs, block = DRAFTERS[drafter]
+    cache, times, weights = HERE / inputs / "cache", [], {}
 
     def start(*_):
         times.append(time.process_time())
@@ -62,8 +71,8 @@ def train_ours(drafter):
     register_optimizer_step_post_hook(updated)
     options = TrainOptions(
         drafter=drafter,
-        draft_vocab=VOCABULARY[drafter],
-        settings={"max_anchors": ANCHORS_PER_SAMPLE} if drafter == "dflash" else None,
+        draft_vocab=VOCABULARY[inputs],
+        settings=block and {"max_anchors": ANCHORS_PER_SAMPLE, "block_size": block},
         batch_tokens=BATCH_TOKENS,
         optimizer=OPTIMIZER,
         compute_dtype=PRECISION,
@@ -78,17 +87,18 @@ def train_ours(drafter):
 
 
 def measure_theirs(drafter):
+    inputs, block = DRAFTERS[drafter]
     if drafter == "eagle3":
         flags = "--fc-norm --no-norm-before-fc --no-norm-before-residual --full-attention-indices 0"
     else:
         flags = (
-            f"--max-anchors {anchors_a_batch()} --mask-token-id 0"
+            f"--max-anchors {anchors_a_batch()} --mask-token-id 0 --block-size {block}"
             " --per-position-loss-weight fixed-exp-decay --full-attention-indices 0 1 2 3 4"
         )
     return measure(
         PEERS_PYTHON,
         Path(__file__).parent / "peers" / "speculators_train.py",
-        HERE / drafter / "export",
+        HERE / inputs / "export",
         *("--speculator-type", drafter, "--loss-fn", "kl_div", "--epochs", 1),
         *("--optimizer", OPTIMIZER, "--total-seq-len", BATCH_TOKENS),
         *("--hidden-states-dtype", PRECISION, *flags.split()),
@@ -96,7 +106,7 @@ def measure_theirs(drafter):
 
 
 def compare(drafter):
-    ours = measure(sys.executable, "-m", "benchmarks.train", drafter)
+    ours = measure(sys.executable, "-m", "benchmarks.train", drafter, "ours")
     theirs = measure_theirs(drafter)
     assert ours.result["weights"] == theirs.result["weights"], (ours.result, theirs.result)
     rates = []
@@ -109,10 +119,11 @@ def compare(drafter):
     report(f"{drafter}: memory against speculators", memory, "times", at_most=1)
 
 
-def main():
+def main(drafters):
     heading(f"Training: {PRECISION}, {OPTIMIZER}, {BATCH_TOKENS:,} tokens a batch")
-    for drafter in CONVERSATIONS:
-        measure(sys.executable, "-m", "benchmarks.train", drafter, "inputs")
+    for inputs in {DRAFTERS[drafter][0] for drafter in drafters}:
+        measure(sys.executable, "-m", "benchmarks.train", inputs, "inputs")
+    for drafter in drafters:
         compare(drafter)
 
 
@@ -121,7 +132,7 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case [drafter, "inputs"]:
             build_inputs(drafter)
-        case [drafter]:
+        case [drafter, "ours"]:
             train_ours(drafter)
-        case _:
-            main()
+        case drafters:
+            main(drafters or DRAFTERS)

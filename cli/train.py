@@ -113,6 +113,12 @@ def _eval_lines(summary: "EvalSummary") -> Iterator[str]:
         yield f"The output is identical to the verifier's own{ties}."
     if summary.made_for_verifier is False:
         yield "The drafter was trained for another verifier than this one."
+    if found := summary.confidence:
+        yield (
+            f"Its confidence was {found.mean_confidence:.1%} on average, and "
+            f"{found.accepted_share:.1%} was accepted. "
+            f"Expected calibration error: {found.expected_calibration_error:.1%}."
+        )
     yield f"Accepted by position: {' '.join(f'{x:.1%}' for x in summary.acceptance_by_position)}"
     for category, length in summary.acceptance_by_category.items():
         yield f"  {one_line(category)}: {length:.2f}"

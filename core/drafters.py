@@ -23,5 +23,7 @@ def _five_evenly(blocks: int) -> list[int]:
 DRAFTERS = {
     "eagle3": DrafterEntry("draftcache.train.drafters.eagle3:Eagle3", _low_middle_high),
     "dflash": DrafterEntry("draftcache.train.drafters.dflash:DFlash", _five_evenly),
+    "dspark": DrafterEntry("draftcache.train.drafters.dspark:DSpark", _five_evenly),
+    "dflash2": DrafterEntry("draftcache.train.drafters.dflash2:DFlash2", _five_evenly),
 }
 DEFAULT_DRAFTER = "eagle3"

@@ -1,7 +1,8 @@
 """Scores drafts against the verifier's distribution, a chunk of logits at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -91,6 +92,53 @@ class Score(NamedTuple):
         return Score(*(a + b.detach() for a, b in zip(self, other, strict=True)))
 
 
+class Slots(NamedTuple):
+    """The N drafted tokens that count, out of [A, depth].
+
+    They are sorted by target, so the drafts of one token share a chunk and the verifier's logits.
+    """
+
+    counted: Tensor  # [A, depth]
+    draft: Tensor  # [N]
+    position: Tensor  # [N]
+    rows: Tensor  # [N], of the token before each
+    weights: Tensor  # [N]
+
+    @classmethod
+    def of(cls, batch: Batch, anchors: Tensor, weights: Tensor) -> Self:
+        """`weights` has one for each position in a draft."""
+        counted = batch.drafted_in_answer(anchors, len(weights))
+        draft, position = counted.nonzero().unbind(1)
+        rows, order = (anchors[draft] + position).sort(stable=True)
+        return cls(counted, draft[order], position[order], rows, weights[position[order]])
+
+    def pick(self, drafted: Tensor) -> Tensor:
+        return drafted[self.draft, self.position]
+
+    def score(self, loss: Tensor, hits: Tensor) -> Score:
+        correct = torch.zeros_like(self.counted).index_put_((self.draft, self.position), hits)
+        correct = correct.cumprod(dim=1)
+        total = F.pad(correct[:, :-1], (1, 0), value=1) * self.counted
+        return Score(loss, self.weights.sum(), total.sum(0).float(), correct.sum(0).float())
+
+
+class Term(NamedTuple):
+    """The logits are a sum of these products."""
+
+    features: Tensor  # [N, width]
+    head: Tensor  # [Vd, width]
+
+
+Observe = Callable[[Tensor, Target], Tensor]
+"""Takes what a drafter's own loss needs from a chunk's logits, by row and with no gradient."""
+
+
+class Verdict(NamedTuple):
+    loss: Tensor
+    hits: Tensor  # [N]: whether the top logit is the verifier's
+    observed: Tensor  # [N, ...], or empty
+
+
 class Teacher:
     """The verifier's next-token distributions, rebuilt from its cached final states."""
 
@@ -117,45 +165,52 @@ class Teacher:
         self, drafted: Tensor, head: Tensor, batch: Batch, anchors: Tensor, weights: Tensor
     ) -> Score:
         """drafted: [A, depth, H], what `head` reads to predict the tokens after each anchor."""
-        depth = drafted.shape[1]
-        counted = batch.drafted_in_answer(anchors, depth)
-        draft, position = counted.nonzero().unbind(1)
-        # Sorted by target, the drafts of one token share a chunk and one row of verifier logits.
-        rows, order = (anchors[draft] + position).sort(stable=True)
-        draft, position = draft[order], position[order]
-        with torch.autocast(drafted.device.type, enabled=False):
-            loss, hits = self._loss_and_hits(
-                drafted[draft, position], head, batch, rows, weights[position]
-            )
+        slots = Slots.of(batch, anchors, weights)
+        loss, hits, _ = self.judge([Term(slots.pick(drafted), head)], batch, slots)
+        return slots.score(loss, hits)
 
-        correct = torch.zeros_like(counted).index_put_((draft, position), hits).cumprod(dim=1)
-        total = F.pad(correct[:, :-1], (1, 0), value=1) * counted
-        return Score(loss, weights[position].sum(), total.sum(0).float(), correct.sum(0).float())
+    def judge(
+        self, terms: Sequence[Term], batch: Batch, slots: Slots, observe: Observe | None = None
+    ) -> Verdict:
+        with torch.autocast(slots.rows.device.type, enabled=False):
+            return self._judge(terms, batch, slots, observe)
 
-    def _loss_and_hits(
-        self, hidden: Tensor, head: Tensor, batch: Batch, rows: Tensor, weights: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def _judge(
+        self, terms: Sequence[Term], batch: Batch, slots: Slots, observe: Observe | None
+    ) -> Verdict:
         """Each chunk's gradients are taken at once, so that its logits need not be kept."""
-        learning = torch.is_grad_enabled()
-        size = rows_a_chunk(len(head if learning else self._whole.head), on_a_cpu=head.is_cpu)
-        inputs, matrix = hidden.detach().to(self._dtype), head.detach().to(self._dtype)
-        summed, hits = weights.new_zeros(()), torch.empty_like(rows, dtype=torch.bool)
-        hidden_gradient = torch.empty_like(hidden)
-        head_gradient = torch.zeros_like(head) if learning and head.requires_grad else None
+        learning, rows, weights = torch.is_grad_enabled(), slots.rows, slots.weights
+        vocabulary = len(self._vocabulary if learning else self._whole.head)
+        size = rows_a_chunk(vocabulary, on_a_cpu=rows.is_cpu)
+        cast = [Term(*(each.detach().to(self._dtype) for each in term)) for term in terms]
+        gradients = [
+            (
+                torch.empty_like(x),
+                torch.zeros_like(head) if learning and head.requires_grad else None,
+            )
+            for x, head in terms
+        ]
+        summed, hits, observed = weights.new_zeros(()), torch.empty_like(rows, dtype=torch.bool), []
         for start in range(0, len(rows), size):
             chunk = slice(start, start + size)
             target = self._target(batch, rows[chunk], exact=not learning)
-            logits = inputs[chunk] @ matrix.T
+            logits = cast[0].features[chunk] @ cast[0].head.T
+            for features, head in cast[1:]:
+                logits.addmm_(features[chunk], head.T)
             hits[chunk] = _top(logits) == target.best
+            observed += [observe(logits, target)] if observe else []
             losses, gradient = self._divergence.with_gradient(logits, target)
             summed += losses @ weights[chunk]
-            if learning:
-                gradient, weight = gradient.to(self._dtype), weights[chunk, None]
-                hidden_gradient[chunk] = (gradient @ matrix) * weight
-                if head_gradient is not None:
-                    head_gradient += gradient.T @ (inputs[chunk] * weight).to(self._dtype)
+            if not learning:
+                continue
+            gradient, weight = gradient.to(self._dtype), weights[chunk, None]
+            for (features, head), (of_features, of_head) in zip(cast, gradients, strict=True):
+                of_features[chunk] = (gradient @ head) * weight
+                if of_head is not None:
+                    of_head += gradient.T @ (features[chunk] * weight).to(self._dtype)
         attach: Callable[..., Tensor] = _WithGradients.apply
-        return attach(summed, hidden, head, hidden_gradient, head_gradient), hits
+        loss = attach(summed, *chain(*terms), *chain(*gradients))
+        return Verdict(loss, hits, torch.cat(observed or [rows[:0]]))
 
     def _target(self, batch: Batch, rows: Tensor, *, exact: bool) -> Target:
         distinct, repeats = rows.unique_consecutive(return_inverse=True)
@@ -178,12 +233,15 @@ class Teacher:
 class PlainTeacher(Teacher):
     """Keeps all the logits at once, and leaves their gradients to autograd."""
 
-    def _loss_and_hits(
-        self, hidden: Tensor, head: Tensor, batch: Batch, rows: Tensor, weights: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        p = self._narrow.logits(batch.final[rows].float()).softmax(-1)
-        log_q = F.linear(hidden.float(), head.float()).log_softmax(-1)
-        return self._divergence.plain(log_q, p) @ weights, log_q.argmax(-1) == p.argmax(-1)
+    def _judge(
+        self, terms: Sequence[Term], batch: Batch, slots: Slots, observe: Observe | None
+    ) -> Verdict:
+        p = self._narrow.logits(batch.final[slots.rows].float()).softmax(-1)
+        logits = torch.stack([F.linear(x.float(), head.float()) for x, head in terms]).sum(0)
+        loss = self._divergence.plain(logits.log_softmax(-1), p) @ slots.weights
+        target = Target(p, torch.special.entr(p).sum(-1), p.argmax(-1))
+        observed = observe(logits.detach(), target) if observe else slots.rows[:0]
+        return Verdict(loss, logits.argmax(-1) == target.best, observed)
 
 
 def _top(logits: Tensor) -> Tensor:
@@ -201,13 +259,11 @@ class _WithGradients(torch.autograd.Function):
     """Hands autograd a loss whose gradients are already known."""
 
     @staticmethod
-    def forward(
-        ctx: Any, loss: Tensor, hidden: Tensor, head: Tensor, *gradients: Tensor | None
-    ) -> Tensor:
-        ctx.save_for_backward(*gradients)
+    def forward(ctx: Any, loss: Tensor, *inputs_then_gradients: Tensor | None) -> Tensor:
+        ctx.save_for_backward(*inputs_then_gradients[len(inputs_then_gradients) // 2 :])
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         scaled = (None if each is None else each * upstream for each in ctx.saved_tensors)
-        return None, *scaled, None, None
+        return None, *scaled, *[None] * len(ctx.saved_tensors)

@@ -71,7 +71,7 @@ class Footprint:
     @cached_property
     def _optimizer_bytes(self) -> int:
         weights = self.drafter.trained_weights()
-        parts = parts_of(weights, self.settings.optimizer).items()
+        parts = parts_of(self.drafter, self.settings.optimizer).items()
         values = (
             _STATES_A_WEIGHT[part] * weights[n].numel() for part, names in parts for n in names
         )

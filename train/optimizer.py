@@ -4,13 +4,14 @@ With several ranks, each weight's state and update belong to one of them (ZeRO's
 matrix is never cut, because Muon needs it whole.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .distributed import Ranks
+from .drafters.base import Drafter
 from .options import Hyperparameters
 
 _MOMENTUM = 0.9
@@ -50,11 +51,11 @@ def _orthogonalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     return x
 
 
-def parts_of(weights: Mapping[str, Tensor], optimizer: str) -> dict[str, list[str]]:
+def parts_of(drafter: Drafter[Any], optimizer: str) -> dict[str, list[str]]:
     """The weights' names, by the optimizer that updates them."""
     parts: dict[str, list[str]] = {}
-    for name, weight in weights.items():
-        is_hidden = weight.ndim == 2 and not name.startswith("lm_head")
+    for name, weight in drafter.trained_weights().items():
+        is_hidden = weight.ndim == 2 and not name.startswith(drafter.not_for_muon)
         parts.setdefault(optimizer if is_hidden else "adamw", []).append(name)
     return parts
 
@@ -62,7 +63,7 @@ def parts_of(weights: Mapping[str, Tensor], optimizer: str) -> dict[str, list[st
 class Optimizer:
     def __init__(
         self,
-        weights: Mapping[str, nn.Parameter],
+        drafter: Drafter[Any],
         hyperparameters: Hyperparameters,
         dtype: torch.dtype,
         ranks: Ranks,
@@ -74,7 +75,8 @@ class Optimizer:
             ),
             "muon": (Muon, {"dtype": dtype}),
         }
-        self._weights, self._names = weights, parts_of(weights, hyperparameters.optimizer)
+        self._weights = weights = drafter.trained_weights()
+        self._names = parts_of(drafter, hyperparameters.optimizer)
         self._parts: list[torch.optim.Optimizer] = []
         self._owned: dict[str, torch.optim.Optimizer] = {}
         for part, names in self._names.items():

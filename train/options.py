@@ -74,7 +74,8 @@ class TrainOptions(Options, frozen=True, kw_only=True):
     ] = None
     accumulate: Annotated[int, option("Batches that each rank adds into one update.", ge=1)] = 1
     optimizer: Annotated[
-        Literal["muon", "adamw"], option("For the matrices. Norms and the head always use AdamW.")
+        Literal["muon", "adamw"],
+        option("For the matrices. Norms, tables and heads always use AdamW."),
     ] = "muon"
     learning_rate: Annotated[
         float | None, option("The peak rate. Default: set by the hidden size.", gt=0, le=1)

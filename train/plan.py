@@ -55,8 +55,8 @@ def plan_run(
         layers = options.layers or (kept.drafter_config.taps if kept else None)
         init = open_to_tune(options.init, first.verifier, layers)
         check_agrees(options, init)
-    named = init.drafter if init else options.drafter
-    drafter = named or (kept.drafter if kept else _made_for(caches))
+    earlier = kept or init
+    drafter = options.drafter or (earlier.drafter if earlier else _made_for(caches))
     config = init.config if init else None
     if kept and kept.drafter == drafter:
         config = kept.drafter_config
@@ -66,7 +66,11 @@ def plan_run(
         raise UsageError("--held-out-cache takes the place of --held-out.", "Give one of them.")
     corpus = Corpus([*locations, *filter(None, [scored_on])], taps, ranks.device)
     count = len(locations)
-    hyperparameters = _hyperparameters(options, corpus, options.ranks or ranks.world_size, kept)
+    is_tuning, rank_count = (
+        bool(init and init.drafter == drafter),
+        options.ranks or ranks.world_size,
+    )
+    hyperparameters = _hyperparameters(options, corpus, rank_count, kept, is_tuning)
     wanted = RunManifest(
         drafter=drafter,
         config=msgspec.to_builtins(config_for(drafter, options, corpus, config)),
@@ -123,7 +127,7 @@ def _made_for(caches: dict[str, CacheManifest]) -> str:
 
 
 def _hyperparameters(
-    options: TrainOptions, corpus: Corpus, ranks: int, kept: RunManifest | None
+    options: TrainOptions, corpus: Corpus, ranks: int, kept: RunManifest | None, is_tuning: bool
 ) -> Hyperparameters:
     # Wider drafters need smaller updates, and larger batches to pay for Muon's own arithmetic.
     hidden_size = corpus.verifier.hidden_size
@@ -138,7 +142,7 @@ def _hyperparameters(
         batches_a_step=options.accumulate * ranks,
         accumulate=options.accumulate,
         optimizer=options.optimizer,
-        learning_rate=options.learning_rate or (rate / 10 if options.init else rate),
+        learning_rate=options.learning_rate or (rate / 10 if is_tuning else rate),
         held_out=options.held_out,
         seed=options.seed,
         precision=name_of(compute_dtype(corpus.device, asked=options.compute_dtype)),

@@ -13,7 +13,7 @@ from .batch import Batch
 from .data import Corpus
 from .drafters.attention import attending
 from .drafters.base import Drafter
-from .losses import PlainTeacher, Teacher
+from .losses import PlainTeacher, Teacher, Verdict
 from .options import Hyperparameters
 from .sampler import Numbers, Planned
 
@@ -21,10 +21,29 @@ from .sampler import Numbers, Planned
 _MOST_DRAFTED_TOKENS = {"cpu": 256, "accelerator": 1024}
 _GROUPS_OF_QUERIES = 3
 _FEWEST_STEPS_ON_A_CPU = 100
+_SIZE_OF_A_FACTOR = 0.1  # At full size, rounding would compound from layer to layer.
 
 # Relative errors. With a real verifier on a CPU, bfloat16 gives about 0.013.
 _WORST_DECODING_ERROR = 0.02
 _WORST_GRADIENT_ERROR = {"float32": 0.01, "bfloat16": 0.1}
+
+
+class _Fast(Teacher):
+    def judge(self, *arguments: Any, **named: Any) -> Verdict:
+        verdict = super().judge(*arguments, **named)
+        self.observed = verdict.observed
+        return verdict
+
+
+class _Plain(PlainTeacher):
+    """Keeps the fast one's choices, such as its best few tokens, which rounding can change."""
+
+    observed: Tensor
+
+    def judge(self, *arguments: Any, **named: Any) -> Verdict:
+        verdict = super().judge(*arguments, **named)
+        is_a_choice = not verdict.observed.is_floating_point()
+        return verdict._replace(observed=self.observed) if is_a_choice else verdict
 
 
 def is_worth_checking(device: torch.device, steps_left: int) -> bool:
@@ -53,11 +72,13 @@ def check_fast_paths(
     weights, loss = _random_weights(drafter, device), hyperparameters.loss
     vocabulary = drafter.vocabulary.to(device)
     with attending(drafter, queries_per_group=max(rows // _GROUPS_OF_QUERIES, 1)):
-        teacher = Teacher(verifier, vocabulary, loss, dtype_named(precision))
+        teacher = _Fast(verifier, vocabulary, loss, dtype_named(precision))
         found = _loss_and_gradients(drafter, weights, batch, teacher)
     with attending(drafter, queries_per_group=2**31, fused=False):
-        teacher = PlainTeacher(verifier, vocabulary, loss, torch.float32)
-        expected = _loss_and_gradients(drafter, weights, batch, teacher)
+        plain = _Plain(verifier, vocabulary, loss, torch.float32)
+        plain.observed = teacher.observed
+        del teacher
+        expected = _loss_and_gradients(drafter, weights, batch, plain)
     remedy = "Use another build of torch or another device"
     remedy += "." if precision == "float32" else ", or start a run with --compute-dtype float32."
     what = f"Training in {precision} on {device}"
@@ -77,10 +98,14 @@ def _slice(batch: Batch, rows: int) -> Batch:
 def _random_weights(drafter: Drafter[Any], device: torch.device) -> dict[str, Tensor]:
     """A new drafter's blocks are the identity, which would leave most gradients at zero."""
     noise = torch.Generator(device).manual_seed(0)
+
+    def like(name: str, matrix: Tensor) -> Tensor:
+        size = _SIZE_OF_A_FACTOR if name.endswith(drafter.factors) else 1.0
+        drawn = torch.randn(matrix.shape, generator=noise, device=device)
+        return drawn.mul_(size * matrix.shape[1] ** -0.5)
+
     return {
-        name: torch.randn(weight.shape, generator=noise, device=device).div_(weight.shape[1] ** 0.5)
-        if weight.ndim == 2
-        else weight.detach().to(device)
+        name: like(name, weight) if weight.ndim == 2 else weight.detach().to(device)
         for name, weight in drafter.trained_weights().items()
     }
 

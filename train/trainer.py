@@ -65,7 +65,7 @@ class Trainer:
         self._teacher = Teacher(verifier, drafter.vocabulary, self._settings.loss, dtype)
         self._weights = drafter.trained_weights()
         ranks.copy_from_main(self._weights.values())
-        self._optimizer = Optimizer(self._weights, self._settings, dtype, ranks)
+        self._optimizer = Optimizer(drafter, self._settings, dtype, ranks)
         self._anchors_a_pass, self._anchors_last_pass = math.inf, 0
         self._feed: Generator[Iterator[Batch], None, None] | None = None
         best = checkpoints.best_of(checkpoints.saved(self._store))

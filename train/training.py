@@ -25,7 +25,7 @@ from .data import READS_AT_ONCE
 from .distributed import Ranks, join_ranks
 from .drafters import drafter_class
 from .drafters.base import HEAD, Drafter
-from .drafters.build import new_drafter
+from .drafters.build import new_drafter, with_new_parts
 from .log import MetricsLog
 from .metrics import Metrics, read_metrics
 from .options import Hyperparameters, TrainOptions
@@ -219,13 +219,16 @@ def _starting_drafter(
 ) -> Drafter[Any]:
     manifest = work.manifest
     kind, config = drafter_class(manifest.drafter), manifest.drafter_config
+    seed = manifest.hyperparameters.seed
     if work.vocabulary is None:
-        tensors = plan.init.tensors if plan.init else _stand_in_for_init(store)
+        tensors = (
+            with_new_parts(kind, config, plan.init, seed)
+            if plan.init
+            else _stand_in_for_init(store)
+        )
         drafter = kind.restored(config, tensors, verifier)
     else:
-        drafter = new_drafter(
-            kind, config, verifier, work.vocabulary, manifest.hyperparameters.seed
-        )
+        drafter = new_drafter(kind, config, verifier, work.vocabulary, seed)
     if manifest.hyperparameters.train_head:
         drafter.unfreeze_head()
     return drafter

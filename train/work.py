@@ -53,6 +53,7 @@ def work_out(plan: RunPlan, store: Store, ranks: Ranks, planned_ranks: int) -> W
     vocabulary = None if manifest.init else _vocabulary(plan, store, samples, ranks)
     if vocabulary is not None and not plan.resumes:
         manifest = replace(manifest, config=manifest.config | {"draft_vocab_size": len(vocabulary)})
+        drafter_class(manifest.drafter).config_class.checked(manifest.config)
     outline = _outline(manifest)
 
     def packer(some: Numbers) -> Packer:

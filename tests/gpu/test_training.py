@@ -17,6 +17,7 @@ from support import drafters
 from support.commands import run
 
 SETTINGS = {"eagle3": {}, "dflash": {"num_hidden_layers": 2, "block_size": 4, "max_anchors": 64}}
+SETTINGS |= dict.fromkeys(["dspark", "dflash2"], SETTINGS["dflash"])
 each_drafter = pytest.mark.parametrize("name", SETTINGS)
 
 
@@ -75,7 +76,7 @@ def test_resuming_is_exact(tiny_cache, tmp_path, monkeypatch, name):
 @each_drafter
 def test_a_long_sample_builds_no_dense_scores(name):
     length, drafter = 16_384, drafters.random_drafter(name, head_dim=64).cuda()
-    batch = on_cuda(drafters.batch_of(drafters.sample("1" * length)))
+    batch = on_cuda(drafters.batch_of(drafters.sample("1" * length)).drawn(drafter.most_anchors))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with torch.autocast("cuda", torch.bfloat16):

@@ -1,6 +1,7 @@
 """Trained drafters in a real vLLM, in float32, against `eval`."""
 
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
@@ -10,10 +11,12 @@ import torch
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from draftcache.cache import open_cache
 from draftcache.train import EvalOptions, TrainOptions, evaluate, export_run, train
 from draftcache.train.eval.decode import Greedy, Speculator
 from draftcache.train.eval.pair import load_pair, open_pair
 from support import tiny
+from support.checkpoints import comparable, load
 from support.commands import run
 from support.corpora import CHECKOUT
 from support.environments import VLLM_PYTHON, run_python
@@ -133,3 +136,31 @@ def test_acceptance_length_is_what_eval_said(world, served, case):
     predicted = evaluate(world.folder / name, [str(world.chats)], options).acceptance_length
     assert predicted > 1.5
     assert served[case]["acceptance_length"] == pytest.approx(predicted, rel=0.02)
+
+
+def test_vllms_own_classes_give_the_logits_of_dspark_and_dflash2(world, tmp_path):
+    shifted = {"sample_from_anchor": False, "confidence_head_with_markov": False}
+    cases = {
+        ("dspark", "hf"): {"settings": DFLASH},
+        ("dspark", "speculators"): {"settings": DFLASH | shifted, "draft_vocab": 300},
+        ("dflash2", "hf"): {"settings": DFLASH},
+        ("dflash2", "speculators"): {"settings": DFLASH | {"conv_kernel_size": 3}},
+    }
+    cache, exports = open_cache(world.folder / "cache"), []
+    for (name, format), options in cases.items():
+        brief = TrainOptions(drafter=name, max_steps=6, compute_dtype="float32", **options)
+        train(world.folder / "cache", tmp_path / "run", brief, overwrite=True)
+        exports.append(export_run(tmp_path / "run", tmp_path / f"{name}-{format}", format).out)
+    input_ids, anchor = cache[0].input_ids, len(world.prompts[0]) + 5
+    (tmp_path / "input_ids.json").write_text(json.dumps(input_ids.tolist()))
+    script = Path(__file__).parent / "scripts" / "vllm_classes.py"
+    run_python(VLLM_PYTHON, script, world.folder / "verifier", tmp_path, anchor, *exports)
+
+    theirs = safetensors.torch.load_file(tmp_path / "logits.safetensors")
+    verifier = AutoModelForCausalLM.from_pretrained(world.folder / "verifier")
+    streams = verifier(input_ids[None], output_hidden_states=True).hidden_states
+    taps = torch.stack([streams[tap][0] for tap in cache.manifest.layers], dim=1)
+    for export in exports:
+        drafter = load(export, cache.manifest.verifier, cache.verifier_weights())
+        ours = comparable(drafter, input_ids, taps, anchor)
+        assert_close(ours, theirs[Path(export).name], atol=1e-4, rtol=1e-4)

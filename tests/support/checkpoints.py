@@ -54,9 +54,21 @@ def load(location, verifier=VERIFIER, weights=None, layers=None):
     return kind.restored(saved.config, saved.tensors, weights or verifier_weights())
 
 
-@torch.no_grad()
 def decoded_logits(drafter, input_ids, taps, anchor):
     """[depth, V], drafting a step at a time from this anchor and fed the data's tokens."""
+    return _decoded(drafter, input_ids, taps, anchor)[0]
+
+
+def comparable(drafter, input_ids, taps, anchor):
+    """DFlash2's are normalised, and DSpark's have its confidence in a last column."""
+    logits, confidence = _decoded(drafter, input_ids, taps, anchor)
+    if hasattr(drafter, "candidate_selector"):
+        return logits.log_softmax(-1)
+    return logits if confidence is None else torch.cat([logits, confidence[:, None]], 1)
+
+
+@torch.no_grad()
+def _decoded(drafter, input_ids, taps, anchor):
     seen = []
 
     def follow_the_data(logits):
@@ -65,5 +77,5 @@ def decoded_logits(drafter, input_ids, taps, anchor):
 
     context = drafter.context_kv(taps[:anchor], input_ids[1 : anchor + 1], torch.arange(anchor))
     last = taps[anchor - 1 : anchor]
-    drafter.propose(context, last, input_ids[anchor][None], drafter.depth, follow_the_data)
-    return torch.cat(seen)
+    done = drafter.propose(context, last, input_ids[anchor][None], drafter.depth, follow_the_data)
+    return torch.cat(seen), done.confidence

@@ -41,10 +41,26 @@ class Oracle:
         ]
         return self.linear(f"{layer}.self_attn.o_proj", torch.cat(mixed))
 
+    def mlp(self, layer, x):
+        gate, up = (self.linear(f"{layer}.mlp.{name}_proj", x) for name in ("gate", "up"))
+        return self.linear(f"{layer}.mlp.down_proj", silu(gate) * up)
+
     def with_mlp(self, layer, x):
-        normed = self.norm(f"{layer}.post_attention_layernorm", x)
-        gate, up = (self.linear(f"{layer}.mlp.{name}_proj", normed) for name in ("gate", "up"))
-        return x + self.linear(f"{layer}.mlp.down_proj", silu(gate) * up)
+        return x + self.mlp(layer, self.norm(f"{layer}.post_attention_layernorm", x))
+
+    def convolved(self, name, side, slots, normed):
+        if f"{name}.base_kernel" not in self.weights:
+            return torch.stack(slots)
+        base, out = (
+            self.weights[f"{name}.base_kernel"][side],
+            torch.zeros(len(slots), len(slots[0])),
+        )
+        for at, source in enumerate(normed):
+            shifts = self.linear(f"{name}.kernel_projection", source).view(2, len(base), -1)[side]
+            for back in range(min(len(base), at + 1)):
+                shift = shifts[back].repeat_interleave(self.config.conv_group_size)
+                out[at] += (base[back] + shift) * slots[at - back]
+        return out
 
 
 def eagle3(drafter, sample, anchor):
@@ -79,7 +95,7 @@ def eagle3(drafter, sample, anchor):
 
 
 def dflash(drafter, sample, anchor):
-    """What the head reads at each slot after the anchor's."""
+    """What the head reads at each slot that drafts. It serves DSpark and DFlash2 too."""
     it = Oracle(drafter)
     context = [
         (it.norm("hidden_norm", it.linear("fc", sample.taps[row].flatten())), row)
@@ -92,8 +108,18 @@ def dflash(drafter, sample, anchor):
         slides = bool(it.config.layer_types) and it.config.layer_types[number] != "full_attention"
         causal = slides if it.config.is_causal is None else it.config.is_causal
         window = it.config.sliding_window if slides else None
-        block = [(it.norm(f"{layer}.input_layernorm", x), anchor + j) for j, x in enumerate(slots)]
+        normed = [it.norm(f"{layer}.input_layernorm", x) for x in slots]
+        inputs = it.convolved(f"{layer}.attention_conv", 0, normed, normed)
+        block, mixed = [(x, anchor + j) for j, x in enumerate(inputs)], []
         for j, (x, position) in enumerate(block):
             seen = context + (block[: j + 1] if causal else block)
-            slots[j] = it.with_mlp(layer, slots[j] + it.attend(layer, x, position, seen, window))
-    return torch.stack([it.norm("norm", x) for x in slots[1:]])
+            mixed.append(it.attend(layer, x, position, seen, window))
+        slots = torch.stack(slots) + it.convolved(f"{layer}.attention_conv", 1, mixed, normed)
+        normed = [it.norm(f"{layer}.post_attention_layernorm", x) for x in slots]
+        fed = [it.mlp(layer, x) for x in it.convolved(f"{layer}.mlp_conv", 0, normed, normed)]
+        slots = list(slots + it.convolved(f"{layer}.mlp_conv", 1, fed, normed))
+    first = 0 if getattr(it.config, "sample_from_anchor", False) else 1
+    return torch.stack([it.norm("norm", x) for x in slots[first:]])
+
+
+dspark = dflash2 = dflash

@@ -22,7 +22,13 @@ SHAPE = {
     "max_position_embeddings": 256,
     "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
 }
-OWN = {"eagle3": {}, "dflash": {"num_hidden_layers": 2, "block_size": 4, "mask_token_id": 7}}
+BLOCKS = {"num_hidden_layers": 2, "block_size": 4, "mask_token_id": 7}
+OWN = {
+    "eagle3": {},
+    "dflash": BLOCKS,
+    "dspark": BLOCKS | {"block_size": 3, "markov_rank": 6},
+    "dflash2": BLOCKS | {"conv_group_size": 8, "selector_rank": 6, "selector_top_k": 5},
+}
 
 
 def verifier_weights(vocabulary=VOCABULARY, width=WIDTH, **changes):

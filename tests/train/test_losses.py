@@ -25,7 +25,7 @@ def by_definition(loss, p, q):
 @pytest.mark.parametrize("loss", losses.DIVERGENCES)
 @pytest.mark.parametrize("oddities", [{}, {"logit_scale": 0.5, "soft_cap": 1.5}])
 def test_chunked_losses_and_gradients_are_autograds(loss, oddities, monkeypatch):
-    monkeypatch.setattr(losses, "_rows_a_chunk", lambda *_: 4)
+    monkeypatch.setattr(losses, "rows_a_chunk", lambda *_, **__: 4)
     drafter, batch = random_drafter("eagle3", draft_vocab_size=40), batch_of(sample("00" + "1" * 9))
     drafted = torch.randn(len(batch.anchors), 3, WIDTH, requires_grad=True)
     head, weights = drafter.lm_head.weight.clone().requires_grad_(), torch.tensor([1, 0.5, 0.25])

@@ -12,6 +12,7 @@ from draftcache.train.drafters.attention import Attention
 from support.runs import weights
 
 SETTINGS = {"eagle3": {}, "dflash": {"num_hidden_layers": 2, "block_size": 4}}
+SETTINGS |= dict.fromkeys(["dspark", "dflash2"], SETTINGS["dflash"])
 each_drafter = pytest.mark.parametrize("name", SETTINGS)
 
 
@@ -57,7 +58,7 @@ def decoding_is_wrong_once(patch):
     patch.setattr(Cache, "packed", faulty)
 
 
-@each_drafter
+@pytest.mark.parametrize("name", ["eagle3", "dflash"])
 @pytest.mark.parametrize(
     ("fault", "dtype", "words"),
     [
@@ -88,7 +89,8 @@ def test_sound_paths_pass_and_the_check_leaves_no_trace(
     tiny_cache, tmp_path, monkeypatch, name, changes
 ):
     monkeypatch.setattr("draftcache.train.log.plot", lambda *_: None)
-    brief = options(name, max_steps=2, **changes)
+    whole = {"draft_vocab": None} if name == "dflash2" else {}
+    brief = options(name, max_steps=2, **changes | whole)
     train(tiny_cache, tmp_path / "unchecked", brief)
     monkeypatch.setattr(self_check, "_FEWEST_STEPS_ON_A_CPU", 1)
     state = torch.get_rng_state()

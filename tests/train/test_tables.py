@@ -12,7 +12,7 @@ from torch import nn
 from draftcache.core.drafters import DRAFTERS, DrafterEntry
 from draftcache.train import inspect_run
 from draftcache.train.drafters.attention import KeysValues
-from draftcache.train.drafters.base import Drafter
+from draftcache.train.drafters.base import Drafter, Proposal
 from draftcache.train.drafters.config import DrafterConfig
 from draftcache.train.formats import RUN_FORMATS
 from draftcache.train.formats.base import Format
@@ -51,7 +51,7 @@ class Toy(Drafter[ToyConfig]):
         return teacher.score(drafted, self.lm_head.weight, batch, batch.anchors, alike)
 
     def propose(self, context, taps, anchor, count, choose):
-        return choose(self.logits(self.guessed(taps)[0, :count]))
+        return Proposal(choose(self.logits(self.guessed(taps)[0, :count])))
 
 
 class ToyFormat(Format):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -31,12 +31,26 @@ Choose = Callable[[Tensor], Tensor]
 """Picks one token for each row of logits over the verifier's vocabulary."""
 
 
+class Proposal(NamedTuple):
+    tokens: Tensor
+    confidence: Tensor | None = None
+    """The drafter's own estimate that each is accepted, given that those before it are."""
+
+
 class Drafter(nn.Module, ABC, Generic[Config]):
     """Guesses the tokens that follow an anchor. Its state dict has the servers' tensor names."""
 
     config_class: ClassVar[type[DrafterConfig]]
     narrows_vocabulary: ClassVar[bool]
     """Whether it drafts from the frequent tokens alone, unless told otherwise."""
+    not_for_muon: ClassVar[tuple[str, ...]] = ("lm_head.",)
+    """Prefixes of the matrices that are tables or heads, whose rows stand alone."""
+    factors: ClassVar[tuple[str, ...]] = ()
+    """Suffixes of the matrices whose outputs multiply the stream."""
+    backbone: ClassVar[str | None] = None
+    """Another drafter that it adds to, and so can start from."""
+    as_backbone: ClassVar[Mapping[str, Any]] = {}
+    """The settings under which it first drafts as that one does."""
 
     d2t: Tensor
     """Offsets: draft token i is the verifier's token i + d2t[i]."""
@@ -76,7 +90,7 @@ class Drafter(nn.Module, ABC, Generic[Config]):
     @abstractmethod
     def propose(
         self, context: Context, taps: Tensor, anchor: Tensor, count: int, choose: Choose
-    ) -> Tensor:
+    ) -> Proposal:
         """Draft `count` tokens after `anchor` [1]. `taps` [1, K, H] is the context's last row."""
 
     @classmethod
@@ -161,13 +175,24 @@ class Drafter(nn.Module, ABC, Generic[Config]):
     def forward(self, batch: Batch, teacher: Teacher) -> Score:
         return self.loss(batch, teacher)
 
+    def unroll(self, batch: Batch, rows: Tensor) -> Tensor:
+        """[A, depth, H]: what the head reads. Entry k predicts the token at anchor + k + 1."""
+        raise NotImplementedError
+
+    def logits_along(self, batch: Batch, rows: Tensor) -> Tensor:
+        """[A, depth, V]: those that `propose` would choose from, if it chose the data's tokens."""
+        return self.logits(self.unroll(batch, rows))
+
     def embed(self, tokens: Tensor) -> Tensor:
         embedded: Tensor = self.embed_tokens(tokens)
         return embedded.to(self.norm.weight.dtype)
 
     def logits(self, normed: Tensor) -> Tensor:
         """Over the verifier's vocabulary, with no chance for tokens outside the draft's."""
-        logits = F.linear(normed, self.lm_head.weight.to(normed.dtype)).float()
+        return self.spread(F.linear(normed, self.lm_head.weight.to(normed.dtype)).float())
+
+    def spread(self, logits: Tensor) -> Tensor:
+        """From the draft's vocabulary to the verifier's."""
         spread = logits.new_full((*logits.shape[:-1], self.config.vocab_size), -torch.inf)
         return spread.index_copy(-1, self.vocabulary, logits)
 

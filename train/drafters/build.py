@@ -28,6 +28,8 @@ def config_for(
     """The saved config, or else one shaped like the verifier, under the options' overrides."""
     kind, overrides = drafter_class(name), _overrides(options)
     fields = msgspec.to_builtins(saved) if saved else _fields_for(kind, corpus, options)
+    if saved and not isinstance(saved, kind.config_class):
+        fields.update(kind.as_backbone)
     return kind.config_class.checked(reduce(_merged, overrides, fields | {"taps": corpus.taps}))
 
 
@@ -42,6 +44,22 @@ def new_drafter(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         return kind.fresh(config, verifier, vocabulary)
+
+
+def with_new_parts(
+    kind: type[Drafter[Any]], config: DrafterConfig, init: SavedDrafter, seed: int
+) -> dict[str, Tensor]:
+    """The tensors of `init`, and untrained ones for what `kind` adds to it."""
+    if drafter_class(init.drafter) is kind:
+        return init.tensors
+    with torch.device("meta"):
+        its_own = drafter_class(init.drafter)(init.config).state_dict()
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(seed)
+        (drafter := kind(config)).initialise()
+    return {
+        name: t for name, t in drafter.state_dict().items() if name not in its_own
+    } | init.tensors
 
 
 def _fields_for(kind: type[Drafter[Any]], corpus: Corpus, options: TrainOptions) -> dict[str, Any]:
@@ -60,8 +78,9 @@ def _fields_for(kind: type[Drafter[Any]], corpus: Corpus, options: TrainOptions)
 
 
 def check_agrees(options: TrainOptions, init: SavedDrafter) -> None:
+    builds_on_it = options.drafter and drafter_class(options.drafter).backbone == init.drafter
     for flag, given, own in (
-        ("--drafter", options.drafter, init.drafter),
+        ("--drafter", None if builds_on_it else options.drafter, init.drafter),
         ("--draft-vocab", options.draft_vocab, init.config.draft_vocab_size),
     ):
         if given not in (None, own):

@@ -1,7 +1,7 @@
 """DFlash: fills a block of mask tokens in one pass, with the verifier's taps as context."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 import torch
@@ -11,7 +11,7 @@ from ...core.errors import UsageError
 from ..batch import Batch
 from ..losses import Score, Teacher
 from .attention import Anchors, Attention, KeysValues
-from .base import Choose, Context, Drafter
+from .base import Choose, Context, Drafter, Proposal
 from .config import DrafterConfig, Positive
 from .layers import MLP, RMSNorm, linear
 
@@ -35,6 +35,11 @@ class DFlashConfig(DrafterConfig, frozen=True, kw_only=True):
         if self.mask_token_id >= self.vocab_size:
             raise ValueError(f"mask_token_id must be below the vocabulary's {self.vocab_size}")
 
+    @property
+    def first_slot(self) -> int:
+        """The first whose output is read. The anchor's own is 0."""
+        return 1
+
     def causal(self, layer: int) -> bool:
         return self.window(layer) is not None if self.is_causal is None else self.is_causal
 
@@ -51,22 +56,32 @@ class DFlashBlock(nn.Module):
     def forward(
         self, x: Tensor, positions: Tensor, anchors: Anchors, context: KeysValues
     ) -> Tensor:
-        normed = self.input_layernorm(x)
-        own = self.self_attn.keys_values(normed, positions)
-        x = x + self.self_attn(normed, positions, anchors, context, own)
-        out: Tensor = x + self.mlp(self.post_attention_layernorm(x))
+        x = x + self.attend(self.input_layernorm(x), positions, anchors, context)
+        return x + self.feed_forward(self.post_attention_layernorm(x))
+
+    def attend(self, x: Tensor, positions: Tensor, anchors: Anchors, context: KeysValues) -> Tensor:
+        own = self.self_attn.keys_values(x, positions)
+        mixed: Tensor = self.self_attn(x, positions, anchors, context, own)
+        return mixed
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.mlp(x)
         return out
 
 
-class DFlash(Drafter[DFlashConfig]):
-    config_class = DFlashConfig
+Config = TypeVar("Config", bound=DFlashConfig)
+
+
+class DFlash(Drafter[Config]):
+    config_class: ClassVar[type[DFlashConfig]] = DFlashConfig
+    block_class: ClassVar[type[DFlashBlock]] = DFlashBlock
     narrows_vocabulary = False  # SGLang serves DFlash through the verifier's whole head.
 
-    def __init__(self, config: DFlashConfig) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.fc = linear(len(config.taps) * config.hidden_size, config.hidden_size)
         self.hidden_norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.blocks = [DFlashBlock(config, layer) for layer in range(config.num_hidden_layers)]
+        self.blocks = [self.block_class(config, layer) for layer in range(config.num_hidden_layers)]
         self.layers = nn.ModuleList(self.blocks)
 
     @classmethod
@@ -80,7 +95,7 @@ class DFlash(Drafter[DFlashConfig]):
 
     @property
     def depth(self) -> int:
-        return self.config.block_size - 1
+        return self.config.block_size - self.config.first_slot
 
     @property
     def rows_a_draft(self) -> int:
@@ -96,20 +111,27 @@ class DFlash(Drafter[DFlashConfig]):
         return [block.self_attn.keys_values(fused, positions) for block in self.blocks]
 
     def unroll(self, batch: Batch, rows: Tensor) -> Tensor:
-        """[A, depth, H]. Entry j predicts the token at anchor + j + 1."""
         context = self.context_kv(batch.taps, batch.input_ids.roll(-1), batch.positions)
         anchors = Anchors.within(batch, rows)
         return self._fill(batch.input_ids[rows], anchors, context, self.config.block_size)
 
     def loss(self, batch: Batch, teacher: Teacher) -> Score:
-        rows = batch.anchors
-        drafted = self.unroll(batch, rows)
-        weights = torch.exp(-torch.arange(self.depth, device=rows.device) / self.config.decay_gamma)
-        return teacher.score(drafted, self.lm_head.weight, batch, rows, weights)
+        drafted, weights = (
+            self.unroll(batch, batch.anchors),
+            self.loss_weights(batch.anchors.device),
+        )
+        return teacher.score(drafted, self.lm_head.weight, batch, batch.anchors, weights)
+
+    def loss_weights(self, device: torch.device) -> Tensor:
+        return torch.exp(-torch.arange(self.depth, device=device) / self.config.decay_gamma)
 
     def propose(
         self, context: Context, taps: Tensor, anchor: Tensor, count: int, choose: Choose
-    ) -> Tensor:
+    ) -> Proposal:
+        return Proposal(choose(self.logits(self.next_block(context, anchor, count))))
+
+    def next_block(self, context: Context, anchor: Tensor, count: int) -> Tensor:
+        """[count, H]"""
         if count > self.depth:
             raise UsageError(
                 f"A block of {self.config.block_size} can't hold {count} drafted tokens.",
@@ -117,8 +139,8 @@ class DFlash(Drafter[DFlashConfig]):
             )
         self.check_context(context)
         # Asked for fewer tokens, servers shorten the block, which changes what its slots see.
-        drafted = self._fill(anchor, Anchors.after(context[0]), context, count + 1)
-        return choose(self.logits(drafted[0]))
+        size = count + self.config.first_slot
+        return self._fill(anchor, Anchors.after(context[0]), context, size)[0]
 
     def _fill(self, anchor_tokens: Tensor, anchors: Anchors, context: Context, size: int) -> Tensor:
         tokens = anchor_tokens.new_full((len(anchors), size), self.config.mask_token_id)
@@ -127,5 +149,5 @@ class DFlash(Drafter[DFlashConfig]):
         x = self.embed(tokens)
         for block, layer_context in zip(self.blocks, context, strict=True):
             x = block(x, positions, anchors, layer_context)
-        drafted: Tensor = self.norm(x[:, 1:])
+        drafted: Tensor = self.norm(x[:, self.config.first_slot :])
         return drafted

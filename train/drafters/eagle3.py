@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..batch import Batch
 from ..losses import Score, Teacher
 from .attention import Anchors, Attention, KeysValues
-from .base import Choose, Context, Drafter
+from .base import Choose, Context, Drafter, Proposal
 from .config import DrafterConfig, Positive
 from .layers import MLP, RMSNorm, linear
 
@@ -101,14 +101,14 @@ class Eagle3(Drafter[Eagle3Config]):
 
     def propose(
         self, context: Context, taps: Tensor, anchor: Tensor, count: int, choose: Choose
-    ) -> Tensor:
+    ) -> Proposal:
         self.check_context(context)
         anchors = Anchors.after(context[0])
         state, own, tokens = self._fuse(taps), None, [anchor]
         for _ in range(count):
             state, normed, own = self._step(state, tokens[-1], anchors, context[0], own)
             tokens.append(choose(self.logits(normed)))
-        return torch.cat(tokens[1:])
+        return Proposal(torch.cat(tokens[1:]))
 
     def _fuse(self, taps: Tensor) -> Tensor:
         self.check_taps(taps)

@@ -71,6 +71,8 @@ class Answer(NamedTuple):
     tokens: list[int]
     accepted: list[int]
     """For each round, how many drafted tokens the verifier accepted."""
+    forecasts: list[tuple[float, bool]]
+    """For each drafted token that got its turn: the drafter's confidence, and whether it passed."""
 
 
 @dataclass(frozen=True)
@@ -91,9 +93,11 @@ class Speculator:
         positions = torch.arange(len(prompt), device=verifier.device)
         context = drafter.context_kv(taps, torch.cat([prompt_ids[1:], anchor]), positions)
 
-        tokens, accepted = anchor.tolist(), []
+        tokens, accepted, forecasts = anchor.tolist(), [], list[tuple[float, bool]]()
         while len(tokens) < max_new_tokens and tokens[-1] not in self.stop_tokens:
-            drafted = drafter.propose(context, taps[-1:], anchor, self.draft_tokens, rule.draft)
+            drafted, confidence = drafter.propose(
+                context, taps[-1:], anchor, self.draft_tokens, rule.draft
+            )
             logits, taps = verifier.verify(torch.cat([anchor, drafted]))
             gained = rule.accept(drafted, logits)
 
@@ -106,7 +110,9 @@ class Speculator:
             context = [old.followed_by(new) for old, new in zip(context, added, strict=True)]
             tokens += self._up_to_stop(gained.tolist())
             accepted.append(kept - 1)
-        return Answer(tokens[:max_new_tokens], accepted)
+            if confidence is not None:
+                forecasts += ((c, at < kept - 1) for at, c in enumerate(confidence[:kept].tolist()))
+        return Answer(tokens[:max_new_tokens], accepted, forecasts)
 
     def _up_to_stop(self, tokens: list[int]) -> list[int]:
         stops = (at + 1 for at, token in enumerate(tokens) if token in self.stop_tokens)

@@ -17,6 +17,7 @@ from ...prep.row_stream import Sources, open_rows
 from ...prep.rows import Rejected
 from ...prep.templates.chat import ChatTemplate
 from ..options import EvalOptions
+from .calibration import Calibration
 from .decode import Greedy, Rule, Sampling, Speculator, retrace
 from .pair import Pair, load_pair, open_pair
 from .prompts import Dialogue, held_out_dialogues, source_dialogues
@@ -30,6 +31,8 @@ class EvalSummary(msgspec.Struct, frozen=True, kw_only=True):
     acceptance_by_position: tuple[float, ...]
     """The share of rounds that were accepted up to each drafted token."""
     acceptance_by_category: dict[str, float]
+    confidence: Calibration | None
+    """None for a drafter that has no confidence head."""
     matches_verifier: bool | None
     """Whether greedy output is the verifier's own, near-ties apart. None above temperature 0."""
     made_for_verifier: bool | None
@@ -109,6 +112,7 @@ class _Trial:
     max_new_tokens: int
     accepted: list[int] = field(default_factory=list)
     by_category: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    forecasts: list[tuple[float, bool]] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     near_ties: int = 0
     prompts: int = 0
@@ -142,6 +146,7 @@ class _Trial:
         self.prompts += 1
         self.tokens += len(answer.tokens)
         self.accepted += answer.accepted
+        self.forecasts += answer.forecasts
         if dialogue.category is not None and answer.accepted:
             self.by_category[dialogue.category] += answer.accepted
         if isinstance(self.speculator.rule, Greedy):
@@ -169,6 +174,7 @@ class _Trial:
             acceptance_by_category={
                 category: _length(counts) for category, counts in sorted(self.by_category.items())
             },
+            confidence=Calibration.of(self.forecasts) if self.forecasts else None,
             matches_verifier=not self.faults if isinstance(self.speculator.rule, Greedy) else None,
             made_for_verifier=made_for_verifier,
             near_ties=self.near_ties,

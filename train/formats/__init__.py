@@ -11,10 +11,14 @@ RUN_FORMATS = {
     "hf": {
         "eagle3": f"{__name__}.eagle3:Eagle3Hf",
         "dflash": f"{__name__}.dflash:DFlashHf",
+        "dspark": f"{__name__}.dspark:DSparkHf",
+        "dflash2": f"{__name__}.dflash2:DFlash2Hf",
     },
     "speculators": {
         "eagle3": f"{__name__}.eagle3:Eagle3Speculators",
         "dflash": f"{__name__}.dflash:DFlashSpeculators",
+        "dspark": f"{__name__}.dspark:DSparkSpeculators",
+        "dflash2": f"{__name__}.dflash2:DFlash2Speculators",
     },
 }
 

@@ -36,12 +36,18 @@ class Format:
     MARK: ClassVar[str] = ""
     """A key that only this format has. A config with one is not offered to formats without."""
     ARCHITECTURE: ClassVar[str]
+    OTHER_ARCHITECTURES: ClassVar[tuple[str, ...]] = ()
+    """What other trainers call it."""
     MODEL_TYPE: ClassVar[str]
+    VLLM_METHOD: ClassVar[str | None] = None
+    """If it is not the drafter's name."""
     BLOCK: ClassVar[str] = ""
     """The table of config.json that describes the blocks, if it is not the top level."""
     KEYS: ClassVar[tuple[Key, ...]]
     TAPS: ClassVar[Mapping[str, int]]
     """Each list of layer ids, and what it adds to a tap. All that are there must agree."""
+    OTHER_TAPS: ClassVar[Mapping[str, int]] = {}
+    """Those that only other trainers write."""
     NEUTRAL: ClassVar[Mapping[str, Any]] = {}
     """Settings that we lack, and the value at which each changes nothing."""
     TENSORS: ClassVar[Mapping[str, str]] = {}
@@ -58,7 +64,10 @@ class Format:
         self.name, self.drafter = name, drafter
 
     def recognises(self, config: Json) -> bool:
-        return config.get("architectures") == [self.ARCHITECTURE]
+        return any(
+            config.get("architectures") == [name]
+            for name in (self.ARCHITECTURE, *self.OTHER_ARCHITECTURES)
+        )
 
     def refusal(self, trained: Trained) -> str | None:
         """Why this format would serve another drafter than the one that was trained."""
@@ -74,7 +83,8 @@ class Format:
 
     def commands(self, trained: Trained, folder: str) -> dict[str, list[str]]:
         """For each server that reads this format."""
-        return {VLLM: vllm_command(trained.verifier, folder, self.drafter, trained.drafter.depth)}
+        method = self.VLLM_METHOD or self.drafter
+        return {VLLM: vllm_command(trained.verifier, folder, method, trained.drafter.depth)}
 
     def serve_commands(self, trained: Trained, folder: str) -> dict[str, str]:
         """For each server that serves it as trained."""
@@ -148,7 +158,7 @@ class Format:
     def named_taps(self, config: Json) -> dict[str, list[int]]:
         """By the key that names them."""
         found = {}
-        for path, offset in self.TAPS.items():
+        for path, offset in {**self.TAPS, **self.OTHER_TAPS}.items():
             if ids := lookup(config, path):
                 if not isinstance(ids, list) or not all(type(each) is int for each in ids):
                     raise Unreadable(f"its {path} is not a list of layers")

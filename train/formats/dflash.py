@@ -21,7 +21,7 @@ class DFlashFormat(Format):
     OTHER_TENSORS: ClassVar[Mapping[str, str]] = {"midlayer.": "layers.0."}
 
     def left_to_the_verifier(self, trained: Trained) -> list[str]:
-        head_is_shared = _drafts_any_token(trained) and HEAD not in trained.own_ends
+        head_is_shared = drafts_any_token(trained) and HEAD not in trained.own_ends
         return super().left_to_the_verifier(trained) + [HEAD] * head_is_shared
 
     def caveats(self, trained: Trained) -> Iterator[str]:
@@ -33,7 +33,7 @@ class DFlashHf(DFlashFormat):
     """Also what z-lab, SpecForge and ModelOpt write."""
 
     TAPS: ClassVar[Mapping[str, int]] = {"dflash_config.target_layer_ids": -1}
-    KEYS = (
+    KEYS: ClassVar[tuple[Key, ...]] = (
         Key("draft_vocab_size", ("draft_vocab_size",)),
         Key("verifier_layers", ("num_target_layers",)),
         Key("block_size", ("block_size", "dflash_config.block_size"), 16),
@@ -67,7 +67,8 @@ class DFlashHf(DFlashFormat):
 
     def _refuse_variants(self, config: Json) -> None:
         """DFlash's relatives keep its architecture's name, and add to `dflash_config`."""
-        known = {*self.TAPS, *self.NEUTRAL, *(path for key in self.KEYS for path in key.paths)}
+        known = {*self.TAPS, *self.OTHER_TAPS, *self.NEUTRAL}
+        known |= {path for key in self.KEYS for path in key.paths}
         known |= {"dflash_config.use_swa", "dflash_config.swa_window_size"}
         for name, value in (config.get("dflash_config") or {}).items():
             if value and f"dflash_config.{name}" not in known:
@@ -81,12 +82,7 @@ class DFlashHf(DFlashFormat):
         return None
 
     def changes(self, trained: Trained) -> Iterator[tuple[str, str]]:
-        if not _drafts_any_token(trained):
-            yield SGLANG, "ignores the draft vocabulary, and drafts tokens that were never trained"
-        if trained.verifier.model_type.startswith("gemma"):
-            yield SGLANG, "can give DFlash Gemma's scaled embeddings, unlike training and vLLM"
-        if trained.drafter.config.taps[0] == 0:
-            yield SGLANG, "refuses tap 0, whose layer id is -1"
+        return changes_in_sglang(trained)
 
     def commands(self, trained: Trained, folder: str) -> dict[str, list[str]]:
         sglang = sglang_command(
@@ -102,7 +98,7 @@ class DFlashSpeculators(DFlashFormat, SpeculatorsFormat):
     """vLLM applies `sliding_window_non_causal` to every layer; speculators, to sliding ones."""
 
     TAPS: ClassVar[Mapping[str, int]] = {"aux_hidden_state_layer_ids": 0}
-    KEYS = (
+    KEYS: ClassVar[tuple[Key, ...]] = (
         Key("draft_vocab_size", ("draft_vocab_size",)),
         Key("verifier_layers", ("num_target_layers",)),
         Key("block_size", ("block_size",), 8),
@@ -110,6 +106,8 @@ class DFlashSpeculators(DFlashFormat, SpeculatorsFormat):
         Key("is_causal", ("transformer_layer_config.is_causal",)),
     )
     NEUTRAL: ClassVar[Mapping[str, Any]] = {"sample_from_anchor": False}
+    VLLM_READS_NON_CAUSAL: ClassVar[bool] = True
+    NON_CAUSAL_IF_ABSENT: ClassVar[bool | None] = None
 
     def settings(self, trained: Trained) -> Settings:
         yield from super().settings(trained)
@@ -118,9 +116,12 @@ class DFlashSpeculators(DFlashFormat, SpeculatorsFormat):
     def read_config(self, config: Json, verifier: VerifierInfo) -> Json:
         fields = super().read_config(config, verifier)
         types = fields.get("layer_types", ["full_attention"])
-        if config.get(_NON_CAUSAL) and "sliding_attention" in types:
+        non_causal = config.get(_NON_CAUSAL, self.NON_CAUSAL_IF_ABSENT)
+        if non_causal and "sliding_attention" in types:
             fields.setdefault("is_causal", False)
-        causal_in_vllm = config.get(_NON_CAUSAL) is False and "is_causal" not in fields
+        causal_in_vllm = (
+            self.VLLM_READS_NON_CAUSAL and non_causal is False and "is_causal" not in fields
+        )
         if causal_in_vllm and "full_attention" in types:
             warn(
                 "This checkpoint's full-attention layers are bidirectional here, as speculators "
@@ -129,7 +130,7 @@ class DFlashSpeculators(DFlashFormat, SpeculatorsFormat):
         return fields
 
     def refusal(self, trained: Trained) -> str | None:
-        if len(set(_causal_layers(trained.drafter.config))) > 1:
+        if self.VLLM_READS_NON_CAUSAL and len(set(_causal_layers(trained.drafter.config))) > 1:
             return "vLLM would make its full layers causal, like its sliding ones"
         return None
 
@@ -138,13 +139,24 @@ class DFlashSpeculators(DFlashFormat, SpeculatorsFormat):
         config = trained.drafter.config
         if EMBEDDING in trained.own_ends:
             yield "vLLM keeps this drafter's own embedding, but speculators' trainer replaces it."
-        if HEAD in trained.own_ends and _drafts_any_token(trained):
+        if HEAD in trained.own_ends and drafts_any_token(trained):
             yield "vLLM keeps this drafter's own head, but speculators' trainer replaces it."
         if config.is_causal and "full_attention" in layer_types(config):
             yield "vLLM keeps the full layers causal, but speculators' trainer does not."
 
 
-def _drafts_any_token(trained: Trained) -> bool:
+def changes_in_sglang(trained: Trained) -> Iterator[tuple[str, str]]:
+    if not drafts_any_token(trained):
+        yield SGLANG, "ignores the draft vocabulary, and drafts tokens that were never trained"
+    if trained.own_ends:
+        yield SGLANG, "replaces this drafter's own embedding or head with the verifier's"
+    if trained.verifier.model_type.startswith("gemma"):
+        yield SGLANG, "can give DFlash Gemma's scaled embeddings, unlike training and vLLM"
+    if trained.drafter.config.taps[0] == 0:
+        yield SGLANG, "refuses tap 0, whose layer id is -1"
+
+
+def drafts_any_token(trained: Trained) -> bool:
     return bool(trained.drafter.config.draft_vocab_size == trained.drafter.config.vocab_size)
 
 

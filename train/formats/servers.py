@@ -5,6 +5,9 @@ import json
 from ...verifier.info import VerifierInfo
 
 VLLM, SGLANG = "vLLM", "SGLang"
+NEEDS_V2_RUNNER = (
+    "vLLM serves this drafter only with its V2 model runner, the only one from 0.35 on."
+)
 
 
 def vllm_command(verifier: VerifierInfo, folder: str, method: str, tokens: int) -> list[str]:

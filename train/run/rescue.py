@@ -88,7 +88,7 @@ def _misfit_of_training(
         or (state and not must_have_state)
     ):
         return "it takes another number of steps"
-    if state and has_muon != ("muon" in parts_of(weights, settings.optimizer)):
+    if state and has_muon != ("muon" in parts_of(drafter, settings.optimizer)):
         return "it has another optimizer"
     for entry in read_metrics(folder):
         rate = settings.learning_rate * manifest.schedule.factor(entry.step)

@@ -1,4 +1,4 @@
-"""Drafts with SpecForge's and speculators' own classes, from our exports and from their own.
+"""Drafts with SpecForge's, speculators' and dflash's classes, from our exports and their own.
 
 Runs in the peers' environment: peer_drafters.py FOLDER VERIFIER ANCHOR
 FOLDER holds input_ids.json and exports/. This adds saved/, and logits.safetensors for both.
@@ -14,6 +14,7 @@ os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 import safetensors.torch
 import torch
+from dflash.model import DFlash2DraftModel
 from specforge.modeling.auto import AutoDraftModel
 from speculators import SpeculatorModel, SpeculatorModelConfig
 from speculators.losses import resolve_loss_config
@@ -53,34 +54,67 @@ def specforge_eagle3(model):
     return spread(torch.stack(logits), model.d2t)
 
 
-def specforge_dflash(model):
+def plain_block(model):
+    """What the head reads at every slot. SpecForge's and dflash's classes are called alike."""
     block = torch.full((1, model.block_size), model.mask_token_id)
     block[0, 0] = IDS[0, ANCHOR]
-    drafted = model(
+    return model(
         position_ids=torch.arange(ANCHOR + model.block_size)[None],
         noise_embedding=VERIFIER.model.embed_tokens(block),
         target_hidden=taps(layer + 1 for layer in model.target_layer_ids)[:, :ANCHOR],
-    )
-    return VERIFIER.lm_head(drafted[0, 1:])
+    )[0]
+
+
+def dflash_dflash2(model):
+    """Its walk is started anew from each of the data's tokens."""
+    rows = []
+    for slot, hidden in enumerate(plain_block(model)[1:]):
+        previous = IDS[:, ANCHOR + slot]
+        _, candidates, chances = model.propose(hidden[None, None], previous, VERIFIER.lm_head, 1.0)
+        rows.append(only(candidates[0], chances[0].log()))
+    return torch.cat(rows)
+
+
+def only(candidates, scores):
+    nothing = torch.full((len(scores), VERIFIER.config.vocab_size), -torch.inf)
+    return nothing.scatter(1, candidates, scores.log_softmax(-1))
 
 
 def speculators_logits(model):
-    seen, states = [], taps(model.target_layer_ids)
-    model.lm_head.register_forward_hook(lambda _, __, logits: seen.append(logits[0]))
-    if model.config.speculators_model_type == "eagle3":
+    seen, states, kind = {}, taps(model.target_layer_ids), model.config.speculators_model_type
+    for name, module in model.named_modules():
+        module.register_forward_hook(lambda _, __, out, n=name: seen.setdefault(n, []).append(out))
+    if kind == "eagle3":
         model(states[:, :-1], IDS[:, 1:], torch.zeros_like(IDS[:, 1:]), ttt_steps=STEPS)
-        return spread(torch.stack([step[ANCHOR - 1] for step in seen]), model.d2t)
+        return spread(torch.stack([step[0, ANCHOR - 1] for step in seen["lm_head"]]), model.d2t)
     only_the_anchor = (torch.arange(IDS.shape[1]) == ANCHOR)[None]
-    loss = resolve_loss_config("kl_div", "eager")
-    documents = torch.zeros_like(IDS)
-    model(states, IDS, only_the_anchor, STREAMS[-1], documents, loss_config=loss, max_anchors=1)
-    return spread(seen[0][1:], model.d2t)
+    losses = {"loss_config": resolve_loss_config("kl_div", "eager"), "max_anchors": 1}
+    if kind != "dflash":
+        losses["tv_loss_fn"] = resolve_loss_config("tv", "eager")["tv"][0]
+    model(states, IDS, only_the_anchor, STREAMS[-1], torch.zeros_like(IDS), **losses)
+    slots = slice(0 if model.config.sample_from_anchor else 1, None)
+    logits = seen["lm_head"][0][0, slots]
+    if kind == "dflash2":
+        candidates, selector = (
+            logits.topk(model.config.selector_top_k).indices,
+            model.candidate_selector,
+        )
+        hidden, previous = seen["norm"][0][0, slots], IDS[0, ANCHOR : ANCHOR + len(logits)]
+        return only(candidates, selector.score_candidates(logits, hidden, previous, candidates))
+    if kind == "dspark":  # Its confidence goes in a last column.
+        logits = spread(logits + seen["markov_head.markov_w2"][0][0, slots], model.d2t)
+        return torch.cat([logits, seen["confidence_head"][0][0, slots, None].sigmoid()], 1)
+    return spread(logits, model.d2t)
 
 
 def logits_of(model):
     if isinstance(model, SpeculatorModel):
         return speculators_logits(model)
-    return specforge_dflash(model) if hasattr(model, "block_size") else specforge_eagle3(model)
+    if isinstance(model, DFlash2DraftModel):
+        return dflash_dflash2(model)
+    if hasattr(model, "block_size"):
+        return VERIFIER.lm_head(plain_block(model)[1:])
+    return specforge_eagle3(model)
 
 
 def load(folder):
@@ -88,7 +122,8 @@ def load(folder):
         config = SpeculatorModelConfig.from_pretrained(folder)
         config.transformer_layer_config._attn_implementation = "sdpa"
         return SpeculatorModel.from_pretrained(folder, config=config)
-    model, found = AutoDraftModel.from_pretrained(folder, output_loading_info=True)
+    reader = DFlash2DraftModel if "dflash2" in folder.name else AutoDraftModel
+    model, found = reader.from_pretrained(folder, output_loading_info=True)
     assert set(found["missing_keys"]) <= {"embed_tokens.weight"}, found
     assert not found["unexpected_keys"], found
     if hasattr(model, "midlayer"):  # Its from_pretrained leaves any checkpoint's RoPE tables empty.
@@ -103,9 +138,10 @@ def every_third_token():
 
 def new_in_speculators(kind, *flags):
     """With the defaults of its command line."""
-    t2d, d2t = every_third_token()
+    t2d, d2t = (None, None) if kind == "dflash2" else every_third_token()
+    size = VERIFIER.config.vocab_size if d2t is None else len(d2t)
     flags = [*flags, "--speculator-type", kind, "--verifier-name-or-path", VERIFIER_PATH]
-    told = TrainConfig.resolve([*flags, "--draft-vocab-size", str(len(d2t))]).flatten()
+    told = TrainConfig.resolve([*flags, "--draft-vocab-size", str(size)]).flatten()
     blocks = create_transformer_layer_config(
         VERIFIER_PATH, told["num_layers"], told["draft_arch"], None, told["sliding_window"], []
     )
@@ -127,7 +163,8 @@ def new_in_specforge(config_class, **settings):
 def their_own():
     yield "eagle3-speculators", new_in_speculators("eagle3", "--target-layer-ids", "1", "3", "6")
     flags = ("--target-layer-ids", "2", "5", "--mask-token-id", "9", "--block-size", "4")
-    yield "dflash-speculators", new_in_speculators("dflash", *flags)
+    for kind in ("dflash", "dspark", "dflash2"):
+        yield f"{kind}-speculators", new_in_speculators(kind, *flags)
     eagle3 = new_in_specforge(
         LlamaConfig,
         architectures=["LlamaForCausalLMEagle3"],

@@ -6,7 +6,15 @@ from draftcache.core import DraftcacheError, UsageError
 from draftcache.train.drafters import DRAFTERS, attention
 from draftcache.train.drafters.layers import Rotary
 from support import drafter_oracles
-from support.drafters import WIDTH, batch_of, gradients, random_drafter, sample, teacher_for
+from support.drafters import (
+    VOCABULARY,
+    WIDTH,
+    batch_of,
+    gradients,
+    random_drafter,
+    sample,
+    teacher_for,
+)
 
 SLIDING = {"sliding_window": 3}
 VARIANTS = [
@@ -18,6 +26,11 @@ VARIANTS = [
     ("dflash", {"is_causal": True}),
     ("dflash", SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}),
     ("dflash", SLIDING | {"layer_types": ["sliding_attention"] * 2, "is_causal": False}),
+    ("dspark", {}),
+    ("dspark", {"sample_from_anchor": False, "confidence_head_with_markov": False}),
+    ("dspark", {"enable_confidence_head": False, "is_causal": True}),
+    ("dflash2", {}),
+    ("dflash2", {"conv_kernel_size": 5, "conv_group_size": 32}),
 ]
 each_drafter = pytest.mark.parametrize("name", DRAFTERS)
 
@@ -41,7 +54,8 @@ def test_packed_drafts_are_those_of_the_paper(name, changes):
 
 @pytest.mark.parametrize(("name", "changes"), VARIANTS)
 def test_decoding_gives_the_training_logits(name, changes):
-    drafter, anchor = random_drafter(name, draft_vocab_size=40, **changes), 6
+    size = VOCABULARY if name == "dflash2" else 40
+    drafter, anchor = random_drafter(name, draft_vocab_size=size, **changes), 6
     batch = batch_of(sample("0" + "1" * 13))
     seen = []
 
@@ -52,9 +66,10 @@ def test_decoding_gives_the_training_logits(name, changes):
     taps, ids = batch.taps[:anchor], batch.input_ids
     context = drafter.context_kv(taps, ids[1 : anchor + 1], torch.arange(anchor))
     drafter.propose(context, taps[-1:], ids[anchor][None], drafter.depth, follow_the_data)
-    trained = drafter.logits(drafter.unroll(batch, torch.tensor([anchor]))[0])
+    trained = drafter.logits_along(batch, torch.tensor([anchor]))[0]
     assert_close(torch.cat(seen), trained, atol=1e-4, rtol=1e-4)
-    assert trained[0].isfinite().nonzero()[:, 0].tolist() == drafter.vocabulary.tolist()
+    possible = trained[0].isfinite().nonzero()[:, 0].tolist()
+    assert len(possible) == 5 if name == "dflash2" else possible == drafter.vocabulary.tolist()
 
 
 @each_drafter
@@ -99,15 +114,27 @@ def test_recomputing_long_attention_changes_no_gradient(name, monkeypatch):
     assert_close(gradients(drafter, batch, teacher_for(drafter)), expected)
 
 
-def test_a_dflash_block_cannot_see_past_its_anchor():
-    drafter, before, other = random_drafter("dflash"), sample("0" + "1" * 11), sample("0" * 12, 9)
-    after = before._replace(
-        input_ids=torch.cat([before.input_ids[:6], other.input_ids[6:]]),
-        taps=torch.cat([before.taps[:5], other.taps[5:]]),
-    )
-    old, new = (drafter.unroll(batch_of(each), torch.tensor([5, 6])) for each in (before, after))
-    assert torch.equal(old[0], new[0])
-    assert not torch.allclose(old[1], new[1])
+@pytest.mark.parametrize(("name", "changes"), VARIANTS)
+def test_no_slot_sees_its_label_or_a_later_token_or_state(name, changes):
+    drafter, anchor = random_drafter(name, **changes), 5
+    before, other = sample("0" + "1" * 13), sample("0" * 14, 9)
+
+    def logits(label):
+        """With other tokens from that one on, and other states from the anchor on."""
+        input_ids = torch.cat(
+            [before.input_ids[:label], (before.input_ids[label:] + 1) % VOCABULARY]
+        )
+        taps = torch.cat([before.taps[:anchor], other.taps[anchor:]])
+        batch = batch_of(before._replace(input_ids=input_ids, taps=taps, final=other.final))
+        return drafter.logits_along(batch, torch.tensor([anchor]))[0]
+
+    expected = drafter.logits_along(batch_of(before), torch.tensor([anchor]))[0]
+    assert not torch.equal(logits(anchor)[0], expected[0])
+    for slot in range(drafter.depth):
+        found = logits(anchor + slot + 1)
+        assert torch.equal(found[: slot + 1], expected[: slot + 1])
+        if name != "dflash" and slot + 1 < drafter.depth:  # These read the token before.
+            assert not torch.equal(found[slot + 1], expected[slot + 1])
 
 
 @each_drafter
@@ -169,6 +196,9 @@ def test_yarn_turns_as_it_does_in_transformers():
         ("dflash", {"layer_types": ["full_attention"] * 3}, "2 entries"),
         ("dflash", {"layer_types": ["sliding_attention"] * 2}, "need a sliding_window"),
         ("dflash", {"mask_token_id": 96}, "below the vocabulary"),
+        ("dflash2", {"conv_group_size": 5}, "must divide"),
+        ("dflash2", {"draft_vocab_size": 40}, "whole vocabulary"),
+        ("dflash2", {"selector_top_k": 97}, "at most"),
     ],
 )
 def test_a_bad_config_is_refused(name, changes, message):

@@ -8,6 +8,8 @@ from transformers import AutoModelForCausalLM
 
 from draftcache.core import DraftcacheError
 from draftcache.train.drafters import DRAFTERS
+from draftcache.train.drafters.base import Proposal
+from draftcache.train.eval.calibration import Calibration
 from draftcache.train.eval.decode import Greedy, Sampling, Speculator, retrace
 from draftcache.train.eval.verifier import Reading, Verifier
 from support import tiny, verifiers
@@ -37,7 +39,7 @@ class Scripted:
         drafted = self.text[self.anchor + 1 :][:count].clone()
         wrong = next(self.correct)
         drafted[wrong : wrong + 1] ^= 1  # The tokens after it are right, and must not count.
-        return drafted
+        return Proposal(drafted, torch.tensor([0.9, 0.5, 0.1]))
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +54,11 @@ def test_any_mix_of_accepted_and_rejected_drafts_gives_the_verifiers_text(archit
     drafter = Scripted(expected, [0, 3, 1, 2])
     speculator = Speculator(Verifier(model, TAPS), drafter, Greedy(), 3, ())
     answer = speculator.answer(PROMPT, 21)
-    assert answer == (expected, [0, 3, 1, 2] * 2)
+    assert answer[:2] == (expected, [0, 3, 1, 2] * 2)
+    # The first token passes three times in four, the second two in three, the last one in two.
+    assert Calibration.of(answer.forecasts).expected_calibration_error == pytest.approx(
+        (4 * (0.9 - 3 / 4) + 3 * (2 / 3 - 0.5) + 2 * (1 / 2 - 0.1)) / 9
+    )
     assert not retrace(speculator.verifier, PROMPT, expected)
 
 
@@ -93,7 +99,7 @@ def test_each_round_drafts_what_training_would_from_the_same_text(llama, name):
         ids, seen = torch.cat([text[: anchor + 1], drafted]), torch.zeros(anchor + 4, 3, 64)
         seen[:anchor] = taps[:anchor]
         batch = replace(batch, input_ids=ids, taps=seen)
-        logits = drafter.logits(drafter.unroll(batch, torch.tensor([anchor]))[0])
+        logits = drafter.logits_along(batch, torch.tensor([anchor]))[0]
         assert torch.equal(logits.argmax(-1), drafted)
         anchor += accepted + 1
 
@@ -119,6 +125,31 @@ def test_rejection_sampling_keeps_the_verifiers_distribution():
     expected = {(a, b, c): trials * float(p[0, a] * p[a, b] * p[b, c]) for a, b, c in texts}
     chi_squared = sum((seen[text] - count) ** 2 / count for text, count in expected.items())
     assert chi_squared < 54.05  # With 26 degrees of freedom, chance passes this once in 1,000.
+
+
+@pytest.mark.parametrize("name", ["dspark", "dflash2"])
+@torch.no_grad()
+def test_sampling_through_a_chained_drafter_keeps_the_verifiers_distribution(name):
+    """The verifier is a table of what follows each token, of which only six ever occur."""
+    drafter = random_drafter(name, vocab_size=8, draft_vocab_size=8)
+    table = torch.randn(8, 8, generator=torch.Generator().manual_seed(0)) / 2
+    table[:, 6:] = -torch.inf
+    text, anchor = sample("000"), torch.tensor([0])
+    context = drafter.context_kv(text.taps, text.input_ids % 8, torch.arange(3))
+    block = drafter.next_block(context, anchor, 2)
+    drafter.next_block = lambda *_: block  # The same in every trial.
+    rule, trials, seen, kept = Sampling(1.0, torch.Generator().manual_seed(0)), 2000, Counter(), 0
+    for _ in range(trials):
+        drafted = drafter.propose(context, None, anchor, 2, rule.draft).tokens
+        gained = rule.accept(drafted, table[torch.cat([anchor, drafted])])
+        kept += len(gained) > 1
+        seen[tuple(torch.cat([gained, rule.choose(table[gained[-1:]])])[:2].tolist())] += 1
+    p, texts = table.softmax(-1), itertools.product(range(6), repeat=2)
+    expected = {(a, b): trials * float(p[0, a] * p[a, b]) for a, b in texts}
+    assert seen.keys() <= expected.keys()
+    assert 0.1 < kept / trials < 0.9
+    chi_squared = sum((seen[text] - count) ** 2 / count for text, count in expected.items())
+    assert chi_squared < 66.62  # With 35 degrees of freedom, chance passes this once in 1,000.
 
 
 @pytest.mark.parametrize(

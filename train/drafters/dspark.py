@@ -1,0 +1,105 @@
+"""DSpark: DFlash, plus a bias from the token just chosen and an estimate of its acceptance."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..batch import Batch
+from ..losses import Score, Slots, Target, Teacher, Term
+from .base import Choose, Context, Proposal
+from .config import Positive
+from .dflash import DFlash, DFlashConfig
+from .layers import linear
+
+
+class DSparkConfig(DFlashConfig, frozen=True, kw_only=True):
+    block_size: Annotated[int, msgspec.Meta(ge=2)] = 7
+    decay_gamma: Annotated[float, msgspec.Meta(gt=0)] = 4.0
+    sample_from_anchor: bool = True
+    """Each slot predicts the token after its own, so the anchor's drafts too."""
+    markov_rank: Positive = 256
+    enable_confidence_head: bool = True
+    confidence_head_with_markov: bool = True
+
+    @property
+    def first_slot(self) -> int:
+        return 0 if self.sample_from_anchor else 1
+
+
+class MarkovHead(nn.Module):
+    """A low-rank table of which token follows which."""
+
+    def __init__(self, config: DSparkConfig) -> None:
+        super().__init__()
+        self.markov_w1 = nn.Embedding(config.vocab_size, config.markov_rank)
+        self.markov_w2 = linear(config.markov_rank, config.draft_vocab_size)
+
+
+class ConfidenceHead(nn.Module):
+    def __init__(self, config: DSparkConfig) -> None:
+        super().__init__()
+        self.with_markov = config.confidence_head_with_markov
+        self.proj = nn.Linear(config.hidden_size + self.with_markov * config.markov_rank, 1)
+
+    def forward(self, hidden: Tensor, previous: Tensor) -> Tensor:
+        """The logit of the chance of acceptance."""
+        logit: Tensor = self.proj(torch.cat([hidden, previous], -1) if self.with_markov else hidden)
+        return logit[..., 0].float()
+
+
+class DSpark(DFlash[DSparkConfig]):
+    config_class = DSparkConfig
+    not_for_muon = (*DFlash.not_for_muon, "markov_head.", "confidence_head.")
+    backbone = "dflash"
+    as_backbone: ClassVar[Mapping[str, Any]] = {"sample_from_anchor": False}
+
+    def __init__(self, config: DSparkConfig) -> None:
+        super().__init__(config)
+        self.markov_head = MarkovHead(config)
+        self.confidence_head = ConfidenceHead(config) if config.enable_confidence_head else None
+
+    def initialise(self) -> None:
+        super().initialise()
+        self.markov_head.markov_w1.weight.normal_(std=0.01)
+        self.markov_head.markov_w2.weight.zero_()
+
+    def loss(self, batch: Batch, teacher: Teacher) -> Score:
+        slots = Slots.of(batch, batch.anchors, self.loss_weights(batch.anchors.device))
+        hidden = slots.pick(self.unroll(batch, batch.anchors))
+        previous = self.markov_head.markov_w1(batch.input_ids[slots.rows])
+        terms = Term(hidden, self.lm_head.weight), Term(previous, self.markov_head.markov_w2.weight)
+        observe = _acceptance if self.confidence_head else None
+        loss, hits, acceptance = teacher.judge(terms, batch, slots, observe)
+        if self.confidence_head:
+            loss = loss + F.binary_cross_entropy_with_logits(
+                self.confidence_head(hidden, previous), acceptance, slots.weights, reduction="sum"
+            )
+        return slots.score(loss, hits)
+
+    def logits_along(self, batch: Batch, rows: Tensor) -> Tensor:
+        previous = batch.input_ids[batch.rows_from(rows, self.depth)]
+        return self.logits(self.unroll(batch, rows)) + self._bias(previous)
+
+    def propose(
+        self, context: Context, taps: Tensor, anchor: Tensor, count: int, choose: Choose
+    ) -> Proposal:
+        hidden, chain = self.next_block(context, anchor, count), [anchor]
+        for logits in self.logits(hidden):
+            chain.append(choose(logits + self._bias(chain[-1])))
+        tokens = torch.cat(chain)
+        if self.confidence_head is None:
+            return Proposal(tokens[1:])
+        previous = self.markov_head.markov_w1(tokens[:-1])
+        return Proposal(tokens[1:], self.confidence_head(hidden, previous).sigmoid())
+
+    def _bias(self, previous: Tensor) -> Tensor:
+        return self.spread(self.markov_head.markov_w2(self.markov_head.markov_w1(previous)).float())
+
+
+def _acceptance(logits: Tensor, target: Target) -> Tensor:
+    """The chance that rejection sampling accepts."""
+    return logits.softmax(-1, dtype=torch.float32).clamp_(max=target.probabilities).sum(-1)

@@ -1,0 +1,72 @@
+"""DSpark's checkpoints. Readers differ on what a missing key means, so every one is written."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from .base import Settings, Trained
+from .dflash import DFlashFormat, DFlashHf, DFlashSpeculators, changes_in_sglang
+from .hf_config import Key
+from .servers import NEEDS_V2_RUNNER, SGLANG, sglang_command
+
+_OWN = (
+    "sample_from_anchor",
+    "markov_rank",
+    "enable_confidence_head",
+    "confidence_head_with_markov",
+)
+_HEAD_TYPE, _VANILLA = "markov_head_type", "vanilla"
+
+
+class DSparkFormat(DFlashFormat):
+    def settings(self, trained: Trained) -> Settings:
+        yield from super().settings(trained)
+        yield _HEAD_TYPE, _VANILLA
+
+    def refusal(self, trained: Trained) -> str | None:
+        return None  # vLLM reads its own head and embedding, and each layer's own causality.
+
+    def caveats(self, trained: Trained) -> Iterator[str]:
+        yield NEEDS_V2_RUNNER
+        yield from super().caveats(trained)
+
+    def changes(self, trained: Trained) -> Iterator[tuple[str, str]]:
+        return changes_in_sglang(trained)
+
+    def commands(self, trained: Trained, folder: str) -> dict[str, list[str]]:
+        sglang = sglang_command(
+            trained.verifier,
+            folder,
+            "--speculative-algorithm=DSPARK",
+            f"--speculative-num-draft-tokens={trained.drafter.depth + 1}",  # It counts the anchor.
+        )
+        return super().commands(trained, folder) | {SGLANG: sglang}
+
+
+class DSparkHf(DSparkFormat, DFlashHf):
+    """As DeepSpec writes it. SpecForge nests the same keys in `dflash_config`."""
+
+    ARCHITECTURE = "Qwen3DSparkModel"
+    OTHER_ARCHITECTURES = ("DSparkDraftModel",)
+    TAPS: ClassVar[Mapping[str, int]] = {"target_layer_ids": -1}
+    OTHER_TAPS = DFlashHf.TAPS
+    KEYS = (
+        *(key for key in DFlashHf.KEYS if key.field != "mask_token_id"),
+        *(Key(name, (name, f"dflash_config.{name}")) for name in ("mask_token_id", *_OWN)),
+    )
+    NEUTRAL: ClassVar[Mapping[str, Any]] = {
+        **DFlashHf.NEUTRAL,
+        _HEAD_TYPE: _VANILLA,
+        f"dflash_config.{_HEAD_TYPE}": _VANILLA,
+        "dflash_config.projector_type": "dspark",
+    }
+
+
+class DSparkSpeculators(DSparkFormat, DFlashSpeculators):
+    ARCHITECTURE = "DSparkDraftModel"
+    KEYS = (*DFlashSpeculators.KEYS, *(Key(name, (name,)) for name in _OWN))
+    NEUTRAL: ClassVar[Mapping[str, Any]] = {_HEAD_TYPE: _VANILLA}
+    VLLM_READS_NON_CAUSAL = False
+
+    def caveats(self, trained: Trained) -> Iterator[str]:
+        yield from super().caveats(trained)
+        yield "SGLang reads this format from 1.0.1 on."

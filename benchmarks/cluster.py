@@ -21,6 +21,8 @@ RUNS = {
     "eagle3": "--batch-tokens 2304",
     "eagle3, wide": "--batch-tokens 512 --set intermediate_size=24576",
     "dflash": "--batch-tokens 512 --set max_anchors=48",
+    "dflash, as DSpark": "--drafter dspark --batch-tokens 512 --set max_anchors=48",
+    "dflash, as DFlash2": "--drafter dflash2 --batch-tokens 512 --set max_anchors=48",
 }
 
 
@@ -61,11 +63,11 @@ def busy():
 
 
 def memory():
-    heading("--dry-run beside the peak resident memory of three steps, for SmolLM2-135M")
+    heading("--dry-run beside the peak resident memory of two steps, for SmolLM2-135M")
     for name, flags in RUNS.items():
         shutil.rmtree(HERE, ignore_errors=True)
         command = ("train", cache("135M", name.partition(",")[0]), "--out", HERE, *flags.split())
-        command += ("--max-steps", 3, "--held-out", 0.001)
+        command += ("--max-steps", 2, "--held-out", 0.001)
         foretold = draftcache(*command, "--dry-run").result["memory_bytes"]
         peak = draftcache(*command).peak_bytes
         label = f"{name}: {foretold / 1e9:.2f} GB foretold, {peak / 1e9:.2f} measured"

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from .data import BATCHES_AHEAD
 from .drafters.attention import MOST_KEYS_KEPT_FOR_BACKWARD, QUERIES_PER_GROUP
-from .drafters.base import HEAD, Drafter
+from .drafters.base import HEAD, LONG_SAMPLE, Drafter
 from .drafters.config import DrafterConfig
 from .losses import rows_a_chunk
 from .optimizer import parts_of
@@ -15,7 +15,7 @@ _FLOAT32 = 4
 _STATES_A_WEIGHT = {"muon": 1, "adamw": 2}
 _PASS_ON_A_CPU = 1 << 30  # A larger one is no faster.
 _PASS_ON_A_GPU, _ALL_ON_A_GPU = 0.25, 0.9  # Shares of its memory. The rest is for fragments.
-_SMALLEST_PASS = 1 << 28
+_SMALLEST_PASS = 1 << 31
 _COPIES_OF_A_CHUNK = 5
 
 
@@ -31,6 +31,7 @@ class Footprint:
     """Of one value in the caches."""
     sample_tokens: int
     """The length of the sample that a typical token is in."""
+    longest_sample: int
     batch_tokens: int
     batch_anchors: int
     """Both are the largest batch's."""
@@ -48,17 +49,22 @@ class Footprint:
         """How many a batch must be cut into."""
         room = _PASS_ON_A_CPU
         if self.gpu_bytes:
-            free = _ALL_ON_A_GPU * self.gpu_bytes - self._held_bytes - self._pass_bytes
+            free = _ALL_ON_A_GPU * self.gpu_bytes - self._held_bytes(tokens) - self._pass_bytes
             room = int(max(min(_PASS_ON_A_GPU * self.gpu_bytes, free), _SMALLEST_PASS))
-        return max(-(-self._activation_bytes(tokens, anchors) // room), self.fewest_passes)
+        needed = self._context_bytes(tokens) + anchors * self._anchor_bytes
+        return max(-(-needed // room), self.fewest_passes)
 
     @property
     def peak_bytes(self) -> int:
         """Of tensors alone."""
-        largest = self.batch_tokens, self.batch_anchors
-        in_a_pass = self._pass_bytes + self._activation_bytes(*largest) // self.passes(*largest)
+        passes = self.passes(self.batch_tokens, self.batch_anchors)
+        # However many passes there are, one of them has all of a sample for its context.
+        kept_whole = max(self.batch_tokens // passes, min(self.longest_sample, LONG_SAMPLE))
+        longest = self.longest_sample if self.longest_sample > self.settings.batch_tokens else 0
+        context = max(map(self._context_bytes, (kept_whole, longest)))
+        in_a_pass = self._pass_bytes + context + self.batch_anchors * self._anchor_bytes // passes
         in_muon = self._largest_bytes + 4 * self._largest_bytes * self._product_bytes // _FLOAT32
-        return self._held_bytes + max(in_a_pass, in_muon)
+        return self._held_bytes(self.batch_tokens) + max(in_a_pass, in_muon)
 
     @property
     def _product_bytes(self) -> int:
@@ -77,16 +83,16 @@ class Footprint:
         )
         return _FLOAT32 * sum(values)
 
-    @cached_property
-    def _held_bytes(self) -> int:
+    def _held_bytes(self, tokens: int) -> int:
         """Weights, gradients, a share of the optimizer, the verifier's ends and some batches."""
         config = self.drafter.config
         share = self._optimizer_bytes // self.ranks + (self.ranks > 1) * self._largest_bytes
         rows = config.vocab_size + config.draft_vocab_size
         teacher = rows if config.draft_vocab_size < config.vocab_size else config.vocab_size
         ends = config.hidden_size * (2 * rows + self._product_bytes * teacher)
-        a_batch = self.batch_tokens * (len(config.taps) + 1) * config.hidden_size * self.state_bytes
-        return 2 * _FLOAT32 * self.parameters + share + ends + (BATCHES_AHEAD + 1) * a_batch
+        tokens += BATCHES_AHEAD * min(self.settings.batch_tokens, self.batch_tokens)
+        batches = tokens * (len(config.taps) + 1) * config.hidden_size * self.state_bytes
+        return 2 * _FLOAT32 * self.parameters + share + ends + batches
 
     @cached_property
     def _pass_bytes(self) -> int:
@@ -99,8 +105,18 @@ class Footprint:
         logits = _COPIES_OF_A_CHUNK * _FLOAT32 * chunk * config.draft_vocab_size
         return casts + head + logits + self._largest_bytes
 
-    def _activation_bytes(self, tokens: int, anchors: int) -> int:
-        """What the backward pass needs of the context, and of the drafts."""
+    def _context_bytes(self, tokens: int) -> int:
+        """What the backward pass needs of it."""
+        config = self.drafter.config
+        keys = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+        # A batch past the usual size is one sample.
+        is_long = tokens > max(LONG_SAMPLE, self.settings.batch_tokens)
+        projected = (2 * len(config.taps) + 6) * config.hidden_size
+        return _FLOAT32 * (tokens * keys + (LONG_SAMPLE // 2 if is_long else tokens) * projected)
+
+    @cached_property
+    def _anchor_bytes(self) -> int:
+        """What the backward pass needs of one draft."""
         config, narrow = self.drafter.config, self._product_bytes
         hidden, queries = config.hidden_size, config.num_attention_heads * config.head_dim
         group = QUERIES_PER_GROUP["accelerator" if self.gpu_bytes else "cpu"]
@@ -109,6 +125,4 @@ class Footprint:
         norms = _FLOAT32 * (4 * hidden + 2 * queries)
         products = narrow * (3 * hidden + 3 * queries + 4 * config.intermediate_size)
         a_row = config.num_hidden_layers * (attention + norms + products) + 6 * _FLOAT32 * hidden
-        own_keys = config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-        a_token = _FLOAT32 * ((2 * len(config.taps) + 6) * hidden + 4 * own_keys)
-        return tokens * a_token + anchors * self.drafter.rows_a_draft * a_row
+        return self.drafter.rows_a_draft * (a_row + _FLOAT32 * self.drafter.more_floats_a_row)

@@ -15,15 +15,24 @@ from ..core.manifest import differences
 from ..core.store import Location, Store
 from .data import Corpus
 from .distributed import Ranks
-from .drafters.build import check_agrees, config_for
+from .drafters.build import check_agrees, config_for, is_overridden
 from .drafters.saved import SavedDrafter
-from .formats.load import open_to_tune
+from .formats.load import open_run, open_to_tune
 from .options import DEFAULT_EPOCHS, Hyperparameters, TrainOptions
+from .run.folder import Run
 from .run.manifest import RunManifest
 
 # The hyperparameters that are named otherwise than their options.
 _SET_BY = {"batches_a_step": "accumulate", "precision": "compute_dtype"}
 _LENGTH = ("epochs", "max_steps")
+_SHAPE = (
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+    "rope_parameters",
+)
+_LARGEST_BATCH = 16_384
 
 
 class RunPlan(NamedTuple):
@@ -33,6 +42,8 @@ class RunPlan(NamedTuple):
     manifest: RunManifest
     """A new run's lacks what is slow to find: its steps, own ends and draft vocabulary's size."""
     resumes: bool
+    init_run: Run | None
+    """If --init names a run, whose held-out samples are then known."""
     passes: int
     """The fewest to cut a batch into: above 1 if a run resumes with a smaller --batch-tokens."""
 
@@ -50,7 +61,7 @@ def plan_run(
     kept = None if overwrite else begun
     caches = {str(Store(each)): CacheManifest.read(Store(each)) for each in locations}
     first = next(iter(caches.values()))
-    init = None
+    init, init_run = None, open_run(options.init) if options.init else None
     if options.init:
         layers = options.layers or (kept.drafter_config.taps if kept else None)
         init = open_to_tune(options.init, first.verifier, layers)
@@ -89,11 +100,18 @@ def plan_run(
         refuse_changes(out, begun, _as_long_as(begun, wanted))
         passes = -(-hyperparameters.batch_tokens // (options.batch_tokens or 2**62))
         recipe = begun.recipe | {name: wanted.recipe[name] for name in _LENGTH}
-        return RunPlan(corpus, init, replace(begun, recipe=recipe), resumes=True, passes=passes)
-    if begun and not _changes(begun, wanted):
-        return RunPlan(corpus, init, begun, resumes=True, passes=1)
+        return RunPlan(
+            corpus,
+            init,
+            replace(begun, recipe=recipe),
+            resumes=True,
+            init_run=init_run,
+            passes=passes,
+        )
+    if begun and not _changes(begun, _as_it_would_have_begun(begun, wanted, options)):
+        return RunPlan(corpus, init, begun, resumes=True, init_run=init_run, passes=1)
     wanted = replace(wanted, caches=corpus.fingerprints[:count])
-    return RunPlan(corpus, init, wanted, resumes=False, passes=1)
+    return RunPlan(corpus, init, wanted, resumes=False, init_run=init_run, passes=1)
 
 
 def refuse_changes(out: Store, begun: RunManifest, wanted: RunManifest) -> None:
@@ -107,6 +125,25 @@ def refuse_changes(out: Store, begun: RunManifest, wanted: RunManifest) -> None:
 def _as_long_as(begun: RunManifest, wanted: RunManifest) -> RunManifest:
     """The length is judged later, since a run can be extended."""
     return replace(wanted, recipe=wanted.recipe | {name: begun.recipe[name] for name in _LENGTH})
+
+
+def _as_it_would_have_begun(
+    begun: RunManifest, wanted: RunManifest, options: TrainOptions
+) -> RunManifest:
+    """So that --overwrite spares the same command's run, on other ranks or from another release."""
+    stored, config = begun.hyperparameters, wanted.config
+    names = ["decay_share", "sampling_version"]
+    if _is_accumulate_of(stored, options.accumulate):
+        names.append("batches_a_step")
+    if stored.sampling_version == 1:  # These defaults have changed since.
+        names += (
+            []
+            if options.batch_tokens or stored.batch_tokens <= _LARGEST_BATCH
+            else ["batch_tokens"]
+        )
+        config = config | {n: begun.config[n] for n in _SHAPE if not is_overridden(n, options)}
+    recipe = wanted.recipe | {name: getattr(stored, name) for name in names}
+    return replace(wanted, recipe=recipe, config=config)
 
 
 def _known_as(caches: list[Cache], recorded: tuple[str, ...]) -> tuple[str, ...]:
@@ -138,7 +175,7 @@ def _hyperparameters(
         draft_vocab=options.draft_vocab,
         epochs=options.epochs or (None if options.max_steps else DEFAULT_EPOCHS),
         max_steps=options.max_steps,
-        batch_tokens=options.batch_tokens or min(max(4 * hidden_size, 1024), 16_384),
+        batch_tokens=options.batch_tokens or min(max(4 * hidden_size, 1024), _LARGEST_BATCH),
         batches_a_step=options.accumulate * ranks,
         accumulate=options.accumulate,
         optimizer=options.optimizer,
@@ -163,12 +200,17 @@ def _keeps_the_steps(options: TrainOptions, ranks: int, stored: Hyperparameters)
     tokens, accumulate = options.batch_tokens or stored.batch_tokens, options.accumulate
     if tokens * accumulate * ranks == stored.batch_tokens * stored.batches_a_step:
         return True
-    is_as_begun = (
+    is_as_begun = "accumulate" not in options.given() or _is_accumulate_of(stored, accumulate)
+    return tokens <= stored.batch_tokens and is_as_begun
+
+
+def _is_accumulate_of(stored: Hyperparameters, accumulate: int) -> bool:
+    """Version 1 stored only its product with the ranks."""
+    return (
         accumulate == stored.accumulate
         if stored.accumulate
-        else stored.batches_a_step % accumulate == 0
+        else not stored.batches_a_step % accumulate
     )
-    return tokens <= stored.batch_tokens and (is_as_begun or "accumulate" not in options.given())
 
 
 def _changes(begun: RunManifest, wanted: RunManifest) -> list[str]:

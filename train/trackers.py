@@ -25,6 +25,7 @@ _MOST_STEPS_AT_ONCE = 40  # MLflow takes 1,000 values in a request.
 class TrackedRun(NamedTuple):
     folder: Path
     steps_done: int
+    steps: int
     settings: dict[str, Any]
 
     def id_in(self, tracker: str, new: Callable[[], str]) -> str:
@@ -71,7 +72,7 @@ def _wandb(wandb: Any, run: TrackedRun) -> Iterator[Send]:
 
 @contextmanager
 def _mlflow(mlflow: Any, run: TrackedRun) -> Iterator[Send]:
-    client, entities = mlflow.MlflowClient(), mlflow.entities
+    client, entities, reached = mlflow.MlflowClient(), mlflow.entities, [run.steps_done]
 
     def begin() -> str:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "draftcache")
@@ -87,10 +88,11 @@ def _mlflow(mlflow: Any, run: TrackedRun) -> Iterator[Send]:
             (name, value, now, step) for step, some in entries for name, value in some.items()
         )
         client.log_batch(tracked, [entities.Metric(*each) for each in values])
+        reached[:] = [entries[-1][0]]
 
     client.update_run(tracked := run.id_in("mlflow", begin), status="RUNNING")
     yield send
-    client.set_terminated(tracked)
+    client.set_terminated(tracked, "FINISHED" if reached == [run.steps] else "KILLED")
 
 
 class Tracker(NamedTuple):
@@ -158,4 +160,4 @@ class Tracking:
                 if entries:
                     send(entries)
                 for _ in entries:
-                    self._waiting.popleft()
+                    self._run = self._run._replace(steps_done=self._waiting.popleft()[0])

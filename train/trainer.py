@@ -29,7 +29,7 @@ from .optimizer import Optimizer
 from .run import checkpoints
 from .run.checkpoints import Checkpoint, Part
 from .run.saving import save
-from .stopping import stop_requests, stopped_by
+from .stopping import StopRequest, stop_requests, stopped_by
 from .work import Work
 
 _LARGEST_GRADIENT_NORM = 1.0
@@ -70,6 +70,7 @@ class Trainer:
         self._feed: Generator[Iterator[Batch], None, None] | None = None
         best = checkpoints.best_of(checkpoints.saved(self._store))
         self._best_loss = math.inf if best is None else best.record.held_out_loss or 0.0
+        self._request = StopRequest()
         self._failures_in_a_row = self._saved_step = 0
         self.step = self.skipped_steps = self.tokens = 0
         self.seconds = 0.0
@@ -83,14 +84,14 @@ class Trainer:
         saved_at |= {*range(save_every, steps, save_every)} if save_every else set()
         recent, last_saved = deque[Metrics](maxlen=_STEPS_SHOWN_TOGETHER), time.monotonic()
         with (
-            stop_requests() as request,
+            stop_requests() as self._request,
             Progress("Training", steps, "steps", done=self.step, visible=ranks.is_main) as bar,
         ):
             is_unscored = (
                 self.step in scored_at and log is not None and not log.has_scored(self.step)
             )
             if ranks.most(is_unscored) == [1] and (loss := self._score(log)) is not None:
-                self._save(log, loss)  # A read error came between that step and its score.
+                self._save(log, loss)  # The run was stopped between that step and its score.
             while self.step < steps:
                 started = time.perf_counter()
                 if metrics := self.train_step():
@@ -101,12 +102,14 @@ class Trainer:
                     log.add(metrics)
                 loss = self._score(log) if self.step in scored_at else None
                 waited = 0 if save_every else time.monotonic() - last_saved
-                stop, is_overdue = ranks.most(request.number, waited > _SECONDS_BETWEEN_CHECKPOINTS)
+                stop, is_overdue = ranks.most(
+                    self._request.number, waited > _SECONDS_BETWEEN_CHECKPOINTS
+                )
                 is_best = loss is not None and loss < self._best_loss
                 if stop or is_overdue or is_best or self.step in saved_at:
                     self._save(log, loss)
                     last_saved = time.monotonic()
-                if stop and self.step < steps:
+                if stop and (self.step < steps or (loss is None and self._work.held_out_batches)):
                     raise stopped_by(stop, self.step)
 
     def train_step(self) -> Metrics | None:
@@ -136,16 +139,19 @@ class Trainer:
 
     @torch.no_grad()
     def validate(self) -> Metrics | None:
-        """None if the held-out samples have nothing to draft."""
+        """None if the held-out samples have nothing to draft, or if a signal cut it short."""
         ranks, work = self._ranks, self._work
         score = Score.nothing(self._drafter.depth, ranks.device)
         with self._saving_on_failure():
             ours = work.sampler.deal(work.held_out_batches, ranks.world_size)[ranks.rank]
             for piece in chain.from_iterable(map(self._pieces, work.corpus.batches(ours))):
+                if self._request.number:
+                    break
                 with self._teacher.autocast():
                     score = score.plus(self._drafter(piece, self._teacher))
         ranks.sum(*score)
-        return Metrics.of(score, self.step, "held_out") if score.weight else None
+        is_whole = ranks.most(self._request.number) == [0]
+        return Metrics.of(score, self.step, "held_out") if score.weight and is_whole else None
 
     @torch.no_grad()
     def restore(self, checkpoint: Checkpoint) -> None:

@@ -32,7 +32,7 @@ from .options import Hyperparameters, TrainOptions
 from .plan import RunPlan, plan_run, refuse_changes
 from .run import BASE, MANIFEST_COPY, checkpoints
 from .run.base import BaseFiles, HeldOut
-from .run.extending import extend
+from .run.extending import extend, keep_warm_up_ahead
 from .run.manifest import LEFT_OUT, ManifestLost, RunManifest
 from .run.rescue import rescue
 from .run.saving import discard_damaged
@@ -131,19 +131,11 @@ def _train(
                     begun.write(store)
                     note(f"Restored {store.describe(MANIFEST)} from its copy.")
                 _claim(store, begun if plan.resumes else None, work, drafter, overwrite)
-        discard_damaged(store, ranks, even_all=overwrite)
-        with ranks.all_or_none():
-            if ranks.is_main and begun and plan.resumes and work.manifest.steps > begun.steps:
-                extend(store, begun, work.manifest)
-                store.write(MANIFEST_COPY, store.read(MANIFEST))
-        work = work._replace(manifest=ranks.gather(_begun(store)[0])[0] or work.manifest)
-        checkpoint = _newest(store, work.manifest)
+        work = work._replace(manifest=_made_ready(store, work.manifest, ranks, overwrite))
+        checkpoint = checkpoints.to_resume(store, work.manifest.schedule)
         steps_done, steps = checkpoint.step if checkpoint else 0, work.manifest.steps
-        if len(set(ranks.gather(steps_done))) > 1 or not all(ranks.gather(store.exists(MANIFEST))):
-            raise DraftcacheError(
-                f"The ranks find different files in {store}.",
-                "Give --out a folder that all machines share.",
-            )
+        if len(set(ranks.gather(steps_done))) > 1:
+            raise _not_shared(store)
 
         if is_worth_checking(ranks.device, steps - steps_done):
             settings = work.manifest.hyperparameters
@@ -157,7 +149,7 @@ def _train(
             described = (
                 {"drafter": work.manifest.drafter} | work.manifest.config | work.manifest.recipe
             )
-            log = MetricsLog(TrackedRun(folder, steps_done, described), trackers)
+            log = MetricsLog(TrackedRun(folder, steps_done, steps, described), trackers)
             stack.enter_context(closing(log))
             if steps_done < steps:
                 _announce(work, ranks.device, steps_done)
@@ -180,7 +172,7 @@ def _outlook(work: Work, resumed: Store | None) -> TrainSummary:
     footprint = work.footprint
     this_process = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     besides = _CUDA_CONTEXT_BYTES if footprint.gpu_bytes else this_process
-    checkpoint = _newest(resumed, work.manifest) if resumed else None
+    checkpoint = checkpoints.to_resume(resumed, work.manifest.schedule) if resumed else None
     return TrainSummary(
         drafter=work.manifest.drafter,
         steps=work.manifest.steps,
@@ -192,10 +184,6 @@ def _outlook(work: Work, resumed: Store | None) -> TrainSummary:
         checkpoint_bytes=footprint.checkpoint_bytes,
         memory_bytes=footprint.peak_bytes + besides,
     )
-
-
-def _newest(store: Store, manifest: RunManifest) -> checkpoints.Checkpoint | None:
-    return next((x for x in checkpoints.saved(store) if x.can_resume(manifest.schedule)), None)
 
 
 def _as_version1(plan: RunPlan) -> RunPlan:
@@ -259,9 +247,31 @@ def _claim(
     manifest = claim(store, resumed or work.manifest, overwrite=overwrite)
     store.write(MANIFEST_COPY, manifest.to_bytes())
     base, left_out = BaseFiles(store), work.split.left_out.tolist()
-    if damage_in(store, BASE) or (base.left_out() or []) != left_out:
+    if damage_in(store, BASE) or base.left_out() is None:
         files = work.corpus.caches[0].verifier_files()
         base.write(drafter.frozen_tensors(), _prompts(work), left_out, files)
+
+
+def _made_ready(store: Store, wanted: RunManifest, ranks: Ranks, overwrite: bool) -> RunManifest:
+    """Discard damaged checkpoints and extend the run if need be. Then its manifest."""
+    if not all(ranks.gather(store.exists(MANIFEST))):
+        raise _not_shared(store)
+    (found,) = filter(None, ranks.gather(RunManifest.read(store) if ranks.is_main else None))
+    discard_damaged(store, found.schedule, ranks, even_all=overwrite)
+    with ranks.all_or_none():
+        if ranks.is_main:
+            if wanted.steps > found.steps:
+                extend(store, found, wanted)
+            keep_warm_up_ahead(store)
+            store.write(MANIFEST_COPY, (found := RunManifest.read(store)).to_bytes())
+    return ranks.gather(found)[0]
+
+
+def _not_shared(store: Store) -> DraftcacheError:
+    return DraftcacheError(
+        f"The ranks find different files in {store}.",
+        "Give --out a folder that all machines share.",
+    )
 
 
 def _prompts(work: Work) -> list[HeldOut]:

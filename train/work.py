@@ -39,7 +39,9 @@ class Work(NamedTuple):
 
 def work_out(plan: RunPlan, store: Store, ranks: Ranks, planned_ranks: int) -> Work:
     manifest, corpus, settings = plan.manifest, plan.corpus, plan.manifest.hyperparameters
-    split = _split(plan, store)
+    with ranks.all_or_none():
+        ours = _split(plan, store) if ranks.is_main else None
+    (split,) = filter(None, ranks.gather(ours))
     samples = split.training(corpus)
     if ranks.is_main:
         _remark_on(split, manifest)
@@ -70,6 +72,7 @@ def work_out(plan: RunPlan, store: Store, ranks: Ranks, planned_ranks: int) -> W
         gpu_bytes=torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else None,
         state_bytes=corpus.dtype.itemsize,
         sample_tokens=int(np.average(lengths, weights=lengths)),
+        longest_sample=int(lengths.max()),
         batch_tokens=sampler.most_tokens,
         batch_anchors=sampler.most_anchors,
         fewest_passes=plan.passes,
@@ -95,8 +98,9 @@ def _split(plan: RunPlan, store: Store) -> Split:
             return Split(numbers, groups, np.array(left_out, np.int64))
     if plan.manifest.held_out_cache:
         return split_by_last_cache(corpus)
-    by_version = split_by_share if settings.sampling_version > 1 else split_as_version1
-    return by_version(corpus, settings.held_out)
+    if settings.sampling_version == 1:
+        return split_as_version1(corpus, settings.held_out)
+    return split_by_share(corpus, settings.held_out, plan.init_run)
 
 
 def _remark_on(split: Split, manifest: RunManifest) -> None:

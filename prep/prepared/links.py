@@ -14,41 +14,47 @@ from numpy.typing import NDArray
 
 from ..conversation import Conversation
 
-LINK = np.dtype([("conversation", "<u8"), ("key", "<u8"), ("kind", "u1")])
+LINK = np.dtype([("conversation", "<u8"), ("key", "<u8"), ("kind", "u1"), ("answered", "u1")])
 EARLIER_ANSWER, LAST_ANSWER, CONVERSATION_ID = range(3)
 
+_CHARACTERS_A_TOKEN = 4
+
 Links = NDArray[np.void]
+AnswerKeys = list[tuple[int, int]]
+"""Each with the characters of all the answers up to it."""
 
 
-def answer_keys(conversation: Conversation) -> list[int]:
+def answer_keys(conversation: Conversation) -> AnswerKeys:
     """Logs rewrite system prompts and drop old reasoning, so neither counts."""
-    text, keys = xxhash.xxh3_64(), []
+    text, keys, answered = xxhash.xxh3_64(), [], 0
     for message in conversation.messages:
         if message.role != "system":
             calls = [call["function"] for call in message.tool_calls or ()]
             text.update(msgspec.msgpack.encode([message.role, message.content.strip(), calls]))
         if message.role == "assistant":
-            keys.append(text.intdigest())
+            answered += len(message.content) + sum(len(call["arguments"]) for call in calls)
+            keys.append((text.intdigest(), answered))
     return keys
 
 
-def answer_keys_of_tokens(samples: Iterable[tuple[Any, Any]]) -> list[int]:
+def answer_keys_of_tokens(samples: Iterable[tuple[Any, Any]]) -> AnswerKeys:
     """Where there are no messages: from the ids and mask of each of a row's samples."""
-    keys = []
+    keys, answered = [], 0
     for input_ids, loss_mask in samples:
         ids, mask = np.asarray(input_ids, "<i4"), np.asarray(loss_mask, np.int8)
         text, start = xxhash.xxh3_64(), 0
         for stop in (np.flatnonzero(np.diff(mask, append=0) < 0) + 1).tolist():
             text.update(ids[start:stop].data)
-            keys.append(text.intdigest())
+            answered += _CHARACTERS_A_TOKEN * int(mask[start:stop].sum())
+            keys.append((text.intdigest(), answered))
             start = stop
     return keys
 
 
-def encode_links(conversation: str, answers: list[int], conversation_id: str | None) -> bytes:
+def encode_links(conversation: str, answers: AnswerKeys, conversation_id: str | None) -> bytes:
     own = xxhash.xxh3_64_intdigest(conversation.encode())
-    links = [(own, key, EARLIER_ANSWER) for key in answers[:-1]]
-    links += [(own, key, LAST_ANSWER) for key in answers[-1:]]
+    links = [(own, key, EARLIER_ANSWER, min(size, 255)) for key, size in answers[:-1]]
+    links += [(own, key, LAST_ANSWER, min(size, 255)) for key, size in answers[-1:]]
     if conversation_id:
-        links.append((own, xxhash.xxh3_64_intdigest(conversation_id.encode()), CONVERSATION_ID))
+        links.append((own, xxhash.xxh3_64_intdigest(conversation_id.encode()), CONVERSATION_ID, 0))
     return np.array(links, LINK).tobytes()

@@ -1,5 +1,7 @@
 """--dry-run, and the arithmetic behind it. benchmarks/cluster.py compares it with real peaks."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -55,8 +57,11 @@ def test_a_70b_verifiers_drafter_fits_eight_gpus(name, taps, vocabulary):
     drafter.embed_tokens.requires_grad_(False)
     drafter.lm_head.requires_grad_(False)
     settings = hyperparameters(batch_tokens=tokens, precision="bfloat16")
-    footprint = Footprint(drafter, settings, 8, 80 * 10**9, 2, 8192, tokens, tokens)
-    assert 8 * footprint.parameters < footprint.peak_bytes < 73e9
+    footprint = Footprint(drafter, settings, 8, 80 * 10**9, 2, 4096, 8192, tokens, tokens)
+    assert 8 * footprint.parameters < footprint.peak_bytes < 78e9
     assert (
         tokens * drafter.rows_a_draft / footprint.passes(tokens, tokens) > 1024
     )  # Enough to keep a GPU busy.
+    with_a_long_sample = replace(footprint, longest_sample=32_768, batch_tokens=32_768)
+    assert with_a_long_sample.passes(tokens, tokens) == footprint.passes(tokens, tokens)
+    assert with_a_long_sample.peak_bytes < 80e9

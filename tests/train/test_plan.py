@@ -190,3 +190,13 @@ def test_caches_need_one_template_unless_a_run_was_begun_on_them(
     tokenised = cache_of(tmp_path / "tokenised", rows, base_model)
     run("train", tokenised, calm, cross, "--out", tmp_path / "alike", *BRIEF)
     assert Run(Store(tmp_path / "alike")).manifest.template.arguments == {"mood": "calm"}
+
+
+@pytest.mark.usefixtures("version1")
+def test_overwrite_spares_a_released_run_of_the_same_command(monkeypatch):
+    monkeypatch.setattr("draftcache.train.drafters.config._attention_shape", lambda *_: (1, 1, 32))
+    command = (*command_of("runs/eagle3"), "--overwrite")
+    assert summary(*command, "--dry-run", "--ranks", 4)["resumed_from"] == 4
+    assert summary(*command, "--dry-run", "--set", "head_dim=32")["resumed_from"] == 0
+    assert summary(*command)["resumed_from"] == 4
+    assert_ends_as_the_release_did("eagle3")

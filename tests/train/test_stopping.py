@@ -61,9 +61,13 @@ def test_a_second_ctrl_c_does_not_wait(tiny_cache, tmp_path, monkeypatch):
     assert inspect_run(tmp_path).saved_steps == ()
 
 
-def test_a_signal_in_the_last_step_lets_it_finish(tiny_cache, tmp_path, monkeypatch):
-    in_step(monkeypatch, 8, lambda: signal.raise_signal(signal.SIGTERM))
-    assert summary("train", tiny_cache, "--out", tmp_path, *FLAGS)["held_out"]["step"] == 8
+@pytest.mark.parametrize("step", [5, 8])
+def test_a_signal_does_not_wait_for_a_score(whole, tiny_cache, tmp_path, monkeypatch, step):
+    with monkeypatch.context() as patch:
+        in_step(patch, step, lambda: signal.raise_signal(signal.SIGTERM))
+        run("train", tiny_cache, "--out", tmp_path, *FLAGS, status=1)
+    assert read_metrics(tmp_path)[-1].split == "train"
+    assert_goes_on_to(whole, tiny_cache, tmp_path, step)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, Type
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from ...core.errors import DraftcacheError
 from ...verifier.weights import VerifierWeights
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+LONG_SAMPLE = 8192
 
 Config = TypeVar("Config", bound=DrafterConfig)
 
@@ -73,6 +75,11 @@ class Drafter(nn.Module, ABC, Generic[Config]):
     def rows_a_draft(self) -> int:
         """How many go through its blocks for one anchor."""
         return self.depth
+
+    @property
+    def more_floats_a_row(self) -> int:
+        """That the backward pass needs of each, beyond what plain blocks do."""
+        return 0
 
     @property
     def most_anchors(self) -> int | None:
@@ -179,6 +186,18 @@ class Drafter(nn.Module, ABC, Generic[Config]):
         """[A, depth, H]: what the head reads. Entry k predicts the token at anchor + k + 1."""
         raise NotImplementedError
 
+    def context_of(self, batch: Batch) -> Context:
+        """Of a long sample, only the keys and values are kept: the rest is computed again."""
+        inputs = batch.taps, batch.input_ids.roll(-1), batch.positions
+        if not is_long(batch):
+            return self.context_kv(*inputs)
+        chunks = [
+            checkpoint(self.context_kv, *chunk, use_reentrant=False, preserve_rng_state=False)
+            for chunk in zip(*(each.split(LONG_SAMPLE // 2) for each in inputs), strict=True)
+        ]
+        layers = zip(*chunks, strict=True)
+        return [KeysValues(*map(torch.cat, zip(*layer, strict=True))) for layer in layers]
+
     def logits_along(self, batch: Batch, rows: Tensor) -> Tensor:
         """[A, depth, V]: those that `propose` would choose from, if it chose the data's tokens."""
         return self.logits(self.unroll(batch, rows))
@@ -216,6 +235,10 @@ class Drafter(nn.Module, ABC, Generic[Config]):
         self.load_state_dict(cast, strict=False, assign=True)
         self.embed_tokens.requires_grad_(False)
         self.lm_head.requires_grad_(False)
+
+
+def is_long(batch: Batch) -> bool:
+    return torch.is_grad_enabled() and int(batch.positions.max()) >= LONG_SAMPLE
 
 
 def _shared_with(verifier: VerifierWeights, offsets: Tensor) -> dict[str, Tensor]:

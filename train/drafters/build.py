@@ -89,6 +89,13 @@ def check_agrees(options: TrainOptions, init: SavedDrafter) -> None:
             )
 
 
+def is_overridden(name: str, options: TrainOptions) -> bool:
+    given = {key for each in _overrides(options) for key in each}
+    return name in given or (
+        name == "rope_parameters" and any("rope" in k or "rotary" in k for k in given)
+    )
+
+
 def _overrides(options: TrainOptions) -> list[dict[str, Any]]:
     """The file's, and then those of --set."""
     overrides = [_read_config(options.config) if options.config else {}, options.settings or {}]

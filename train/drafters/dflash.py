@@ -111,7 +111,7 @@ class DFlash(Drafter[Config]):
         return [block.self_attn.keys_values(fused, positions) for block in self.blocks]
 
     def unroll(self, batch: Batch, rows: Tensor) -> Tensor:
-        context = self.context_kv(batch.taps, batch.input_ids.roll(-1), batch.positions)
+        context = self.context_of(batch)
         anchors = Anchors.within(batch, rows)
         return self._fill(batch.input_ids[rows], anchors, context, self.config.block_size)
 

@@ -104,6 +104,13 @@ class DFlash2(DFlash[DFlash2Config]):
         super().__init__(config)
         self.candidate_selector = Selector(config)
 
+    @property
+    def more_floats_a_row(self) -> int:
+        config = self.config
+        convolutions = 4 * config.num_hidden_layers * (1 + config.conv_kernel_size)
+        candidates = config.selector_top_k * (config.hidden_size + config.selector_rank)
+        return convolutions * config.hidden_size + candidates
+
     def initialise(self) -> None:
         """The convolutions begin as the identity, and the selector all but silent."""
         super().initialise()

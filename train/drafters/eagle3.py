@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..batch import Batch
 from ..losses import Score, Teacher
 from .attention import Anchors, Attention, KeysValues
-from .base import Choose, Context, Drafter, Proposal
+from .base import Choose, Context, Drafter, Proposal, is_long
 from .config import DrafterConfig, Positive
 from .layers import MLP, RMSNorm, linear
 
@@ -86,9 +86,13 @@ class Eagle3(Drafter[Eagle3Config]):
     def unroll(self, batch: Batch, rows: Tensor) -> Tensor:
         """[A, depth, H]. Step k reads the data's token at anchor + k, and predicts the next."""
         anchors = Anchors.within(batch, rows)
-        fused = self._fuse(batch.taps)
-        context = self._context(fused, batch.input_ids.roll(-1), batch.positions)
-        state, own, outputs = fused[rows - 1], None, []
+        if is_long(batch):
+            (context,), state = self.context_of(batch), self._fuse(batch.taps[rows - 1])
+        else:  # The fused taps serve twice.
+            fused = self._fuse(batch.taps)
+            context = self._context(fused, batch.input_ids.roll(-1), batch.positions)
+            state = fused[rows - 1]
+        own, outputs = None, []
         for tokens in batch.input_ids[batch.rows_from(rows, self.depth)].unbind(1):
             state, normed, own = self._step(state, tokens, anchors, context, own)
             outputs.append(normed)

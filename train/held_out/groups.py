@@ -25,9 +25,12 @@ from ..sampler import Numbers
 Keys = NDArray[np.uint64]
 Flags = NDArray[np.bool_]
 
-_MOST_ENDINGS = 8
-"""An opening that goes on in more ways than this is a greeting, and joins nothing."""
-_ID_ENDING = r"(~\d+)*(#\d+)?(~\d+)*$"  # What `prepare` adds for a repeat, or for a turn.
+# An opening is a greeting, and joins nothing, if it goes on in more than a few ways and is either
+# short or very common.
+_FEW_WAYS, _MANY_WAYS, _SHORT_ANSWERS = 8, 64, 100
+# An id that so many samples share names their source.
+_MANY_NAMESAKES, _LARGE_SHARE = 2000, 0.25
+_REPEAT, _TURN = r"(~\d+)+$", r"#\d+(~\d+)*$"  # What `prepare` adds to an id.
 _SAMPLES_PER_READ = 256
 
 
@@ -94,18 +97,24 @@ def _greetings(links: Links) -> Keys:
     endings, rows = np.unique(answers["key"][is_last], return_index=True)
     counts = np.zeros(is_last.sum(), np.bool_)
     counts[rows] = ~np.isin(endings, answers["key"][answers["kind"] == EARLIER_ANSWER])
-    counted = answers["key"][counts[is_last.cumsum() - is_last]]
-    keys, ways = np.unique(counted, return_counts=True)
-    return keys[ways > _MOST_ENDINGS]
+    counted = answers[counts[is_last.cumsum() - is_last]]
+    keys, firsts, ways = np.unique(counted["key"], return_index=True, return_counts=True)
+    is_common = ways > min(_MANY_WAYS, _LARGE_SHARE * counts.sum())
+    is_short = counted["answered"][firsts] < _SHORT_ANSWERS
+    greetings: Keys = keys[(ways > _FEW_WAYS) & (is_common | is_short)]
+    return greetings
 
 
 def _namesakes(cache: Cache) -> Numbers:
     """For each sample, the first whose row had the same id, as the steps of one log do."""
-    stems = pc.replace_substring_regex(cache.ids(), _ID_ENDING, "").combine_chunks()
+    ids, keys = cache.ids(), cache.conversation_keys
+    is_a_turn = (keys == np.roll(keys, 1)) | (keys == np.roll(keys, -1))
+    rows = pc.if_else(is_a_turn, pc.replace_substring_regex(ids, _TURN, ""), ids)
+    stems = pc.replace_substring_regex(rows, _REPEAT, "").combine_chunks()
     names = np.asarray(stems.dictionary_encode().indices)
     _, firsts, counts = np.unique(names, return_index=True, return_counts=True)
-    # An id that most rows have names their source.
-    return np.where(counts[names] > len(names) / 2, np.arange(len(names)), firsts[names])
+    is_a_source = counts[names] > min(_MANY_NAMESAKES, _LARGE_SHARE * len(names))
+    return np.where(is_a_source, np.arange(len(names)), firsts[names])
 
 
 def _components(count: int, pairs: list[tuple[Numbers, Numbers]]) -> Numbers:

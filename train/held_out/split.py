@@ -1,15 +1,20 @@
-"""Splits a corpus by conversation. No seed changes it, and nor does a cache that is added."""
+"""Splits a corpus by conversation. No seed changes it, and nor does a cache that is added last."""
 
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..data import Corpus
+from ..run.folder import Run
 from ..sampler import Numbers
 from .groups import Flags, Groups
 
-_MOST_HELD_OUT = 500
-"""Conversations, from each cache."""
+_MOST_HELD_OUT, _MOST_SAMPLES = 500, 10_000
+"""Conversations, and their samples, from each cache."""
+_LOPSIDED = 4
+"""A conversation is not held out if it is so many times both the usual one and the whole share."""
 
 
 class Split(NamedTuple):
@@ -23,22 +28,22 @@ class Split(NamedTuple):
         return np.delete(np.arange(len(corpus)), np.concatenate([self.held_out, self.left_out]))
 
 
-def split_by_share(corpus: Corpus, share: float) -> Split:
-    """The first cache that holds a conversation decides its side."""
+def split_by_share(corpus: Corpus, share: float, earlier_run: Run | None = None) -> Split:
+    """The first cache that holds a conversation decides its side, unless an earlier run has."""
     if not share:
         return Split(*np.zeros((3, 0), np.int64))
-    decided: list[tuple[Groups, Flags]] = []
-    held_out, left_out = [], []
-    for groups in map(Groups.of, corpus.caches):
+    every = [*map(Groups.of, corpus.caches)]
+    held_out = _unseen_by(earlier_run, corpus, every) if earlier_run else {}
+    left_out = {number: np.zeros_like(flags) for number, flags in held_out.items()}
+    for number in sorted({*range(len(every))} - held_out.keys()):
+        groups = every[number]
         unseen, seen = np.zeros((2, len(groups.draws)), np.bool_)
-        for earlier, its_unseen in decided:
-            unseen |= groups.sharing(earlier.keys_of(its_unseen))
-            seen |= groups.sharing(earlier.keys_of(~its_unseen))
+        for other, its_unseen in held_out.items():
+            unseen |= groups.sharing(every[other].keys_of(its_unseen))
+            seen |= groups.sharing(every[other].keys_of(~its_unseen))
         unseen |= _drawn(groups, share) & ~seen
-        held_out.append(unseen & ~seen)
-        left_out.append(unseen & seen)
-        decided.append((groups, held_out[-1]))
-    return _split([groups for groups, _ in decided], held_out, left_out)
+        held_out[number], left_out[number] = unseen & ~seen, unseen & seen
+    return _split(every, *([each[n] for n in sorted(each)] for each in (held_out, left_out)))
 
 
 def split_by_last_cache(corpus: Corpus) -> Split:
@@ -67,10 +72,28 @@ def split_as_version1(corpus: Corpus, share: float) -> Split:
 
 def _drawn(groups: Groups, share: float) -> Flags:
     """Those whose hash is in the lowest share: at least one, and never all."""
-    wanted = max(int((groups.draws / 2**64 < share).sum()), 1)
-    drawn = np.zeros(len(groups.draws), np.bool_)
-    drawn[np.argsort(groups.draws)[: min(wanted, _MOST_HELD_OUT, len(drawn) - 1)]] = True
+    sizes = np.bincount(groups.of_sample)
+    order = np.argsort(groups.draws)
+    order = order[sizes[order] <= _LOPSIDED * max(share * sizes.sum(), np.median(sizes))]
+    is_wanted = (groups.draws[order] / 2**64 < share) & (sizes[order].cumsum() <= _MOST_SAMPLES)
+    drawn = np.zeros(len(sizes), np.bool_)
+    drawn[order[: min(max(int(is_wanted.sum()), 1), _MOST_HELD_OUT, len(sizes) - 1)]] = True
     return drawn
+
+
+def _unseen_by(run: Run, corpus: Corpus, every: list[Groups]) -> dict[int, Flags]:
+    """For each cache that the run was trained on, the groups of which it saw nothing."""
+    held_out = {(each.id, tuple(each.input_ids)) for each in run.held_out()}
+    names, unseen = pa.array([name for name, _ in held_out], pa.string()), {}
+    for number, (cache, groups) in enumerate(zip(corpus.caches, every, strict=True)):
+        if any(map(cache.is_known_as, run.manifest.caches)):
+            named = np.flatnonzero(np.asarray(pc.is_in(cache.ids(), names)))
+            is_seen = np.ones(len(cache), np.bool_)
+            is_seen[named] = [
+                (x.id, tuple(x.input_ids)) not in held_out for x in cache.records(named)
+            ]
+            unseen[number] = np.bincount(groups.of_sample, is_seen) == 0
+    return unseen
 
 
 def _split(every: list[Groups], held_out: list[Flags], left_out: list[Flags]) -> Split:

@@ -64,13 +64,17 @@ class Checkpoint(NamedTuple):
         self.store.write(name, CheckpointRecord(checksums=checksums, held_out_loss=loss).to_bytes())
 
 
-def record_name(step: int, kind: Literal["step", "earlier"] = "step") -> str:
-    """An earlier one is the end or the best of the run as it was before an extension."""
-    return f"checkpoints/{kind}-{step:08}.json"
+def record_name(step: int) -> str:
+    return f"checkpoints/step-{step:08}.json"
+
+
+def earlier_record_name(step: int, steps: int) -> str:
+    """For the end or the best of the run as it was before an extension."""
+    return f"checkpoints/earlier-{step:08}-of-{steps:08}.json"
 
 
 def step_of(record: str) -> int:
-    return int(PurePosixPath(record).stem.partition("-")[2])
+    return int(PurePosixPath(record).stem.split("-")[1])
 
 
 def saved_steps(store: Store) -> list[int]:
@@ -90,6 +94,10 @@ def saved(store: Store, *, earlier_too: bool = False) -> list[Checkpoint]:
         with suppress(DamageError):
             found.append(Checkpoint.at(store, name))
     return found
+
+
+def to_resume(store: Store, schedule: Schedule) -> Checkpoint | None:
+    return next((each for each in saved(store) if each.can_resume(schedule)), None)
 
 
 def best_of(checkpoints: list[Checkpoint]) -> Checkpoint | None:

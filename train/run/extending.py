@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from ...core.console import note
 from ...core.store import Store
 from . import checkpoints
-from .checkpoints import record_name
+from .checkpoints import earlier_record_name
 from .manifest import RunManifest
 
 
@@ -23,9 +23,8 @@ def extend(store: Store, begun: RunManifest, longer: RunManifest) -> None:
         warm_up = (start, longer.schedule.warm_up_steps)
     for checkpoint in found:
         is_prized = checkpoint.step == old.steps or checkpoint is checkpoints.best_of(found)
-        aside = record_name(checkpoint.step, "earlier")
-        if is_prized and checkpoint.step >= start and not store.exists(aside):
-            checkpoint.write_weights_only(aside)
+        if is_prized and checkpoint.step >= start:
+            checkpoint.write_weights_only(earlier_record_name(checkpoint.step, old.steps))
     for checkpoint in (each for each in found if each.step > start):
         store.delete(checkpoint.name)
     replace(longer, warm_up=warm_up).write(store)
@@ -34,3 +33,11 @@ def extend(store: Store, begun: RunManifest, longer: RunManifest) -> None:
     note(
         f"Extending {store} to {longer.steps:,} steps, from step {start:,} of {old.steps:,}.{anew}"
     )
+
+
+def keep_warm_up_ahead(store: Store) -> None:
+    """If the checkpoint that an extension warmed up from is lost, the one before stands in."""
+    manifest = RunManifest.read(store)
+    schedule, checkpoint = manifest.schedule, checkpoints.to_resume(store, manifest.schedule)
+    if (step := checkpoint.step if checkpoint else 0) < schedule.warm_up_from:
+        replace(manifest, warm_up=(step, schedule.warm_up_steps)).write(store)

@@ -61,8 +61,10 @@ class Run(BaseFiles):
         if step == "best":
             chosen = best_of(checkpoints.saved(self.store, earlier_too=True))
         else:
-            name = next((each for each in names if step_of(each) == int(step)), None)
-            chosen = Checkpoint.at(self.store, name) if name else None
+            alike = [each for each in names if step_of(each) == int(step)]
+            chosen = Checkpoint.at(self.store, alike[-1]) if alike else None
+            if len(alike) > 1:
+                warn(f"The run took step {step} more than once. Using the first: {alike[-1]}.")
         if chosen is None:
             lacking = "that was scored on held-out samples" if step == "best" else f"of step {step}"
             kept = ", ".join(map(str, sorted({*map(step_of, names)}))) or "none yet"

@@ -23,7 +23,8 @@ HELD_OUT = "held-out.json"
 LEFT_OUT = "left-out.json"
 VERIFIER_FOLDER = "verifier/"
 _STEP = "[0-9]" * 8
-STEP_RECORDS, EARLIER_RECORDS = (f"checkpoints/{kind}-{_STEP}.json" for kind in ("step", "earlier"))
+STEP_RECORDS = f"checkpoints/step-{_STEP}.json"
+EARLIER_RECORDS = f"checkpoints/earlier-{_STEP}-of-{_STEP}.json"
 TENSOR_FILES = (
     f"checkpoints/step-{_STEP}-of-{_STEP}/*/shard-*.safetensors",
     *(

@@ -78,7 +78,7 @@ def _misfit_of_training(
     weights, steps, settings = drafter.trained_weights(), manifest.steps, manifest.hyperparameters
     with checkpoint.opened("weights") as (names, read):
         if {name: read(name).shape for name in names} != {n: t.shape for n, t in weights.items()}:
-            return "its drafter has another shape"
+            return "its drafter has another shape, which --set can give if a default has changed"
     with checkpoint.opened("optimizer") as (state, _):
         has_muon = any(name.endswith("/momentum") for name in state)
     must_have_state = checkpoint.step < steps or steps == manifest.schedule.last_before_decay

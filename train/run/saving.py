@@ -48,10 +48,10 @@ def save(
             checkpoints.prune(store, schedule)
 
 
-def discard_damaged(store: Store, ranks: Ranks, *, even_all: bool) -> None:
+def discard_damaged(store: Store, schedule: Schedule, ranks: Ranks, *, even_all: bool) -> None:
     """Reads every byte. It also clears away what a killed save left."""
     damage, files = dict[str, str](), list[tuple[str, CheckedFile]]()
-    for name in (names := checkpoints.record_names(store)):
+    for name in checkpoints.record_names(store):
         try:
             record = Checkpoint.at(store, name).record
             files += ((name, record.file(each)) for each in record.checksums)
@@ -59,9 +59,11 @@ def discard_damaged(store: Store, ranks: Ranks, *, even_all: bool) -> None:
             damage[name] = error.cause
     ours = [(name, file.damage(store)) for name, file in files[ranks.rank :: ranks.world_size]]
     damage |= {name: cause for some in ranks.gather(ours) for name, cause in some if cause}
-    if names and len(damage) == len(names) and not even_all:
+    lost = [name for name in map(record_name, checkpoints.saved_steps(store)) if name in damage]
+    sound = (each for each in checkpoints.saved(store) if each.name not in damage)
+    if lost and not even_all and not any(each.can_resume(schedule) for each in sound):
         raise DamageError(
-            f"No checkpoint can be resumed: {damage[names[0]]}",
+            f"No checkpoint can be resumed: {damage[lost[0]]}",
             "Restore it from a copy, or add --overwrite to train again from the start.",
         )
     with ranks.all_or_none():

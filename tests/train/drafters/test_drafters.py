@@ -107,11 +107,13 @@ def test_filler_changes_neither_loss_nor_gradient(name):
 
 
 @each_drafter
-def test_recomputing_long_attention_changes_no_gradient(name, monkeypatch):
+def test_recomputing_long_attention_and_context_changes_no_gradient(name, monkeypatch):
     drafter, batch = random_drafter(name), batch_of(sample("00" + "1" * 20))
     expected = gradients(drafter, batch, teacher_for(drafter))
     monkeypatch.setattr(attention, "MOST_KEYS_KEPT_FOR_BACKWARD", 2)
     assert_close(gradients(drafter, batch, teacher_for(drafter)), expected)
+    monkeypatch.setattr("draftcache.train.drafters.base.LONG_SAMPLE", 10)
+    assert_close(gradients(drafter, batch, teacher_for(drafter)), expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("name", "changes"), VARIANTS)

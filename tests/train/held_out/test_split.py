@@ -86,11 +86,34 @@ def test_the_steps_of_one_log_stay_together_with_no_text_in_common(
     assert_apart(*sides(make("log", rows)), families=20)
 
 
-def test_an_id_that_every_row_has_joins_nothing(make):
-    corpus = Corpus(
-        [make("same", [chat(n, 1, id="web") for n in range(20)])], None, torch.device("cpu")
+@pytest.mark.parametrize("pattern", ["web", "source-{source}", "source-{source}#{number}"])
+def test_ids_that_name_a_source_join_nothing(make, pattern):
+    rows = [chat(n, 1, id=pattern.format(source=n % 3, number=n)) for n in range(60)]
+    split = split_by_share(Corpus([make("named", rows)], None, torch.device("cpu")), 0.1)
+    assert 2 <= len(split.held_out) == len({*split.groups}) <= 12
+
+
+def test_many_endings_of_one_long_chat_stay_together(make):
+    rows = [
+        {
+            "id": f"{family}.{n}",
+            "messages": chat(family, 5)["messages"] + exchange(900 + 16 * family + n),
+        }
+        for family in range(8)
+        for n in range(9)
+    ]
+    seen, unseen = sides(make("rollouts", rows))
+    assert unseen
+    assert not seen & unseen
+
+
+@pytest.mark.usefixtures("version1")
+def test_tuning_a_run_scores_on_nothing_that_it_was_trained_on():
+    run("train", "caches/raw", "--init", "runs/eagle3", "--out", "tuned", "--max-steps", 1)
+    before, after = (
+        {x.id for x in Run(Store(each)).held_out()} for each in ("runs/eagle3", "tuned")
     )
-    assert 2 <= len(split_by_share(corpus, 0.3).held_out) <= 10
+    assert after == before
 
 
 @pytest.mark.parametrize("most", [500, 2])

@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -141,3 +142,36 @@ def test_a_run_of_the_release_can_be_extended(name):
     longer = summary(*command_of(f"runs/{name}"), "--max-steps", 12)
     assert (longer["resumed_from"], longer["steps"]) == (4, 12)
     assert verify_run(f"runs/{name}") == []
+
+
+def stopped(*command):
+    with mock.patch.object(Trainer, "train_step", side_effect=KeyboardInterrupt):
+        run(*command, status=1)
+
+
+def test_weights_that_cannot_be_resumed_do_not_excuse_starting_again(command, tmp_path):
+    run(*command, "--out", tmp_path, "--max-steps", 10)
+    stopped(*command, "--out", tmp_path, "--max-steps", 30)
+    tensor_file(tmp_path, 9, "optimizer").write_bytes(b"")
+    assert "No checkpoint can be resumed" in run(*command, "--out", tmp_path, status=1).stderr
+    assert inspect_run(tmp_path).saved_steps == (9, 10)
+
+
+@pytest.mark.usefixtures("version1")
+def test_the_rate_stays_positive_if_what_was_warmed_up_from_is_lost():
+    command = command_of("runs/eagle3")
+    run(*command, "--save-every", 2)
+    Path("runs/eagle3/checkpoints/step-00000004.json").unlink()
+    stopped(*command, "--max-steps", 19)
+    tensor_file("runs/eagle3", 8, "weights").write_bytes(b"")
+    assert summary(*command, "--max-steps", 19)["resumed_from"] == 6
+    rates = [x.learning_rate for x in read_metrics(Path("runs/eagle3")) if x.split == "train"]
+    assert min(rates) > 0
+
+
+def test_a_step_that_was_taken_twice_means_the_one_that_ended_a_run(command, tmp_path):
+    run(*command, "--out", tmp_path, "--max-steps", 10)
+    finished = weights(tmp_path)
+    run(*command, "--out", tmp_path, "--max-steps", 12)
+    assert (tmp_path / "checkpoints/step-00000010.json").exists()
+    assert_close(Run(Store(tmp_path)).drafter(10)[0].tensors, finished, rtol=0, atol=0)

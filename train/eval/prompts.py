@@ -59,7 +59,8 @@ def source_dialogues(
                 history.append(message)
                 next_role = following.role if following else "user"
                 if message.role in ("user", "tool") and next_role in ("user", "assistant"):
-                    answer = ask(template.prompt_ids(history, conversation.tools))
+                    tools, arguments = conversation.tools, conversation.chat_template_kwargs
+                    answer = ask(template.prompt_ids(history, tools, arguments))
                     if next_role == "user":
                         text = str(tokenizer.decode(answer, skip_special_tokens=True))
                         history.append(Message("assistant", text))

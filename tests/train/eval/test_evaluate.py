@@ -80,11 +80,13 @@ def test_another_template_is_used_and_its_refusals_count(trained, tiny_verifier,
     tokenizer, template = AutoTokenizer.from_pretrained(tiny_verifier), tmp_path / "picky.jinja"
     picky = "{% if 'bird' in messages[0].content %}{{ raise_exception('no') }}{% endif %}{{ mood }}"
     template.write_text(picky + tokenizer.chat_template)
-    prompts = tiny.write_jsonl(tmp_path / "p.jsonl", [{"prompt": "bird"}, {"prompt": "tea"}])
+    own = {"prompt": "tea", "chat_template_kwargs": {"mood": "cross"}}
+    prompts = tiny.write_jsonl(tmp_path / "p.jsonl", [{"prompt": "bird"}, {"prompt": "tea"}, own])
     flags = ("--chat-template", template, "--template-arg", "mood=calm", *SHORT)
     found = summary("eval", trained, "--prompts", prompts, *flags)
-    assert (found["prompts"], found["refused"]) == (1, 1)
+    assert (found["prompts"], found["refused"]) == (2, 1)
     assert tokenizer.decode(asked[1][0]).startswith("calm")
+    assert tokenizer.decode(asked[2][0]).startswith("cross")
     strict = run("eval", trained, "--prompts", prompts, *flags, "--strict", status=1)
     assert "can't be asked" in strict.stderr
     assert "Give --prompts" in run("eval", trained, *flags, status=2).stderr

@@ -92,7 +92,7 @@ endef
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(new_environment)
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev,datasets,ray,s3,tensorboard]'
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev,datasets,mlflow,ray,s3,tensorboard,wandb]'
 	@touch $@
 
 # The packages removed here are built for CUDA, and fail to import beside a CPU torch.

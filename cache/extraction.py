@@ -83,7 +83,7 @@ def extract(
         damaged = writer.damaged(planned.estimated_bytes[options.codec])
         _check_space(store, work, damaged)
         _write(runner, writer, work.plan, damaged)
-    index = writer.finish(work.plan.token_counts, lambda: None)
+    index = writer.finish(work.plan.token_counts, data.links)
     return planned.after(len(writer.written), writer.shards.values(), index)
 
 

@@ -10,7 +10,7 @@ from .codecs.sizes import States
 from .format.records import Shard
 from .format.shard import HEADER_BYTES
 
-_BYTES_PER_SAMPLE = 330
+_BYTES_PER_SAMPLE = 370
 _BYTES_PER_SHARD = HEADER_BYTES + 900
 _BYTES_PER_CACHE = 4000
 _TEXT_BYTES_PER_TOKEN = 6

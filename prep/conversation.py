@@ -33,6 +33,8 @@ class Conversation(msgspec.Struct, frozen=True, omit_defaults=True):
     """The row's own, by which `eval` reports."""
     chat_template_kwargs: dict[str, Any] | None = None
     """The row's own template arguments. They win over --template-arg, as a request's would."""
+    conversation_id: str | None = None
+    """Shared by the steps of one log. It is kept only where it is not the row's id."""
 
 
 def is_supervised(message: Message) -> bool:

@@ -58,6 +58,7 @@ class Parsed(msgspec.Struct, frozen=True, kw_only=True):
     repairs: tuple[str, ...] = ()
     part_of: str | None = None
     """The hash that held-out splits go by, where that is not `digest`."""
+    conversation_id: str | None = None
 
     @property
     def digest(self) -> str:
@@ -159,6 +160,7 @@ class Parser:
             tokens=tokens,
             repairs=tuple(sorted(repairs)) if repairs else (),
             part_of=part_of,
+            conversation_id=label(row.get("conversation_id")),
         )
 
     def _conversation(
@@ -186,7 +188,10 @@ class Parser:
         if has_more:
             _add_system_prompt(row, messages, repairs)
         arguments = read_template_arguments(row) if has_more else None
-        return Conversation(row_id, messages, tools, label(row.get("category")), arguments)
+        category, log = label(row.get("category")), label(row.get("conversation_id"))
+        return Conversation(
+            row_id, messages, tools, category, arguments, None if log == row_id else log
+        )
 
 
 def _add_system_prompt(row: Fields, messages: list[Message], repairs: set[str]) -> None:

@@ -20,6 +20,7 @@ from ...core.store import Location, Store
 from ...verifier.files import ModelFiles
 from ..rows import Counts, read_rejection
 from ..templates.spec import TemplateSpec
+from .links import LINK
 
 SCHEMA = pa.schema(
     [
@@ -33,6 +34,7 @@ SCHEMA = pa.schema(
 PARTS = "train-[0-9][0-9][0-9][0-9][0-9].parquet"
 COMMITS = "commits/[0-9][0-9][0-9][0-9][0-9].json"
 REJECTS = "rejects.jsonl"
+LINKS = "links.bin"
 TOKENIZER_FOLDER = "tokenizer/"
 TOKENS_WORTH_A_NOTE = 1 << 20
 """What takes a pass over so much data to learn is remembered."""
@@ -131,10 +133,12 @@ class Contents(msgspec.Struct, frozen=True, kw_only=True):
     parts: list[Part]
     tokenizer_files: list[CheckedFile]
     rejects: CheckedFile | None
+    links: CheckedFile | None = None
+    """Version 1 has none."""
 
     def files(self) -> list[CheckedFile]:
-        rejects = [self.rejects] if self.rejects else []
-        return [*(part.file for part in self.parts), *self.tokenizer_files, *rejects]
+        others = filter(None, [self.rejects, self.links])
+        return [*(part.file for part in self.parts), *self.tokenizer_files, *others]
 
 
 class ModelShape(msgspec.Struct, frozen=True):
@@ -152,6 +156,7 @@ class PreparedManifest(Manifest, frozen=True, kw_only=True):
         PARTS,
         COMMITS,
         REJECTS,
+        LINKS,
         f"{TOKENIZER_FOLDER}tokenizer.json",
         f"{TOKENIZER_FOLDER}tokenizer_config.json",
         f"{TOKENIZER_FOLDER}chat_template.jinja",
@@ -201,14 +206,15 @@ class PreparedManifest(Manifest, frozen=True, kw_only=True):
         numbers = range(len(commits) + (self.rules_version == 1))
         unproven = {*map(part_name, numbers)} - committed
         parts = committed.union(name for name in unproven if looks_like_part(store, name))
-        # These two are written as the run ends.
+        # These are written as the run ends.
         rejects = [
             name
             for name in store.glob(REJECTS)
             if all(map(read_rejection, store.read(name).splitlines()))
         ]
         tokenizer = [name for name in store.glob(*self.FILES) if name.startswith(TOKENIZER_FOLDER)]
-        return [*sorted(parts), *rejects, *tokenizer, *commits]
+        links = [x for x in store.glob(LINKS) if commits and store.size(x) % LINK.itemsize == 0]
+        return [*sorted(parts), *rejects, *links, *tokenizer, *commits]
 
 
 class Prepared:
@@ -251,6 +257,9 @@ class Prepared:
                 return dict(self._open(part).read().slice(index, 1).to_pylist()[0])
             index -= part.samples
         raise IndexError(index)
+
+    def links(self) -> bytes | None:
+        return self.contents.links.read(self.store) if self.contents.links else None
 
     def tokenizer_files(self) -> dict[str, bytes]:
         """What `save_pretrained` wrote, with the chat template that was used."""

@@ -12,6 +12,7 @@ from ..parsing import Parsed, Parser
 from ..rows import Place, RawRow, Rejected, Rejection
 from ..templates.chat import ChatTemplate, MaskedSample, no_template_error
 from ..templates.spec import TemplateSpec
+from .links import answer_keys, answer_keys_of_tokens, encode_links
 
 
 class Masked(msgspec.Struct, frozen=True, array_like=True, tag=True):
@@ -25,6 +26,7 @@ class Masked(msgspec.Struct, frozen=True, array_like=True, tag=True):
     supervised_tokens: int
     cut_samples: int
     cut_tokens: int
+    links: bytes
 
 
 Outcome: TypeAlias = Masked | Rejection
@@ -109,15 +111,19 @@ class RowMasker:
                 lengths.append(length)
         if not lengths:
             raise self._nothing_left(samples)
+        chat, digest = parsed.conversation, parsed.digest
+        tokens = ((each.input_ids, each.loss_mask) for each in samples)
+        answers = answer_keys(chat) if chat else answer_keys_of_tokens(tokens)
         masked = Masked(
             place=parsed.place,
             id=parsed.id,
-            digest=parsed.digest,
+            digest=digest,
             repairs=sorted({*parsed.repairs, *repairs}),
             lengths=lengths,
             supervised_tokens=mask.count(1),
             cut_samples=sum(map(bool, losses)),
             cut_tokens=sum(losses),
+            links=encode_links(parsed.part_of or digest, answers, parsed.conversation_id),
         )
         return MaskedRow(masked, ids.tobytes(), bytes(mask), parsed.part_of)
 

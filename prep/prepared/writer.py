@@ -19,6 +19,7 @@ from ..row_stream import Deduplicator
 from ..rows import LeftOut, Rejection, Tally
 from .destination import Destination
 from .format import (
+    LINKS,
     REJECTS,
     SCHEMA,
     TOKENIZER_FOLDER,
@@ -46,7 +47,7 @@ class PreparedWriter:
         self, destination: Destination, sources: list[str], *, strict: bool, dedupe: bool
     ) -> None:
         self._destination, self._store = destination, destination.store
-        self._rejects = ScratchFile()
+        self._rejects, self._links = ScratchFile(), ScratchFile()
         self.tally = Tally(sources, strict=strict, rejects=self._rejects.append)
         self.parts: list[Part] = []
         self._deduplicator = Deduplicator(dedupe=dedupe)
@@ -128,7 +129,8 @@ class PreparedWriter:
                 counts=counts,
                 parts=self.parts,
                 tokenizer_files=[CheckedFile.write(self._store, *each) for each in files.items()],
-                rejects=self._write_rejects() if counts.rejected else None,
+                rejects=self._write(REJECTS, self._rejects) if counts.rejected else None,
+                links=self._write(LINKS, self._links) if self._links.size else None,
             )
             self._destination.finish(contents)
         return contents
@@ -138,14 +140,13 @@ class PreparedWriter:
         if self._store.exists(file.name) and file.damage(self._store):
             refuse_others_files(self._store, [file.name])
 
-    def _write_rejects(self) -> CheckedFile:
+    def _write(self, name: str, scratch: ScratchFile) -> CheckedFile:
         own = self._destination.manifest.own_files
-        if self._store.exists(REJECTS) and REJECTS not in own(self._store):
-            refuse_others_files(self._store, [REJECTS])
-        size = self._rejects.size
-        edges = itertools.pairwise([*range(0, size, _BYTES_PER_WRITE), size])
-        pieces = (self._rejects.read(start, stop - start).tobytes() for start, stop in edges)
-        return CheckedFile.write(self._store, REJECTS, pieces)
+        if self._store.exists(name) and name not in own(self._store):
+            refuse_others_files(self._store, [name])
+        edges = itertools.pairwise([*range(0, scratch.size, _BYTES_PER_WRITE), scratch.size])
+        pieces = (scratch.read(start, stop - start).tobytes() for start, stop in edges)
+        return CheckedFile.write(self._store, name, pieces)
 
     def _adopt(self, commit: PartCommit) -> None:
         self._commits += 1
@@ -162,6 +163,7 @@ class PreparedWriter:
             self.tally.reject(repeat)
             return []
         self.tally.keep(outcome.repairs, source)
+        self._links.append(outcome.links)
         self._supervised[source] += outcome.supervised_tokens
         samples = len(outcome.lengths)
         self._totals["samples"] += samples

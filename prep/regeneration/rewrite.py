@@ -14,7 +14,7 @@ from ..conversation import Conversation, Message, is_supervised
 from ..parsing import Parsed
 from ..parsing.messages import read_message
 from ..rows import Rejection
-from ..templates.capabilities import END_THINK, THINK
+from ..templates.reasoning import END_THINK, THINK
 from .journal import Journal
 
 CUT = "an answer cut by the token limit"

@@ -46,6 +46,7 @@ _SCHEMA = pa.schema(
         "tools": pa.string(),
         "category": pa.string(),
         "chat_template_kwargs": pa.string(),
+        "conversation_id": pa.string(),
     }
 )
 

@@ -7,10 +7,8 @@ from typing import Any, Literal
 
 from ..conversation import Message
 from ..rows import Rejected
-from .reasoning import END_THINK, THINK, Block
+from .reasoning import Block
 from .render import TemplateMessage
-
-__all__ = ["END_THINK", "REASONING_FORMS", "THINK", "TemplateCapabilities"]
 
 _WITHOUT_TOOLS = (
     "If the model is served with tools, give the template that its server uses with "

@@ -60,7 +60,9 @@ def evaluate(
     """Decode with a run or a checkpoint, on these prompts or on the run's held-out ones."""
     options = options or EvalOptions()
     selection = selection or SelectOptions()
-    if (options.chat_template or options.template_args) and not prompts:
+    if isinstance(prompts, list | tuple) and not prompts:
+        prompts = None
+    if (options.chat_template or options.template_args) and prompts is None:
         raise UsageError(
             "Held-out prompts are stored as the run's own template rendered them.",
             "Give --prompts, or leave out --chat-template and --template-arg.",
@@ -90,7 +92,7 @@ def evaluate(
 
 
 def _dialogues(pair: Pair, prompts: Sources | None, selection: SelectOptions) -> list[Dialogue]:
-    if prompts:
+    if prompts is not None:
         template = ChatTemplate(pair.tokenizer, pair.template)
         return source_dialogues(open_rows(prompts, selection), template, pair.tokenizer)
     remedy = "Give a file or a data set with --prompts."

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import polars as pl
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -175,3 +176,8 @@ def test_running_out_of_memory_names_the_remedy(trained, monkeypatch, step):
 def test_a_typed_argument_that_the_template_never_reads_is_refused(trained, tiny_chats):
     flags = ("--prompts", tiny_chats, "--template-arg", "enable_thinkng=false")
     assert "never reads enable_thinkng" in run("eval", trained, *flags, status=2).stderr
+
+
+def test_prompts_can_be_a_table(trained):
+    table = pl.DataFrame({"prompt": ["tea", "bird"]})
+    assert evaluate(trained, table, EvalOptions(max_new_tokens=4)).prompts == 2

@@ -10,6 +10,7 @@ from .drafters.config import DrafterConfig
 from .losses import rows_a_chunk
 from .optimizer import parts_of
 from .options import Hyperparameters
+from .run.saving import BYTES_PER_FILE
 
 _FLOAT32 = 4
 _STATES_A_WEIGHT = {"muon": 1, "adamw": 2}
@@ -64,7 +65,11 @@ class Footprint:
         context = max(map(self._context_bytes, (kept_whole, longest)))
         in_a_pass = self._pass_bytes + context + self.batch_anchors * self._anchor_bytes // passes
         in_muon = self._largest_bytes + 4 * self._largest_bytes * self._product_bytes // _FLOAT32
-        return self._held_bytes(self.batch_tokens) + max(in_a_pass, in_muon)
+        a_file = min(self._optimizer_bytes // self.ranks, BYTES_PER_FILE)
+        in_saving = (
+            0 if self.gpu_bytes else 2 * a_file
+        )  # safetensors copies it, and then Python does.
+        return self._held_bytes(self.batch_tokens) + max(in_a_pass, in_muon, in_saving)
 
     @property
     def _product_bytes(self) -> int:

@@ -92,13 +92,12 @@ class Sampler:
         self.epoch_ends: list[int] = []
         self.steps = self.most_tokens = self.most_anchors = 0
         for epoch in islice(count(), settings.epochs):
-            steps = self._epoch(epoch)
+            steps = self._epoch(epoch)[: settings.max_steps and settings.max_steps - self.steps]
             self.most_tokens = max(self.most_tokens, *(b.tokens for s in steps for b in s))
             self.most_anchors = max(self.most_anchors, *(b.anchors for s in steps for b in s))
             self.steps += len(steps)
             self.epoch_ends.append(self.steps)
-            if settings.max_steps and self.steps >= settings.max_steps:
-                self.steps = self.epoch_ends[-1] = settings.max_steps
+            if self.steps == settings.max_steps:
                 break
 
     def steps_after(self, done: int) -> Iterator[list[Planned]]:

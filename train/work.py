@@ -72,7 +72,7 @@ def work_out(plan: RunPlan, store: Store, ranks: Ranks, planned_ranks: int) -> W
         gpu_bytes=torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else None,
         state_bytes=corpus.dtype.itemsize,
         sample_tokens=int(np.average(lengths, weights=lengths)),
-        longest_sample=int(lengths.max()),
+        longest_sample=min(int(lengths.max()), sampler.most_tokens),
         batch_tokens=sampler.most_tokens,
         batch_anchors=sampler.most_anchors,
         fewest_passes=plan.passes,

@@ -21,7 +21,7 @@ from ..schedule import Schedule
 from . import checkpoints
 from .checkpoints import Checkpoint, CheckpointRecord, Part, record_name
 
-_BYTES_PER_FILE = 1 << 30  # A file is built in memory.
+BYTES_PER_FILE = 1 << 30  # A file is built in memory.
 
 
 def save(
@@ -79,7 +79,7 @@ def _write(folder: Path, tensors: Mapping[str, Tensor], ranks: Ranks) -> None:
     sizes = {name: tensor.nbytes for name, tensor in tensors.items()}
     sizes = {name: size for some in ranks.gather(sizes) for name, size in some.items()}
     starts = accumulate(sizes.values(), initial=0)
-    files = {name: 1 + start // _BYTES_PER_FILE for name, start in zip(sizes, starts, strict=False)}
+    files = {name: 1 + start // BYTES_PER_FILE for name, start in zip(sizes, starts, strict=False)}
     writer = HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
     try:
         with ranks.talking(), warnings.catch_warnings(action="ignore", category=UserWarning):

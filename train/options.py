@@ -162,7 +162,7 @@ class Hyperparameters(msgspec.Struct, frozen=True, kw_only=True):
     seed: int
     precision: str
     decay_share: Annotated[float, WhenAbsent(0.6)] = 0.2
-    """Of the steps, over which the rate falls."""
+    """Of a long run's steps, over which the rate falls."""
     sampling_version: Annotated[int, WhenAbsent(1)] = 2
     """Under 1, only exact repeats are held out together, a chat's turns are shuffled apart, ranks
     are not balanced, and anchors are drawn for a batch."""

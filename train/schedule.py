@@ -4,6 +4,8 @@ import math
 from typing import NamedTuple
 
 WARM_UP_SHARE = 0.03
+# A short run ends better with a long decay, and is cheap to redo. Stored runs depend on these.
+_SHORT_DECAY_SHARE, _SHORT_DECAY_STEPS = 0.6, 1000
 
 
 class Schedule(NamedTuple):
@@ -16,9 +18,14 @@ class Schedule(NamedTuple):
     def factor(self, step: int) -> float:
         """For the update numbered `step`, from 1."""
         rising = (step - self.warm_up_from) / self.warm_up_steps
-        return min(rising, (self.steps + 1 - step) / (self.decay_share * self.steps), 1.0)
+        return min(rising, (self.steps + 1 - step) / self._decay_steps, 1.0)
 
     @property
     def last_before_decay(self) -> int:
         """A longer run takes the same steps up to this one, so it can go on from here."""
-        return min(math.floor(self.steps + 1 - self.decay_share * self.steps), self.steps)
+        return min(math.floor(self.steps + 1 - self._decay_steps), self.steps)
+
+    @property
+    def _decay_steps(self) -> float:
+        if_short = min(_SHORT_DECAY_SHARE * self.steps, _SHORT_DECAY_STEPS)
+        return max(self.decay_share * self.steps, if_short)

@@ -45,7 +45,7 @@ def test_they_give_one_ranks_weights_and_repeat_no_work(tiny_cache, tmp_path, ra
 
     for part in ("weights", "optimizer"):
         (whole,), shares = (
-            [*map(load_file, (tmp_path / name).glob(f"*/*07-of-*/{part}/*"))]
+            [*map(load_file, (tmp_path / name).glob(f"*/*04-of-*/{part}/*"))]
             for name in ("one", "many")
         )
         assert sorted(name for share in shares for name in share) == sorted(whole)

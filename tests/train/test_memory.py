@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from draftcache.train import inspect_run
 from draftcache.train.drafters import drafter_class
 from draftcache.train.drafters.config import shape_like
 from draftcache.train.memory import Footprint
@@ -26,7 +27,9 @@ def test_a_dry_run_writes_nothing_and_foretells_the_run(tiny_cache, tmp_path, fl
     assert f"Steps: {foretold['steps']}." in run(*command, "--dry-run").stderr
     assert not out.exists()
     assert summary(*command)["steps"] == foretold["steps"]
-    files = [tensor_file(out, foretold["steps"], part) for part in ("weights", "optimizer")]
+    files = [
+        tensor_file(out, inspect_run(out).saved_steps[0], part) for part in ("weights", "optimizer")
+    ]
     assert sum(map(torch.numel, load_file(files[0]).values())) == foretold["parameters"]
     assert sum(x.stat().st_size for x in files) == pytest.approx(foretold["checkpoint_bytes"], 0.02)
 

@@ -85,11 +85,11 @@ def test_six_steps_a_kill_and_four_more_equal_ten(tiny_cache, tmp_path, drafter)
     newest = tensor_file(tmp_path / "cut", 6, "optimizer")
     newest.write_bytes(newest.read_bytes()[:-1])
 
-    for name, step in (("killed", 6), ("cut", 4)):
+    for name, step in (("killed", 6), ("cut", 5)):
         assert train(tiny_cache, tmp_path / name, ten).resumed_from == step
         assert_close(weights(tmp_path / name), weights(tmp_path / "whole"), rtol=0, atol=0)
         assert read_metrics(tmp_path / name) == read_metrics(tmp_path / "whole")
-        assert checkpoints.saved_steps(Store(tmp_path / name)) == [10, 9]
+        assert checkpoints.saved_steps(Store(tmp_path / name)) == [10, 8, 5]
 
 
 def test_accumulating_equals_one_large_batch(tiny_cache, tmp_path):

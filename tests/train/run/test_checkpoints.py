@@ -12,7 +12,7 @@ from torch.distributed import checkpoint as dcp
 from torch.testing import assert_close
 
 from draftcache.core.store import Store
-from draftcache.train import inspect_run, verify_run
+from draftcache.train import inspect_run, schedule, verify_run
 from draftcache.train.metrics import Metrics, read_metrics
 from draftcache.train.run.folder import Run
 from draftcache.train.run.manifest import RunManifest
@@ -21,6 +21,11 @@ from support.commands import run, summary
 from support.runs import command_of, tensor_file, weights
 
 pytestmark = pytest.mark.usefixtures("no_plot")
+
+
+@pytest.fixture(autouse=True)
+def decay_as_a_long_run_does(monkeypatch):
+    monkeypatch.setattr(schedule, "_SHORT_DECAY_STEPS", 0)
 
 
 @pytest.fixture
@@ -109,6 +114,13 @@ def test_an_extended_run_ends_as_one_long_run_does(command, tmp_path, flag, firs
         f"{flag} was {then}, and is now {first}"
         in run(*command, "--out", out, flag, first, status=1).stderr
     )
+
+
+def test_a_longer_run_never_begins_to_decay_sooner(monkeypatch):
+    monkeypatch.undo()
+    starts = [schedule.Schedule(steps, 0.2, 0, 1).last_before_decay for steps in range(1, 10_001)]
+    assert starts == sorted(starts)
+    assert [starts[steps - 1] for steps in (100, 3000, 10_000)] == [41, 2001, 8001]
 
 
 def test_an_extension_that_is_killed_loses_nothing(command, tmp_path):

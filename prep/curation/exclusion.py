@@ -5,6 +5,8 @@ import unicodedata
 from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import groupby
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
@@ -84,14 +86,35 @@ class Exclusion:
             own += [squeezed(m.reasoning_content) for m in messages if m.reasoning_content]
             texts += own
             stops.append(size := size + sum(map(len, own)) + len(own))
-        return found | {bisect(stops, end) for end in self._ends_of_long(b"\n".join(texts))}
+        joined = b"\n".join(texts)
+        for index, ends in groupby(sorted(self._long.ends_in(joined)), partial(bisect, stops)):
+            start = stops[index - 1] if index else 0
+            if _any_is_whole(joined, ends, start, _texts(conversations[index])):
+                found.add(index)
+        return found
 
     def is_in_text(self, text: str) -> bool:
-        return bool(self._ends_of_long(squeezed(text)))
+        data = squeezed(text)
+        return _any_is_whole(data, self._long.ends_in(data), 0, [text])
 
-    def _ends_of_long(self, text: bytes) -> list[int]:
-        """A question that ends in 16 is not the one that ends in 169."""
-        return [end for end in self._long.ends_in(text) if not _TWO_DIGITS.match(text, end - 1)]
+
+def _texts(messages: Sequence[Message]) -> Iterator[str]:
+    yield from (message.content for message in messages)
+    yield from (message.reasoning_content for message in messages if message.reasoning_content)
+
+
+def _any_is_whole(data: bytes, ends: Iterable[int], start: int, texts: Iterable[str]) -> bool:
+    """A prompt that ends in 16 is not in "169", but is in "16 9". `texts` lie from `start` on."""
+    if not (found := set(ends)):
+        return False
+    if not all(_TWO_DIGITS.match(data, end - 1) for end in found):
+        return True
+    for text in texts:
+        for word in text.split():
+            if (start := start + len(squeezed(word))) in found:
+                return True
+        start += 1
+    return False
 
 
 def _width(prompt: bytes) -> int:
@@ -124,7 +147,7 @@ def _prompts(source: Source, options: SelectOptions) -> Iterator[str]:
 
 
 def _prompts_of_row(raw: RawRow, parsers: list[Parser]) -> list[str]:
-    prompts, rejection, is_empty = [], None, False
+    prompts, rejection, is_empty, text = [], None, False, None
     with suppress(Rejected):
         row = unwrapped(value_of(raw.data))
         if isinstance(row, str):
@@ -134,8 +157,9 @@ def _prompts_of_row(raw: RawRow, parsers: list[Parser]) -> list[str]:
             prompts = [fields[name] for name in _BARE_QUESTIONS if type(fields.get(name)) is str]
             if "question" in fields:  # Then `query` is its answer, in SQL.
                 prompts = prompts[:1]
+            text = fields["text"] if type(fields.get("text")) is str else None
             if fields.keys() <= {"text", "id"}:
-                return [fields["text"]] if type(fields.get("text")) is str else []
+                return [text] if text else []
     for parser in parsers:
         parsed = parser.without_answers(raw)
         if isinstance(parsed, Rejection):
@@ -144,6 +168,8 @@ def _prompts_of_row(raw: RawRow, parsers: list[Parser]) -> list[str]:
         elif parsed.conversation:
             prompts += [m.content for m in parsed.conversation.messages if m.role == "user"]
     if rejection and not is_empty and all(map(is_blank, prompts)):
+        if text and rejection.reason == "no messages":  # As in MBPP, beside its `code`.
+            return [text]
         raise DraftcacheError(
             f"--exclude can't take a prompt from {rejection}",
             "Mend that row, or save the prompts under the name `prompt`, or one a line in a .txt.",

@@ -13,9 +13,10 @@ from ..rows import LeftOut, Place, RawRow, Rejected, Rejection
 from .answers import (
     AMBIGUOUS_ANSWER,
     ANSWERS_BESIDE,
-    REASONING_BESIDE,
+    REPLIES,
     SECOND_ANSWER,
     SETTLED,
+    add_reasoning_beside,
     answer_beside,
     has_another_answer,
     with_answer,
@@ -111,8 +112,8 @@ class Parser:
         """Those of a table's columns that parsing needs. A rejection may have to list them all."""
         if self._messages_field or self._prompt_field or self._answer_field:
             return names
-        has_answers = not {*ANSWERS_BESIDE}.isdisjoint(map(fold, names))
-        needless = () if has_answers else REASONING_BESIDE
+        has_answers = not {*ANSWERS_BESIDE, *REPLIES}.isdisjoint(map(fold, names))
+        needless = () if has_answers else ("reasoning",)  # It is never given to a listed answer.
         return columns_to_read(names, _BESIDE_ANY_LAYOUT.difference(needless))
 
     def tokens_beside_messages(self, raw: RawRow) -> Tokens | None:
@@ -171,7 +172,7 @@ class Parser:
             refuse_media(row)
             found = with_flags_beside(row, found)
         messages, rearranged = repair_turns(found, self._roles)
-        tools = read_tools(row, found[0])
+        tools = read_tools(row, found[:2])
         uses_tools = tools or any(map(_calls_of, messages))
         if uses_tools and _may_hold_nulls(raw) and drop_table_nulls(row, found, tools or []):
             repairs.add(NULLS_DROPPED)
@@ -182,8 +183,10 @@ class Parser:
         awaits_answer = messages[-1].role != "assistant" and not messages[-1].follow_up
         if awaits_answer and (answer := answer_beside(row, repairs)):
             messages, rearranged = repair_turns(with_answer(found, answer), self._roles)
-        elif has_more and not awaits_answer and has_another_answer(row, messages):
-            repairs.add(SECOND_ANSWER)
+        elif has_more and not awaits_answer:
+            add_reasoning_beside(row, messages, repairs)
+            if has_another_answer(row, messages):
+                repairs.add(SECOND_ANSWER)
         repairs |= rearranged
         if has_more:
             _add_system_prompt(row, messages, repairs)

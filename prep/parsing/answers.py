@@ -2,21 +2,32 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from ..conversation import Message
 from ..rows import Rejected
-from .messages import MESSAGE_LISTS, REASONING, TEXTS, looks_like_message, usual_role
+from .messages import MESSAGE_LISTS, REASONING, TEXTS, looks_like_message, thought_in, usual_role
 from .tools import looks_like_calls
 from .values import Fields, as_json, brief, fields_of, first, fold, is_blank, label, unwrapped
 
 ANSWERS = ("output", "response", "completion", "answer")
 _GENERATED = ANSWERS[:3]
 """These outrank the others, which beside them hold a reference to check them by."""
+_LAST_RESORTS = (
+    *(f"{by}_{name}" for by in ("generated", "model", "assistant") for name in ANSWERS),
+    *("generated_text", "chosen_response", "final_answer", "best_answer", "ideal"),
+    *("response1", "response2", "answer1", "answer2", "response_j", "response_k"),
+)
+"""These count only where no other field answers."""
+REPLIES = ("choices", "candidates", "message", "result")
+"""These answer only if they hold an API's reply."""
 ANSWERS_BESIDE = (
     *_GENERATED,
     *("generated_message", "generation", "generated_solution", "reply", "assistant", "chosen"),
     *("preferred_output", "solution", "answer", "target", "tool_calls", "modeloutput"),
     *("outputs", "responses", "completions", "generations", "solutions", "answers", "targets"),
     *(f"{name}_{mark}" for name in ("response", "answer") for mark in "ab012"),
+    *_LAST_RESORTS,
 )
 REASONING_BESIDE = (*REASONING, "thought", "rationale", "cot", "complex_cot", "chain_of_thought")
 SETTLED = "ANSWER"
@@ -42,11 +53,13 @@ def answer_beside(row: Fields, repairs: set[str]) -> list[Any]:
     if "tool_calls" in given and len(given) > 1:  # They go with the text.
         given.remove("tool_calls")
     if not given:
-        return []
+        reply = next((each for each in REPLIES if _is_reply(row.get(each))), None)
+        return read_answer(row, reply, row[reply]) if reply else []
     name, *others = given
     answer = read_answer(row, name, row[name])
     for other in (each for each in others if not _holds(row[name], row[each])):
-        if name not in _GENERATED or other in _GENERATED:
+        outranks = name in _GENERATED and other not in _GENERATED
+        if not outranks and (name in _LAST_RESORTS or other not in _LAST_RESORTS):
             raise Rejected(
                 AMBIGUOUS_ANSWER,
                 f"{brief(name)} and {brief(other)} hold different answers.",
@@ -58,10 +71,46 @@ def answer_beside(row: Fields, repairs: set[str]) -> list[Any]:
 
 def has_another_answer(row: Fields, messages: list[Message]) -> bool:
     """Beside a list of messages that needs none. Mostly such a field repeats one of them."""
-    if row.keys().isdisjoint(MESSAGE_LISTS) or SETTLED in row:
+    given = [row[name] for name in (*ANSWERS, "generated_message", "chosen") if name in row]
+    if not given or row.keys().isdisjoint(MESSAGE_LISTS) or SETTLED in row:
         return False
-    texts = (row[name].strip() for name in _GENERATED if isinstance(row.get(name), str))
+    said = (_text(each[-1] if is_messages(each) else each) for each in map(unwrapped, given))
+    texts = (text for text in said if isinstance(text, str))
     return any(all(text not in message.content for message in messages) for text in texts)
+
+
+def add_reasoning_beside(row: Fields, messages: list[Message], repairs: set[str]) -> None:
+    """To a list's only answer. Under `reasoning` or `rationale`, it may be a judge's instead."""
+    if not (thought := _thought_beside(row)):
+        return
+    name = next(each for each in REASONING_BESIDE if row.get(each))
+    if any(thought.strip() in (m.reasoning_content or "") + m.content for m in messages):
+        return
+    answers = [at for at, message in enumerate(messages) if message.role == "assistant"]
+    is_free = len(answers) == 1 and not messages[answers[0]].reasoning_content
+    if is_free and name not in ("reasoning", "rationale"):
+        messages[answers[0]] = replace(messages[answers[0]], reasoning_content=thought)
+    else:
+        repairs.add("reasoning beside the messages left out")
+
+
+def _thought_beside(row: Fields) -> str:
+    given = first(row, REASONING_BESIDE)  # In a request, an object here holds settings.
+    if not given or given in _SWITCHES:
+        return ""
+    thought = "" if isinstance(given, dict) else thought_in(given)
+    return "" if is_blank(thought) or fold(thought) in _SWITCHES else thought
+
+
+def _is_reply(value: Any) -> bool:
+    """As against the choices of a question, or a score."""
+    value = value[0] if isinstance(value, list) and value else value
+    if not isinstance(value, dict):
+        return False
+    fields = fields_of(value)
+    has_ended = not fields.keys().isdisjoint(_ENDINGS)
+    inner = (fields.get(name) for name in (*REPLIES, "content"))
+    return has_ended or usual_role(value) == "assistant" or any(map(_is_reply, inner))
 
 
 def read_answer(row: Fields, name: str, value: Any, *, is_named: bool = False) -> list[Any]:
@@ -134,10 +183,9 @@ def _marked_if_cut(reply: Fields, message: Any) -> Any:
 
 def _with_what_is_beside(row: Fields, message: Fields) -> Any:
     beside = {"tool_calls": row["tool_calls"]} if row.get("tool_calls") else {}
-    thought, text = first(row, REASONING_BESIDE), message.get("content")
-    is_thought = isinstance(thought, str) and fold(thought) not in _SWITCHES
-    is_inline = isinstance(text, str) and is_thought and thought.strip() in text
-    if is_thought and not is_inline and not first(message, REASONING):
+    thought, text = _thought_beside(row), message.get("content")
+    is_inline = isinstance(text, str) and thought.strip() in text
+    if thought and not is_inline and not first(message, REASONING):
         beside["reasoning_content"] = thought
     return _marked_if_cut(row, message | {k: v for k, v in beside.items() if not message.get(k)})
 

@@ -52,11 +52,18 @@ SYSTEM_PROMPTS = (
     "system_message",
     "system_instruction",
     "systeminstruction",
+    "systemprompt",
 )
-TEMPLATE_FIELDS = ("chat_template_kwargs", "extra_body")
+_SWITCH_TYPES = {"enable_thinking": bool, "reasoning_effort": str}
+TEMPLATE_FIELDS = ("chat_template_kwargs", "extra_body", *_SWITCH_TYPES)
 SPEAKERS = ("role", "from", "speaker", "sender")
 TEXTS = ("content", "value", "text", "message", "utterance")
 REASONING = ("reasoning_content", "thinking", "reasoning")
+_OWN_REASONING = (
+    *REASONING,
+    *("reasoningcontent", "reasoning_details", "thinking_blocks", "thought", "think", "tool_plan"),
+)
+RESULTS = ("content", "output", "response", "result", "value", "text")
 # Each flag's name, and whether it is true of an answer that is trained on.
 _FLAGS = {
     **dict.fromkeys(("weight", "loss_weight", "loss", "loss_mask", "step_loss_mask"), True),
@@ -70,7 +77,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _MEDIA = ("image", "audio", "video")
 MEDIA_FIELDS = frozenset(kind + ending for kind in _MEDIA for ending in ("", "s", "_url"))
 _FILE_PARTS = ("inlinedata", "inline_data", "filedata", "file_data", "document")
-_CALLS = ("tool_calls", "function_call", "toolcalls", "function_calls")
+_CALLS = ("tool_calls", "function_call", "toolcalls", "function_calls", "tool_call")
 _ITEMS = ("reasoning", "function_call", "function_call_output")  # Of OpenAI's Responses API.
 
 
@@ -112,14 +119,20 @@ def read_system_prompt(row: Fields) -> Message | None:
 
 
 def with_flags_beside(row: Fields, messages: list[Any]) -> list[Any]:
-    """A row may hold its messages' flags as one list, with an item for each."""
+    """A row may hold its messages' flags as one list, with an item for each, or for each answer."""
     if row.keys().isdisjoint(FLAG_LISTS) or "input_ids" in row:
         return messages
     flags = unwrapped(first(row, FLAG_LISTS))
-    if not isinstance(flags, list) or len(flags) != len(messages):
+    if not isinstance(flags, list):
         return messages
-    flagged = zip(messages, flags, strict=True)
-    return [each | {"trainable": flag} if type(each) is dict else each for each, flag in flagged]
+    places = list(range(len(messages)))
+    if len(flags) != len(places):
+        places = [at for at in places if usual_role(messages[at]) in ("assistant", "function_call")]
+    flagged = dict(zip(places, flags, strict=True)) if len(flags) == len(places) else {}
+    return [
+        each | {"trainable": flagged[at]} if at in flagged and type(each) is dict else each
+        for at, each in enumerate(messages)
+    ]
 
 
 def refuse_media(fields: Fields) -> None:
@@ -144,6 +157,7 @@ def read_message(value: Any, roles: Roles) -> Message | None:
     if role == "tool":
         call_id, name = label(first(fields, CALL_IDS)), label(first(fields, TOOL_NAMES))
         name = name.removeprefix(_HARMONY_FUNCTIONS) if name and "channel" in fields else name
+        content = first(fields, RESULTS) if content is None else content
         return Message("tool", _tool_result(content), tool_call_id=call_id, name=name)
     if role == "function_call":
         return _answer(fields | {"tool_calls": fields.get("tool_calls") or content}, "", "")
@@ -153,7 +167,10 @@ def read_message(value: Any, roles: Roles) -> Message | None:
     if role == "analysis":
         return _on_channel(fields | {"channel": "analysis"}, text, reasoning)
     if role == "assistant":
-        return (_on_channel if "channel" in fields else _answer)(fields, text, reasoning)
+        is_harmonys = "channel" in fields or str(fields.get("recipient")).startswith(
+            _HARMONY_FUNCTIONS
+        )
+        return (_on_channel if is_harmonys else _answer)(fields, text, reasoning)
     if role == "system":
         return Message("system", text, name=name)
     follow_up = fields.get("follow_up") is True
@@ -193,7 +210,7 @@ def _on_channel(fields: Fields, text: str, reasoning: str) -> Message | None:
     if (recipient := label(fields.get("recipient"))) not in (None, "all", "user", "assistant"):
         call = {"name": str(recipient).removeprefix(_HARMONY_FUNCTIONS), "arguments": text}
         return _answer({"tool_calls": [call]} | fields, "", reasoning)
-    if fold(label(fields["channel"]) or "") != "analysis":
+    if fold(label(fields.get("channel")) or "") != "analysis":
         return _answer(fields, text, reasoning)
     reasoning = "" if is_blank(text + reasoning) else reasoning + text
     alone = Message("assistant", "", reasoning or None, weight=_weight(fields))
@@ -201,7 +218,7 @@ def _on_channel(fields: Fields, text: str, reasoning: str) -> Message | None:
 
 
 def _answer(fields: Fields, text: str, reasoning: str) -> Message | None:
-    if isinstance(given := first(fields, REASONING), str) and not is_blank(given):
+    if not is_blank(given := thought_in(first(fields, _OWN_REASONING))):
         reasoning = given
     if not text and isinstance(refusal := fields.get("refusal"), str):
         text = refusal
@@ -218,6 +235,15 @@ def _answer(fields: Fields, text: str, reasoning: str) -> Message | None:
         weight=_weight(fields),
         finish_reason="length" if was_cut else None,
     )
+
+
+def thought_in(value: Any) -> str:
+    """Reasoning is text, an object that holds it, or a list of those."""
+    if isinstance(value, list):
+        return "\n\n".join(filter(None, map(thought_in, value)))
+    if isinstance(value, dict):
+        return thought_in(first(value, (*TEXTS, *REASONING, "reasoningtext", "summary")))
+    return value if isinstance(value, str) else ""
 
 
 def _weight(fields: Fields) -> Literal[0, 1]:
@@ -285,10 +311,11 @@ def read_template_arguments(row: Fields) -> Fields | None:
     if not given and isinstance(extra := unwrapped(row.get("extra_body")), dict):
         given = unwrapped(extra.get("chat_template_kwargs"))  # As OpenAI's client takes them.
     if not given or given == "null":
-        return None
+        given = {}
     if not isinstance(given, dict):
         raise Rejected(
             "bad template arguments", f"chat_template_kwargs is {brief(given)}, not an object."
         )
+    switches = {n: row[n] for n, kind in _SWITCH_TYPES.items() if type(row.get(n)) is kind}
     # A table gives each row the others' arguments, as nulls.
-    return {name: value for name, value in given.items() if value is not None} or None
+    return switches | {name: value for name, value in given.items() if value is not None} or None

@@ -1,11 +1,12 @@
 """Tool schemas and tool calls, in OpenAI's form whichever vendor's they came in."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ..rows import Rejected
 from .values import Fields, as_json, brief, check_nesting, fields_of, first, label, unwrapped
 
-TOOL_LISTS = ("tools", "functions", "available_tools", "tool_definitions")
+TOOL_LISTS = ("tools", "functions", "available_tools", "tool_definitions", "tool_schemas")
 _TOOL_HOLDERS = ("metadata", "toolconfig")  # Nemotron v1's and Bedrock's.
 TOOL_FIELDS = (*TOOL_LISTS, *_TOOL_HOLDERS)
 ARGUMENTS = ("arguments", "parameters", "args", "input")
@@ -15,16 +16,17 @@ _DECLARATIONS = ("functionDeclarations", "function_declarations")  # Gemini's.
 _PARAMETERS = ("input_schema", "inputSchema", "parametersJsonSchema")
 
 
-def read_tools(row: Fields, opening_message: Any = None) -> list[Fields] | None:
-    """Those beside the messages, or else those that the first message carries."""
+def read_tools(row: Fields, opening: Sequence[Any] = ()) -> list[Fields] | None:
+    """Those beside the messages, or else those that one of the opening messages carries."""
     given = None
     if not row.keys().isdisjoint(TOOL_FIELDS):
         given = first(row, TOOL_LISTS)
         for name in _TOOL_HOLDERS:
             if not given and isinstance(holder := unwrapped(row.get(name)), dict):
                 given = holder.get("tools")
-    if not given and type(opening_message) is dict and len(opening_message) > 2:
-        given = first(opening_message, TOOL_LISTS)
+    for message in opening:
+        if not given and type(message) is dict and len(message) > 2:
+            given = first(message, TOOL_LISTS)
     if not given:
         return None
     tools = [_tool(each) for group in _listed(given) for each in _declared(group)]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
 
-from .messages import REASONING, SPEAKERS, TEXTS, USUAL_ROLES
+from .messages import RESULTS, SPEAKERS, TEXTS, USUAL_ROLES, thought_in
 from .tools import CALL_IDS, TOOL_NAMES
 from .values import Fields, fields_of, first, fold, label, unwrapped
 
@@ -22,7 +22,6 @@ _PART_KINDS = {
     **dict.fromkeys(("functionresponse", "functioncalloutput", "customtoolcalloutput"), "result"),
     **dict.fromkeys(("thinking", "reasoning", "reasoningcontent", "redactedthinking"), "thought"),
 }
-_RESULTS = ("content", "output", "response", "result", "value", "text")
 
 
 def as_openai(entry: Any, repairs: set[str]) -> list[Any]:
@@ -129,7 +128,7 @@ def _messages(rest: Fields, parts: list[tuple[str, Any]], repairs: set[str]) -> 
         if are_results:
             yield from map(_result, grouped["result"])
             continue
-        thoughts = [text for text in map(_thought, grouped["thought"]) if text]
+        thoughts = [text for text in map(thought_in, grouped["thought"]) if text]
         if len(thoughts) < len(grouped["thought"]):
             repairs.add(HIDDEN_REASONING)
         content = [*({"type": "reasoning", "text": text} for text in thoughts), *grouped["text"]]
@@ -156,16 +155,8 @@ def _kind(part: Any) -> tuple[str, Any]:
     return ("thought", fields) if fields.get("thought") is True else ("text", part)
 
 
-def _thought(value: Any) -> str:
-    if isinstance(value, list):
-        return "\n\n".join(filter(None, map(_thought, value)))
-    if isinstance(value, dict):
-        return _thought(first(value, (*TEXTS, *REASONING, "reasoningtext", "summary")))
-    return value if isinstance(value, str) else ""
-
-
 def _result(fields: Fields) -> Fields:
-    content = first(fields, _RESULTS)
+    content = first(fields, RESULTS)
     only = content[0] if isinstance(content, list) and len(content) == 1 else None
     if isinstance(only, dict) and only.keys() in ({"json"}, {"text"}):  # Bedrock's.
         (content,) = only.values()

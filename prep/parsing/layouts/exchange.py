@@ -12,7 +12,7 @@ from .transcript import from_transcript, refuse_rendered
 
 QUESTIONS = ("prompt", "instruction", "question", "problem")
 _READING_ORDER = ("instruction", "prompt", "question", "problem")
-_INPUTS = ("input", "context")
+_INPUTS = ("input", "context", "passage")
 _HISTORIES = ("history", "chat_history")
 _CHOICES = ("choices", "options")
 _NO_TEXT = {"role": "assistant", "content": ""}
@@ -51,7 +51,7 @@ def _says_something(value: Any) -> bool:
 
 def _as_one_text(row: Fields, texts: dict[str, str], repairs: set[str]) -> str:
     """Every text that asks, and then the inputs, each said once."""
-    if len(texts) == 1 and row.get("input", "") == "" and "context" not in row:
+    if len(texts) == 1 and row.get("input", "") == "" and row.keys().isdisjoint(_INPUTS[1:]):
         return next(iter(texts.values()))
     prompt = texts.get("prompt", "")
     quoted = [text for text in texts.values() if text != prompt and text in prompt]

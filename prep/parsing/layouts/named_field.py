@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...rows import Rejected
-from ..answers import ANSWERS_BESIDE, is_messages, read_answer
+from ..answers import ANSWERS_BESIDE, REPLIES, is_messages, read_answer
 from ..messages import usual_role
 from ..values import Fields, brief, fields_of, fold, label, names_of, unwrapped
 from . import exchange, tokenised
@@ -48,7 +48,7 @@ def read_answer_field(row: Fields, field: str) -> list[Any]:
 def _take(row: Fields, field: str, flag: str) -> tuple[Fields, str]:
     holder, name = _find(row, field, flag)
     lift(row, holder := dict(holder))
-    if name in ANSWERS_BESIDE and row.get(name) is holder[name]:
+    if name in (*ANSWERS_BESIDE, *REPLIES) and row.get(name) is holder[name]:
         del row[name]  # It is no answer to itself.
     return holder, name
 

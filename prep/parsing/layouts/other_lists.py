@@ -3,8 +3,8 @@
 from typing import Any
 
 from ..answers import is_messages
-from ..values import Fields, unwrapped
-from .base import Layout, as_list
+from ..values import Fields, fields_of, unwrapped
+from .base import Layout, as_list, lift
 
 _ALWAYS_TALK = ("dialog", "dialogue", "chat", "chat_messages", "contents")
 _NAMES = (*_ALWAYS_TALK, "trajectory", "history", "data", "chosen")
@@ -18,8 +18,10 @@ def _read(row: Fields, _: set[str]) -> list[Any] | None:
             return as_list(listed)
         if is_messages(listed) or (name in _ALWAYS_TALK and listed and isinstance(listed, list)):
             del row[name]  # It is no answer to itself.
+            if name == "contents" and isinstance(config := unwrapped(row.get("config")), dict):
+                lift(row, fields_of(config))  # Gemini's tools and system prompt.
             return as_list(listed)
     return None
 
 
-LAYOUT = Layout(_read, _NAMES)
+LAYOUT = Layout(_read, (*_NAMES, "config"))

@@ -7,7 +7,7 @@ from ..values import Fields, unwrapped
 from . import exchange
 from .base import Layout
 
-_QUESTIONS = ("query", "input", "inputs", "user", "human")
+_QUESTIONS = ("query", "input", "inputs", "user", "human", "message")
 
 
 def _read(row: Fields, repairs: set[str]) -> list[Any] | None:

@@ -38,6 +38,7 @@ def talk(*texts):
         (["请问奥本港今天的满潮是几点钟？谢谢"], True),  # noqa: RUF001
         (["So, what is the square root of 16?"], True),
         (["What is the square root of 169?"], False),
+        (["Hé", "Hi", "What is the square root of 16\n1. Show your work."], True),
         (["Hello", "Hi", "what is 6x7?"], True),
         (["Never mind what is 6 x 7? Tell me a story."], False),
         (["why?", "A"], True),
@@ -50,6 +51,17 @@ def test_a_prompt_is_found_in_any_case_or_spacing_unless_it_is_too_short_to_tell
 ):
     exclude = write(tmp_path / "bench.txt", "\n".join(PROMPTS))
     assert (screened([talk(*texts)], exclude=exclude) == [EXCLUDED]) == is_excluded
+
+
+def test_a_benchmarks_text_is_its_prompt_where_nothing_else_is(tmp_path):
+    exclude = write(tmp_path / "bench.jsonl", json.dumps({"text": TIDE, "code": "pass"}))
+    assert screened([talk(TIDE)], exclude=exclude) == [EXCLUDED]
+
+
+def test_a_space_ends_a_number_in_any_row_of_a_batch(tmp_path):
+    exclude = write(tmp_path / "bench.txt", PROMPTS[1])
+    rows = screened([talk("Q", PROMPTS[1] + end) for end in ("9", " 9") * 3], exclude=exclude)
+    assert [row == EXCLUDED for row in rows] == [False, True] * 3
 
 
 def test_only_the_rows_that_hold_a_prompt_go_wherever_they_stand(tmp_path):

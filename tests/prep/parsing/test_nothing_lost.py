@@ -126,3 +126,77 @@ def test_nulls_go_only_from_rows_that_came_through_a_table():
     assert with_nulls(in_table, meant, as_text=True) == ({"a": 1}, meant, dropped)
     for as_text in (False, True):
         assert with_nulls(Q, {"a": {}, "b": None}, as_text) == ({"a": 1}, {"a": {}}, dropped)
+
+
+REASONED = A | {"reasoning_content": "T"}
+CALLED = assistant("", tool_calls=[call("{}")])
+
+
+@pytest.mark.parametrize(
+    ("said", "expected"),
+    [
+        *((A | {name: "T"}, REASONED) for name in ("thought", "reasoningContent", "tool_plan")),
+        (A | {"reasoning": {"text": "T"}}, REASONED),
+        (A | {"reasoning_details": [{"type": "reasoning.text", "text": "T"}]}, REASONED),
+        (A | {"thinking_blocks": [{"type": "thinking", "thinking": "T"}]}, REASONED),
+        (A | {"tool_call": call("{}")}, A | {"tool_calls": [call("{}")]}),
+        (assistant("{}", recipient="functions.f"), CALLED),
+    ],
+)
+def test_an_answers_reasoning_and_calls_are_read_in_any_spelling(said, expected):
+    assert read([Q, said])[0]["messages"] == [Q, expected]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        *(({"messages": [Q], n: "A"}, [Q, A]) for n in ("model_response", "generated_text")),
+        ({"question": "Q", "final_answer": "A"}, [Q, A]),
+        ({"messages": [Q], "choices": [{"index": 0, "message": A}]}, [Q, A]),
+        ({"prompt": "Q", "choices": [{"text": "A", "finish_reason": "stop"}]}, [Q, A]),
+        ({"messages": [Q], "result": {"choices": [{"message": A}]}}, [Q, A]),
+        ({"messages": [Q], "message": A}, [Q, A]),
+        ({"messages": [Q], "result": "passed", "choices": ["x", "y"]}, [Q]),
+        ({"history": [Q, A], "message": "Q", "response": "B"}, [Q, A, Q, B]),
+        ({"turns": ["Q", "Q"], "answers": ["A", "B"]}, [Q, A, Q, B]),
+        ({"question": "Q", "passage": "P", "answer": "A"}, [user("Q\n\nP"), A]),
+        ({"question": "Q", "answer": "A", "reasoning": ["T"]}, [Q, REASONED]),
+        ({"messages": [Q, A], "reasoning_content": "T"}, [Q, REASONED]),
+        ({"messages": [Q, A], "reasoning": "on"}, [Q, A]),
+        ({"messages": [Q, A, Q, B], "weights": [0, 1]}, [Q, A | {"weight": 0}, Q, B]),
+        ({"messages": [Q], "systemPrompt": "S"}, [SYSTEM, Q]),
+        ({"contents": [Q], "config": {"system_instruction": "S"}}, [SYSTEM, Q]),
+        (
+            [Q, CALLED, {"role": "tool", "output": "R"}],
+            [Q, CALLED, {"role": "tool", "content": "R"}],
+        ),
+    ],
+)
+def test_what_stands_under_a_less_usual_name_is_taken(row, expected):
+    assert read(row) == ({"id": "row-7", "messages": expected}, ())
+
+
+@pytest.mark.parametrize(
+    ("row", "repair"),
+    [
+        ({"messages": [Q, A], "generated_message": B}, "second answer left out"),
+        ({"messages": [Q, A], "question": "Other", "answer": "B"}, "second answer left out"),
+        ({"question": "Q", "solution": "A", "final_answer": "B"}, "second answer left out"),
+        ({"messages": [Q, A], "reasoning": "Fair."}, "reasoning beside the messages left out"),
+    ],
+)
+def test_what_has_no_place_is_counted(row, repair):
+    assert read(row) == ({"id": "row-7", "messages": [Q, A]}, (repair,))
+
+
+def test_numbered_answers_that_differ_are_ambiguous():
+    assert parse({"prompt": "Q", "response1": "A", "response2": "B"}).reason == "ambiguous answer"
+
+
+def test_tools_may_come_with_the_question_after_a_system_prompt():
+    assert read([SYSTEM, Q | {"functions": json.dumps([TOOL])}])[0]["tools"] == [TOOL]
+
+
+def test_a_switch_beside_the_messages_is_a_template_argument():
+    own = {"enable_thinking": False, "reasoning_effort": "low"}
+    assert read({"messages": [Q]} | own)[0]["chat_template_kwargs"] == own

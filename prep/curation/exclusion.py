@@ -36,6 +36,7 @@ _TWO_DIGITS = re.compile(rb"\d\d")
 _ASCII = bytes(range(128))
 _SPACES = bytes(code for code in _ASCII if chr(code).isspace())
 _LOWER_CASE = bytes.maketrans(ascii_uppercase.encode(), ascii_lowercase.encode())
+_TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"", "\u200b\ufeff")
 # The parser joins these with their context or their choices, which other data may word otherwise.
 _BARE_QUESTIONS = ("question", "problem", "query")
 
@@ -56,7 +57,7 @@ def squeezed(text: str) -> bytes:
 
 
 def _folded(text: str) -> str:
-    return "".join(text.casefold().split())
+    return "".join(text.casefold().translate(_TYPOGRAPHY).split())
 
 
 class Exclusion:

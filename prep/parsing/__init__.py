@@ -25,6 +25,7 @@ from .layouts import columns_to_read, read_layout, tokenised
 from .layouts.base import BESIDE_MESSAGES, Tokens
 from .layouts.named_field import read_answer_field, read_messages_field, read_prompt_field
 from .messages import (
+    apply_verdict,
     read_system_prompt,
     read_template_arguments,
     refuse_media,
@@ -190,6 +191,7 @@ class Parser:
         repairs |= rearranged
         if has_more:
             _add_system_prompt(row, messages, repairs)
+            apply_verdict(row, messages, repairs)
         arguments = read_template_arguments(row) if has_more else None
         category, log = label(row.get("category")), label(row.get("conversation_id"))
         return Conversation(

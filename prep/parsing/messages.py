@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Literal
 
+import msgspec
+
 from ...core.errors import UsageError
 from ..conversation import Message, Role
 from ..rows import Rejected
@@ -54,7 +56,7 @@ SYSTEM_PROMPTS = (
     "systeminstruction",
     "systemprompt",
 )
-_SWITCH_TYPES = {"enable_thinking": bool, "reasoning_effort": str}
+_SWITCH_TYPES = {"enable_thinking": bool, "reasoning_effort": str, "documents": list}
 TEMPLATE_FIELDS = ("chat_template_kwargs", "extra_body", *_SWITCH_TYPES)
 SPEAKERS = ("role", "from", "speaker", "sender")
 TEXTS = ("content", "value", "text", "message", "utterance")
@@ -72,6 +74,8 @@ _FLAGS = {
     "masked": False,
 }
 FLAG_LISTS = ("loss_mask", "message_loss_mask", "loss_weights", "weights", "trainable")
+VERDICTS = ("label", "kto_tag", "weight")
+"""Of a whole row."""
 _HARMONY_FUNCTIONS = "functions."
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _MEDIA = ("image", "audio", "video")
@@ -118,6 +122,16 @@ def read_system_prompt(row: Fields) -> Message | None:
     return message if message and not is_blank(message.content) else None
 
 
+def apply_verdict(row: Fields, messages: list[Message], repairs: set[str]) -> None:
+    """KTO data marks a last answer as bad. A row's weight of 0 covers all its answers."""
+    is_bad = row.get("kto_tag") is False or (row.get("label") is False and "completion" in row)
+    is_weightless = type(row.get("weight")) in (int, float) and row["weight"] == 0
+    answers = [at for at, message in enumerate(messages) if message.role == "assistant"]
+    for at in answers if is_weightless else answers[-1:] if is_bad else ():
+        messages[at] = msgspec.structs.replace(messages[at], weight=0)
+        repairs.add("answer marked as not to be trained on")
+
+
 def with_flags_beside(row: Fields, messages: list[Any]) -> list[Any]:
     """A row may hold its messages' flags as one list, with an item for each, or for each answer."""
     if row.keys().isdisjoint(FLAG_LISTS) or "input_ids" in row:
@@ -128,7 +142,11 @@ def with_flags_beside(row: Fields, messages: list[Any]) -> list[Any]:
     places = list(range(len(messages)))
     if len(flags) != len(places):
         places = [at for at in places if usual_role(messages[at]) in ("assistant", "function_call")]
-    flagged = dict(zip(places, flags, strict=True)) if len(flags) == len(places) else {}
+    if len(flags) != len(places) and not all(flags):
+        raise Rejected(
+            "bad weight", f"The row has {len(flags):,} flags, for {len(places):,} answers."
+        )
+    flagged = dict(zip(places, flags, strict=False)) if len(flags) == len(places) else {}
     return [
         each | {"trainable": flagged[at]} if at in flagged and type(each) is dict else each
         for at, each in enumerate(messages)
@@ -247,6 +265,14 @@ def thought_in(value: Any) -> str:
 
 
 def _weight(fields: Fields) -> Literal[0, 1]:
+    if "mask" in fields and type(fields["mask"]) in (bool, int):
+        raise Rejected(
+            "bad weight",
+            "An answer has a `mask`, which can mean to train on it or not to.",
+            "Rename it to `masked` or to `trainable`.",
+        )
+    if fields.get("label") is False:
+        return 0
     if _FLAGS.keys().isdisjoint(fields):
         return 1
     flags = (name for name in fields if name in _FLAGS)
@@ -316,6 +342,8 @@ def read_template_arguments(row: Fields) -> Fields | None:
         raise Rejected(
             "bad template arguments", f"chat_template_kwargs is {brief(given)}, not an object."
         )
-    switches = {n: row[n] for n, kind in _SWITCH_TYPES.items() if type(row.get(n)) is kind}
+    switches = {
+        n: row[n] for n, kind in _SWITCH_TYPES.items() if type(row.get(n)) is kind and row[n] != []
+    }
     # A table gives each row the others' arguments, as nulls.
     return switches | {name: value for name, value in given.items() if value is not None} or None

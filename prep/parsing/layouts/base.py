@@ -8,14 +8,21 @@ import msgspec
 
 from ...rows import Rejected
 from ..answers import ANSWERS_BESIDE, REASONING_BESIDE, REPLIES, is_messages
-from ..messages import FLAG_LISTS, MEDIA_FIELDS, SYSTEM_PROMPTS, TEMPLATE_FIELDS, looks_like_message
+from ..messages import (
+    FLAG_LISTS,
+    MEDIA_FIELDS,
+    SYSTEM_PROMPTS,
+    TEMPLATE_FIELDS,
+    VERDICTS,
+    looks_like_message,
+)
 from ..tools import TOOL_FIELDS
 from ..values import Fields, brief, unwrapped
 
 BESIDE_MESSAGES = (
     frozenset((*ANSWERS_BESIDE, *REASONING_BESIDE, *SYSTEM_PROMPTS, *TOOL_FIELDS, *TEMPLATE_FIELDS))
     | MEDIA_FIELDS
-    | {"finish_reason", *FLAG_LISTS, *REPLIES}
+    | {"finish_reason", *FLAG_LISTS, *VERDICTS, *REPLIES}
 )
 """What a row says of its conversation, in any layout."""
 

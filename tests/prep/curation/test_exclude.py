@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from draftcache.core import DraftcacheError, UsageError
 from draftcache.prep import SelectOptions, select
-from draftcache.prep.curation.exclusion import squeezed
+from draftcache.prep.curation.exclusion import Exclusion, squeezed
 from draftcache.prep.curation.search import SHORTEST_PATTERN, Patterns
 from draftcache.prep.rows import EXCLUDED
 from support.commands import summary
@@ -72,7 +72,8 @@ def test_only_the_rows_that_hold_a_prompt_go_wherever_they_stand(tmp_path):
 
 @given(st.text("aB ßẞİΣς\t\x1c\x85\u2003\u212a’é中"))  # noqa: RUF001
 def test_the_quick_way_to_fold_is_the_plain_one(text):
-    assert squeezed(text).decode() == "".join(text.casefold().split())
+    typography = {0x2018: "'", 0x2019: "'", 0x201C: '"', 0x201D: '"', 0x200B: "", 0xFEFF: ""}
+    assert squeezed(text).decode() == "".join(text.casefold().translate(typography).split())
 
 
 @given(st.text("ab", min_size=SHORTEST_PATTERN, max_size=80).map(str.encode), st.data())
@@ -124,3 +125,8 @@ def test_several_files_count_apart_and_are_known_by_their_prompts(tmp_path):
     write(files[0], jsonl(chats(2, 3)))
     with pytest.raises(DraftcacheError, match="exclude has changed"):
         select(source, out, SelectOptions(exclude=files))
+
+
+def test_typographic_quotes_and_invisible_spaces_hide_no_prompt():
+    exclusion = Exclusion([squeezed('What\'s the "best" time to cross the bay?')])
+    assert exclusion.is_in_text("So: what\u2019s the \u201cbest\u201d time\u200b to cross the bay?")

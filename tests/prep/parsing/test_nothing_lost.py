@@ -200,3 +200,31 @@ def test_tools_may_come_with_the_question_after_a_system_prompt():
 def test_a_switch_beside_the_messages_is_a_template_argument():
     own = {"enable_thinking": False, "reasoning_effort": "low"}
     assert read({"messages": [Q]} | own)[0]["chat_template_kwargs"] == own
+
+
+@pytest.mark.parametrize(
+    ("row", "weights"),
+    [
+        ({"prompt": "Q", "completion": "A", "label": False}, [0]),
+        ({"prompt": "Q", "completion": "A", "label": True}, [1]),
+        ({"messages": [Q, A, Q, B], "kto_tag": False}, [1, 0]),
+        ({"messages": [Q, A, Q, B], "weight": 0}, [0, 0]),
+        ({"messages": [Q, A | {"label": False}, Q, B | {"label": "joy"}], "label": False}, [0, 1]),
+    ],
+)
+def test_an_answer_that_is_marked_as_bad_is_not_trained_on(row, weights):
+    messages = parse(row).conversation.messages
+    assert [each.weight for each in messages if each.role == "assistant"] == weights
+
+
+@pytest.mark.parametrize(
+    "row", [{"messages": [Q, A | {"mask": True}]}, {"messages": [Q, A], "loss_mask": [0, 0, 1]}]
+)
+def test_flags_that_cannot_be_read_surely_reject_the_row(row):
+    assert parse(row).reason == "bad weight"
+
+
+def test_documents_reach_the_template():
+    documents = [{"title": "Tides", "text": "At 14:10."}]
+    found, _ = read({"messages": [Q, A], "documents": documents})
+    assert found["chat_template_kwargs"] == {"documents": documents}

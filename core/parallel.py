@@ -28,8 +28,16 @@ _function: Callable[[Any], Any]
 @contextmanager
 def threads(function: Callable[[Any], Any], workers: int) -> Iterator[Submit]:
     """What was begun is finished, even after a failure."""
-    with ThreadPoolExecutor(workers, "draftcache") as pool:
+    pool, is_abandoned = ThreadPoolExecutor(workers, "draftcache"), False
+    try:
         yield lambda item: pool.submit(function, item)
+    except GeneratorExit:
+        # The garbage collector can end a generator in a thread that holds threading's own locks.
+        # Joining there would never return.
+        is_abandoned = True
+        raise
+    finally:
+        pool.shutdown(wait=not is_abandoned)
 
 
 @contextmanager

@@ -40,3 +40,16 @@ def test_batches_are_as_full_as_the_budget_allows(sizes, budget, most, padded):
     assert list(itertools.chain(*batches)) == sizes
     assert all(fits(batch) or len(batch) == 1 for batch in batches)
     assert not any(fits([*batch, later[0]]) for batch, later in itertools.pairwise(batches))
+
+
+def test_a_map_that_is_abandoned_waits_for_no_thread():
+    released, finished = threading.Event(), []
+
+    def work(number):
+        finished.append(number and released.wait(30))
+
+    results = ordered_map(work, range(3), 2)
+    next(results)
+    results.close()
+    assert finished == [0]
+    released.set()

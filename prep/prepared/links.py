@@ -18,6 +18,7 @@ LINK = np.dtype([("conversation", "<u8"), ("key", "<u8"), ("kind", "u1"), ("answ
 EARLIER_ANSWER, LAST_ANSWER, CONVERSATION_ID = range(3)
 
 _CHARACTERS_A_TOKEN = 4
+_FIRST_RUNS, _LAST_RUNS = 12, 4  # A mask that picks single tokens has thousands of runs.
 
 Links = NDArray[np.void]
 AnswerKeys = list[tuple[int, int]]
@@ -48,6 +49,7 @@ def answer_keys_of_tokens(samples: Iterable[tuple[Any, Any]]) -> AnswerKeys:
             answered += _CHARACTERS_A_TOKEN * int(mask[start:stop].sum())
             keys.append((text.intdigest(), answered))
             start = stop
+    del keys[_FIRST_RUNS:-_LAST_RUNS]
     return keys
 
 

@@ -120,7 +120,9 @@ def test_inspect_gives_the_real_size_and_error(fake_caches, tiny_verifier):
     report = summary("inspect", fake_caches["q4"])
     assert (report["kind"], report["codec"], report["samples"]) == ("cache", "q4", 40)
     files = files_of(fake_caches["q4"])
-    states_and_index = [name for name in files if name.endswith(("parquet", "safetensors"))]
+    states_and_index = [
+        name for name in files if name.endswith(("parquet", "safetensors", "links.bin"))
+    ]
     states_and_index.remove("verifier.safetensors")
     assert report["bytes"] == sum(len(files[name]) for name in states_and_index)
     exact, rough = (

@@ -8,13 +8,13 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from safetensors.torch import load_file
 
 from draftcache.cache import ExtractOptions, RecodeOptions, extract, open_cache, recode
 from support import tiny
 from support.caches import files_of, prepare_tokens
 from support.commands import run, summary
 from support.corpora import SMOLLM
+from support.runs import rewind, weights
 
 TRAIN = (
     "--max-steps",
@@ -30,9 +30,8 @@ TRAIN = (
 
 def cut_short(folder):
     """Leave a run as a kill after its second step would. Returns the weights that it came to."""
-    last = load_file(folder / "checkpoints/step-00000004.weights.safetensors")
-    for path in folder.glob("checkpoints/step-00000004.*"):
-        path.unlink()
+    last = weights(folder)
+    rewind(folder)
     return last
 
 

@@ -94,9 +94,11 @@ def write_chain():
 
 def rewind(folder):
     """Leave a run as if it had been killed half way, and its last weights beside it."""
-    last = folder / "checkpoints" / f"step-{STEPS:08}"
-    last.with_suffix(".weights.safetensors").rename(folder.with_suffix(".expected.safetensors"))
-    last.with_suffix(".json").unlink()
+    (weights,) = folder.glob(f"checkpoints/step-{STEPS:08}*/weights/*")
+    weights.rename(folder.with_suffix(".expected.safetensors"))
+    for record in folder.glob("checkpoints/step-*.json"):
+        if int(record.stem.removeprefix("step-")) > STEPS // 2:
+            record.unlink()
     (folder / "metrics.png").unlink()
     log = folder / "metrics.jsonl"
     lines = log.read_text().splitlines(keepends=True)

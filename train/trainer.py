@@ -106,7 +106,8 @@ class Trainer:
                     self._request.number, waited > _SECONDS_BETWEEN_CHECKPOINTS
                 )
                 is_best = loss is not None and loss < self._best_loss
-                if stop or is_overdue or is_best or self.step in saved_at:
+                is_due = self.step in saved_at and self._failures_in_a_row < self.step
+                if stop or is_overdue or is_best or is_due:
                     self._save(log, loss)
                     last_saved = time.monotonic()
                 if stop and (self.step < steps or (loss is None and self._work.held_out_batches)):
@@ -242,8 +243,9 @@ class Trainer:
             with self._ranks.all_or_none(), explaining_out_of_memory(_SMALLER_PASS):
                 yield
         except Exception as error:
-            if self.step > self._saved_step and not isinstance(error, RankLost):
-                self._save(None, None)
+            if self.step and not isinstance(error, RankLost):
+                if self.step > self._saved_step:
+                    self._save(None, None)
                 if self._ranks.is_main:
                     note(f"Step {self.step:,} is saved.")
             raise

@@ -9,6 +9,7 @@ import fsspec
 import pytest
 import torch
 from s3fs import S3FileSystem
+from safetensors.torch import load
 from torch.utils.data import DataLoader
 from urllib3.connection import HTTPConnection
 
@@ -189,9 +190,11 @@ def test_training_gives_the_local_weights(uploaded, tiny_cache, tmp_path):
     for name, cache in [("remote", uploaded), ("local", tiny_cache)]:
         run("train", cache, "--out", tmp_path / name, "--max-steps", 2, "--batch-tokens", 256)
         files = files_in(tmp_path / name)
-        weights.append({key: data for key, data in files.items() if key.endswith(".safetensors")})
+        weights.append(
+            {key: load(data) for key, data in files.items() if key.endswith(".safetensors")}
+        )
     assert weights[0]
-    assert weights[0] == weights[1]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
 def test_wrong_credentials_are_named_and_not_shown(uploaded, tiny_prepared, out, with_environment):

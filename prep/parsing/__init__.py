@@ -162,7 +162,7 @@ class Parser:
             tokens=tokens,
             repairs=tuple(sorted(repairs)) if repairs else (),
             part_of=part_of,
-            conversation_id=label(row.get("conversation_id")),
+            conversation_id=_log_of(row),
         )
 
     def _conversation(
@@ -193,7 +193,7 @@ class Parser:
             _add_system_prompt(row, messages, repairs)
             apply_verdict(row, messages, repairs)
         arguments = read_template_arguments(row) if has_more else None
-        category, log = label(row.get("category")), label(row.get("conversation_id"))
+        category, log = label(row.get("category")), _log_of(row)
         return Conversation(
             row_id, messages, tools, category, arguments, None if log == row_id else log
         )
@@ -221,6 +221,10 @@ def _own_id(row: Fields) -> str | None:
         if name in row and (found := label(row[name])):
             return found
     return None
+
+
+def _log_of(row: Fields) -> str | None:
+    return label(row["conversation_id"]) if "conversation_id" in row else None
 
 
 def _own_hash(row: Fields) -> str | None:

@@ -27,7 +27,7 @@ _function: Callable[[Any], Any]
 
 @contextmanager
 def threads(function: Callable[[Any], Any], workers: int) -> Iterator[Submit]:
-    """What was begun is finished, even after a failure."""
+    """What was begun is waited for, even after a failure, unless the caller is abandoned."""
     pool, is_abandoned = ThreadPoolExecutor(workers, "draftcache"), False
     try:
         yield lambda item: pool.submit(function, item)

@@ -21,7 +21,7 @@ class DFlashFormat(Format):
     OTHER_TENSORS: ClassVar[Mapping[str, str]] = {"midlayer.": "layers.0."}
 
     def left_to_the_verifier(self, trained: Trained) -> list[str]:
-        head_is_shared = drafts_any_token(trained) and HEAD not in trained.own_ends
+        head_is_shared = _drafts_any_token(trained) and HEAD not in trained.own_ends
         return super().left_to_the_verifier(trained) + [HEAD] * head_is_shared
 
     def caveats(self, trained: Trained) -> Iterator[str]:
@@ -29,7 +29,30 @@ class DFlashFormat(Format):
             yield "vLLM serves a mix of sliding and full layers only with its V2 model runner."
 
 
-class DFlashHf(DFlashFormat):
+class ServedBySglang(DFlashFormat):
+    SGLANG_ALGORITHM: ClassVar[str] = "DFLASH"
+
+    def changes(self, trained: Trained) -> Iterator[tuple[str, str]]:
+        if not _drafts_any_token(trained):
+            yield SGLANG, "ignores the draft vocabulary, and drafts tokens that were never trained"
+        if trained.own_ends:
+            yield SGLANG, "replaces this drafter's own embedding or head with the verifier's"
+        if trained.verifier.model_type.startswith("gemma"):
+            yield SGLANG, "can give DFlash Gemma's scaled embeddings, unlike training and vLLM"
+        if trained.drafter.config.taps[0] == 0:
+            yield SGLANG, "refuses tap 0, whose layer id is -1"
+
+    def commands(self, trained: Trained, folder: str) -> dict[str, list[str]]:
+        sglang = sglang_command(
+            trained.verifier,
+            folder,
+            f"--speculative-algorithm={self.SGLANG_ALGORITHM}",
+            f"--speculative-num-draft-tokens={trained.drafter.depth + 1}",  # It counts the anchor.
+        )
+        return super().commands(trained, folder) | {SGLANG: sglang}
+
+
+class DFlashHf(ServedBySglang):
     """Also what z-lab, SpecForge and ModelOpt write."""
 
     TAPS: ClassVar[Mapping[str, int]] = {"dflash_config.target_layer_ids": -1}
@@ -81,18 +104,6 @@ class DFlashHf(DFlashFormat):
             return "it has an embedding of its own, and this format always takes the verifier's"
         return None
 
-    def changes(self, trained: Trained) -> Iterator[tuple[str, str]]:
-        return changes_in_sglang(trained)
-
-    def commands(self, trained: Trained, folder: str) -> dict[str, list[str]]:
-        sglang = sglang_command(
-            trained.verifier,
-            folder,
-            "--speculative-algorithm=DFLASH",
-            f"--speculative-num-draft-tokens={trained.drafter.config.block_size}",
-        )
-        return super().commands(trained, folder) | {SGLANG: sglang}
-
 
 class DFlashSpeculators(DFlashFormat, SpeculatorsFormat):
     """vLLM applies `sliding_window_non_causal` to every layer; speculators, to sliding ones."""
@@ -130,7 +141,7 @@ class DFlashSpeculators(DFlashFormat, SpeculatorsFormat):
         return fields
 
     def refusal(self, trained: Trained) -> str | None:
-        if self.VLLM_READS_NON_CAUSAL and len(set(_causal_layers(trained.drafter.config))) > 1:
+        if len(set(_causal_layers(trained.drafter.config))) > 1:
             return "vLLM would make its full layers causal, like its sliding ones"
         return None
 
@@ -139,24 +150,13 @@ class DFlashSpeculators(DFlashFormat, SpeculatorsFormat):
         config = trained.drafter.config
         if EMBEDDING in trained.own_ends:
             yield "vLLM keeps this drafter's own embedding, but speculators' trainer replaces it."
-        if HEAD in trained.own_ends and drafts_any_token(trained):
+        if HEAD in trained.own_ends and _drafts_any_token(trained):
             yield "vLLM keeps this drafter's own head, but speculators' trainer replaces it."
         if config.is_causal and "full_attention" in layer_types(config):
             yield "vLLM keeps the full layers causal, but speculators' trainer does not."
 
 
-def changes_in_sglang(trained: Trained) -> Iterator[tuple[str, str]]:
-    if not drafts_any_token(trained):
-        yield SGLANG, "ignores the draft vocabulary, and drafts tokens that were never trained"
-    if trained.own_ends:
-        yield SGLANG, "replaces this drafter's own embedding or head with the verifier's"
-    if trained.verifier.model_type.startswith("gemma"):
-        yield SGLANG, "can give DFlash Gemma's scaled embeddings, unlike training and vLLM"
-    if trained.drafter.config.taps[0] == 0:
-        yield SGLANG, "refuses tap 0, whose layer id is -1"
-
-
-def drafts_any_token(trained: Trained) -> bool:
+def _drafts_any_token(trained: Trained) -> bool:
     return bool(trained.drafter.config.draft_vocab_size == trained.drafter.config.vocab_size)
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from .base import Settings, Trained
-from .dflash import DFlashFormat, DFlashHf, DFlashSpeculators, changes_in_sglang
+from .dflash import DFlashHf, DFlashSpeculators, ServedBySglang
 from .hf_config import Key
-from .servers import NEEDS_V2_RUNNER, SGLANG, sglang_command
+from .servers import NEEDS_V2_RUNNER
 
 _OWN = (
     "sample_from_anchor",
@@ -17,7 +17,9 @@ _OWN = (
 _HEAD_TYPE, _VANILLA = "markov_head_type", "vanilla"
 
 
-class DSparkFormat(DFlashFormat):
+class DSparkFormat(ServedBySglang):
+    SGLANG_ALGORITHM = "DSPARK"
+
     def settings(self, trained: Trained) -> Settings:
         yield from super().settings(trained)
         yield _HEAD_TYPE, _VANILLA
@@ -28,18 +30,6 @@ class DSparkFormat(DFlashFormat):
     def caveats(self, trained: Trained) -> Iterator[str]:
         yield NEEDS_V2_RUNNER
         yield from super().caveats(trained)
-
-    def changes(self, trained: Trained) -> Iterator[tuple[str, str]]:
-        return changes_in_sglang(trained)
-
-    def commands(self, trained: Trained, folder: str) -> dict[str, list[str]]:
-        sglang = sglang_command(
-            trained.verifier,
-            folder,
-            "--speculative-algorithm=DSPARK",
-            f"--speculative-num-draft-tokens={trained.drafter.depth + 1}",  # It counts the anchor.
-        )
-        return super().commands(trained, folder) | {SGLANG: sglang}
 
 
 class DSparkHf(DSparkFormat, DFlashHf):

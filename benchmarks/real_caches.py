@@ -17,8 +17,8 @@ class Verifier(NamedTuple):
 
 VERIFIERS = {
     "135M": Verifier(SMOLLM, 6, ("eagle3", "dflash")),
-    "360M": Verifier("HuggingFaceTB/SmolLM2-360M-Instruct", 16),
-    "1.7B": Verifier("HuggingFaceTB/SmolLM2-1.7B-Instruct", 20),
+    "360M": Verifier("HuggingFaceTB/SmolLM2-360M-Instruct", 20),
+    "1.7B": Verifier("HuggingFaceTB/SmolLM2-1.7B-Instruct", 30),
 }
 
 kept = kept_under(HERE / "results")

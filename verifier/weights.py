@@ -60,9 +60,17 @@ class VerifierWeights:
             self, embedding=embedding, head=embedding if self.tied else self.head.to(device, dtype)
         )
 
-    def to_head(self, device: torch.device, dtype: torch.dtype) -> Self:
+    def to_head(self, device: torch.device, dtype: torch.dtype | None = None) -> Self:
         """As `to`, for `logits` alone: an embedding of its own is left behind."""
         return replace(self, embedding=self.head).to(device, dtype)
+
+    def split_head(self, size: int) -> list[Self]:
+        """Views whose `logits` each give that many of the vocabulary's, in order."""
+        bias = self.head_bias
+        return [
+            replace(self, head=self.head[rows], head_bias=None if bias is None else bias[rows])
+            for rows in (slice(start, start + size) for start in range(0, len(self.head), size))
+        ]
 
     def to_bytes(self) -> bytes:
         """A safetensors file."""

@@ -1,6 +1,5 @@
 """Fits the calibration, slot by slot, each to what a decoder will know by then."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +16,12 @@ from .codebooks import gaussian_codebooks
 from .grades import EXACT, allot
 from .slot import Aim, Scaling, Slot, lengths, product, tamed
 
-_ROWS_AT_ONCE = 2048
+_ROWS_AT_ONCE, _BAND, _HEAD_ROWS = 2048, 512, 4096
 _BLOCK, _HOLD_OUT_EVERY = 128, 8
 _FEWEST_TRIALS, _MOST_TRIALS = 256, 4096
 _OUTLIER_NORM = 4.0  # Times the median. Such tokens would swamp the statistics of all the others.
 _DEVIATION_LIMITS = (2.0**-4, 2.0**12)  # Times the median channel's.
-_RIDGE = 1.0  # Times the number of inputs. It also outweighs the rounding of 16-bit products.
+_RIDGE = 1.0  # Times the number of inputs.
 _WEAKEST_AXIS = 0.02  # Times the mean variance. Other text may be strong where the draw is not.
 _ANY_TOKEN, _ANY_DIRECTION = 0.1, 0.05
 _SLACK = 2.0
@@ -84,20 +83,16 @@ class _Fitting:
         usual = norms <= _OUTLIER_NORM * norms.median()
         learnt = self._learnt[usual[self._learnt]]
         scaling = self._scaling(states[self._trials])
-        predictor = self._regress(states, scaling, learnt)
-
-        def residuals(rows: Tensor) -> Iterator[Tensor]:
-            for some in rows.split(_ROWS_AT_ONCE):
-                scaled = scaling.apply(states[some].to(self._device))
-                yield scaled - product(self._inputs(some), predictor)
-
+        predictor, covariance = self._regress(states, scaling, learnt)
+        tried = self._trials[usual[self._trials]]
+        residuals = scaling.apply(states[tried].to(self._device))
+        residuals -= product(self._inputs(tried), predictor.to(self._arithmetic))
         metric = self._teacher_metric(states, scaling) if is_final else None
-        axes, variance = self._principal_axes(
-            residuals(learnt), residuals(self._trials[usual[self._trials]]), metric
-        )
+        axes, variance = self._principal_axes(covariance, residuals, metric)
+        del covariance, residuals, metric
         tensors = scaling._asdict() | {
-            "predictor": predictor.bfloat16(),
-            "axes": axes.bfloat16(),
+            "predictor": predictor,
+            "axes": axes,
             "deviation": variance.sqrt(),
             "counts": allot(variance.cpu(), gaussian_codebooks()[1]),
         }
@@ -105,7 +100,7 @@ class _Fitting:
         norm = float(norms[norms > 0].median().nan_to_num(1.0))
         aim, spent = self._aim(slot, states, norm, float(variance.mean()), budget, is_final)
         if not is_final:
-            self._before = self._decoded(slot, states, aim)
+            self._keep_decoded(slot, states, aim)
         return tensors | {"aim": torch.tensor(aim, dtype=torch.float32)}, spent
 
     def _inputs(self, rows: Tensor) -> Tensor:
@@ -113,7 +108,7 @@ class _Fitting:
         inputs = tamed(self.embedding.apply(embedded), self._arithmetic)
         if self._before is None:
             return inputs
-        return torch.cat([inputs, self._before[rows].to(self._device)], 1)
+        return torch.cat([inputs, self._before[rows].to(inputs)], 1)
 
     def _scaling(self, vectors: Tensor) -> Scaling:
         """A channel's weight goes by the root of its deviation, as in q4."""
@@ -127,65 +122,66 @@ class _Fitting:
         size = (deviation / weight).square().mean().sqrt().clamp(min=mean.abs().median() / 64)
         return Scaling(mean.float(), (weight * (size if size > 0 else 1)).float())
 
-    def _regress(self, states: Tensor, scaling: Scaling, rows: Tensor) -> Tensor:
-        """Ridge regression, rounded as it will be stored."""
+    def _regress(self, states: Tensor, scaling: Scaling, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Ridge regression, rounded as it will be stored, and the scatter of what it leaves."""
         width = self._inputs(rows[:0]).shape[1]
-        gram = torch.eye(width, device=self._device).mul_(_RIDGE * width)
-        cross = torch.zeros(width, states.shape[1], device=self._device)
+        moments = torch.zeros(2 * [width + states.shape[1]], device=self._device)
         for some in rows.split(_ROWS_AT_ONCE):
-            inputs = self._inputs(some)
-            gram += inputs.T @ inputs
-            cross += inputs.T @ scaling.apply(states[some].to(self._device)).to(inputs.dtype)
+            outputs = scaling.apply(states[some].to(self._device))
+            _add_scatter(moments, torch.cat([self._inputs(some), outputs], 1))
+        gram, cross, ridge = moments[:width, :width], moments[:width, width:], _RIDGE * width
+        gram.diagonal().add_(ridge)
         solved: Tensor = torch.linalg.solve(gram, cross)
-        return solved.bfloat16().to(self._arithmetic).contiguous()
+        left = moments[width:, width:].addmm(cross.add_(solved, alpha=ridge).T, solved, alpha=-1)
+        left.diagonal().add_(1)
+        return solved.bfloat16().contiguous(), left
 
     def _teacher_metric(self, states: Tensor, scaling: Scaling) -> Tensor:
         """M, such that an error e in the scaled `final` costs the teacher a KL of about eMe / 2.
 
         It is the head's Fisher information, with a little for tokens that the draw never favours.
         """
-        weights = self._weights.to_head(self._device, self._arithmetic)
-        head, hidden = weights.head, states.shape[1]
-        centre = torch.stack([rows.float().sum(0) for rows in head.split(8192)]).sum(0) / len(head)
-        chances = torch.full((len(head),), _ANY_TOKEN / len(head), device=self._device)
+        # A whole head in float32 would take more memory than all the rest.
+        parts = self._weights.to_head(self._device).split_head(_HEAD_ROWS)
+        vocabulary, hidden = self._weights.head.shape
+        centre = torch.stack([part.head.float().sum(0) for part in parts]).sum(0) / vocabulary
+        chances = torch.full((vocabulary,), _ANY_TOKEN / vocabulary, device=self._device)
         metric = torch.zeros(hidden, hidden, device=self._device)
-        for some in self._trials.split(256):
-            teacher = weights.logits(states[some].to(head)).float().softmax(-1).nan_to_num_(0)
+        for some in self._trials.split(512):
+            final = states[some].to(self._device, self._arithmetic)
+            teacher = torch.cat([part.logits(final) for part in parts], 1)
+            teacher = teacher.softmax(-1, dtype=torch.float32).nan_to_num_(0)
             chances += teacher.sum(0) / len(self._trials)
-            expected = product(teacher, head).float() - centre
+            expected = -centre.repeat(len(some), 1)
+            for part, chance in zip(parts, teacher.split(_HEAD_ROWS, 1), strict=True):
+                expected += product(chance, part.head.to(final))
             metric.addmm_(expected.T, expected, alpha=-1 / len(self._trials))
-        for rows, chance in zip(head.split(8192), chances.split(8192), strict=True):
-            weighed = (rows - centre).mul_(chance.sqrt()[:, None])
-            metric.addmm_(weighed.T, weighed)
-        scale = scaling.weight.double() * weights.logit_scale
+        for part, chance in zip(parts, chances.split(_HEAD_ROWS), strict=True):
+            _add_scatter(metric, (part.head - centre).mul_(chance.sqrt()[:, None]))
+        scale = scaling.weight.double() * self._weights.logit_scale
         return metric.double().mul_(scale).mul_(scale[:, None])
 
     def _principal_axes(
-        self, learnt: Iterator[Tensor], tried: Iterator[Tensor], metric: Tensor | None
+        self, covariance: Tensor, tried: Tensor, metric: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """A row for each axis, strongest first, and the variances along them.
+        """A row for each axis, strongest first, and the variances of `tried` along them.
 
         With a metric, the axes are stretched so that an error costs the same on each.
         """
-        hidden = self._draw.states.shape[2]
-        covariance = torch.eye(hidden, device=self._device)
-        for some in learnt:
-            covariance += product(some.T, some.to(self._arithmetic))
-        stretch = shrink = torch.eye(hidden, device=self._device)
-        if metric is not None:
-            costs, directions = torch.linalg.eigh((metric / metric.diagonal().mean()).float())
-            roots = (costs.clamp(min=0) + _ANY_DIRECTION).sqrt()
-            stretch, shrink = directions * roots, (directions / roots).T
-            covariance = stretch.T @ covariance @ stretch
+        if metric is None:
+            onto = back = torch.linalg.eigh(covariance).eigenvectors
+        else:
             self._kl_per_error = float(metric.diagonal().mean()) / 2
-        directions = torch.linalg.eigh(covariance).eigenvectors
+            costs, basis = torch.linalg.eigh((metric / metric.diagonal().mean()).float())
+            roots = (costs.clamp(min=0) + _ANY_DIRECTION).sqrt()
+            stretch = basis * roots
+            directions = torch.linalg.eigh(stretch.T @ covariance @ stretch).eigenvectors
+            onto, back = stretch @ directions, basis.div_(roots) @ directions
         # On the tokens that they were found from, the weak axes look weaker than they are.
-        onto = (stretch @ directions).to(self._arithmetic)
-        values = torch.cat([product(some, onto) for some in tried]).float()
-        variance = values.square().mean(0).nan_to_num(1.0)
+        variance = (tried @ onto).square_().mean(0).nan_to_num(1.0)
         variance = variance.clamp(min=max(_WEAKEST_AXIS * float(variance.mean()), 1e-8))
         variance, order = variance.sort(descending=True, stable=True)
-        return directions[:, order].T @ shrink, variance
+        return back.T[order].bfloat16(), variance
 
     def _aim(
         self,
@@ -214,13 +210,24 @@ class _Fitting:
             low, high = (low, octave) if too_coarse or has_room else (octave, high)
         return aim, spent
 
-    def _decoded(self, slot: Slot, states: Tensor, aim: Aim) -> Tensor:
-        decoded = torch.empty(states.shape, dtype=self._arithmetic)
+    def _keep_decoded(self, slot: Slot, states: Tensor, aim: Aim) -> None:
+        """In place of the slot before, and in 16 bits, which is far finer than the codes."""
+        before = self._before
+        decoded = torch.empty(states.shape, dtype=torch.bfloat16) if before is None else before
         for rows in torch.arange(len(states)).split(_ROWS_AT_ONCE):
             predicted = slot.predict(self._inputs(rows))
             coded = slot.encode(states[rows].to(self._device), predicted, aim)
-            decoded[rows] = tamed(coded.scaled, self._arithmetic).cpu()
-        return decoded
+            decoded[rows] = tamed(coded.scaled, decoded.dtype).cpu()
+        self._before = decoded
+
+
+def _add_scatter(total: Tensor, rows: Tensor) -> None:
+    """Adds rowsᵀ rows. It is symmetric, so half of it is computed and the rest copied."""
+    for start in range(0, len(total), _BAND):
+        band, after = slice(start, start + _BAND), start + _BAND
+        found = rows[:, band].T @ rows[:, start:]
+        total[band, start:] += found
+        total[after:, band] += found[:, _BAND:].T
 
 
 def _split(tokens: int, cache_tokens: int) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,6 @@ Delete that folder to measure afresh.
 
 import json
 import os
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from draftcache.cache import open_cache
 from draftcache.core.store import Store
 from draftcache.train.run.folder import Run
 
-from .codec_quality import NEW_TOKENS, SMALL_DFLASH
 from .harness import (
     PEERS_PYTHON,
     SMOLLM,
@@ -28,7 +26,7 @@ from .harness import (
     report,
 )
 from .real_caches import SOURCE
-from .replay import acceptance_length
+from .real_runs import DFLASH, NEW_TOKENS
 from .train import PRECISION
 
 HERE = WORK / "quality"
@@ -38,7 +36,7 @@ EVERY = 2  # Rows are sorted by task, so every other one keeps them all.
 
 RUNS = {
     "eagle3": ("raw", "--epochs 3"),
-    "dflash": ("raw", f"--drafter dflash {SMALL_DFLASH} --draft-vocab 8192 --epochs 2"),
+    "dflash": ("raw", f"{DFLASH} --epochs 2"),
     "raw-seed0": ("raw", "--epochs 1 --seed 0"),
     "q4-seed0": ("q4", "--epochs 1 --seed 0"),
     "raw-seed1": ("raw", "--epochs 1 --seed 1"),
@@ -115,7 +113,7 @@ def own_answers():
 @kept
 def replayed(name):
     answers = HERE / "answers" / "cache"
-    return measure(sys.executable, "-m", "benchmarks.replay", HERE / name, answers).result
+    return draftcache("eval", HERE / name, "--cache", answers).result
 
 
 def prompt_file(prompts):
@@ -166,7 +164,7 @@ def measure_all():
 
 
 def length(name):
-    return acceptance_length(replayed(name))
+    return replayed(name)["acceptance_length"]
 
 
 def report_all():

@@ -17,7 +17,7 @@ COMMANDS = {
     "extract": "cache",
     "recode": "cache",
     "train": "train",
-    "eval": "train",
+    "eval": "eval",
     "export": "export",
     "inspect": "inspect",
     "verify": "verify",

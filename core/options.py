@@ -44,6 +44,14 @@ Layers = Annotated[
     tuple[int, ...] | None,
     option("Use these taps. Tap s is the stream after s blocks.", metavar="2,15,27"),
 ]
+ApiKeyEnv = Annotated[
+    str | None,
+    option(
+        "The environment variable that holds the endpoint's key. "
+        "Default: OPENAI_API_KEY, but only for OpenAI, OPENAI_BASE_URL's host or this machine.",
+        metavar="NAME",
+    ),
+]
 ChatTemplateFile = Annotated[
     Path | None, option("A Jinja template to use instead of the model's.", metavar="FILE")
 ]

@@ -10,6 +10,7 @@ import msgspec
 
 from ..core.errors import UsageError
 from ..core.options import (
+    ApiKeyEnv,
     ChatTemplateFile,
     ComputeDtype,
     Device,
@@ -138,14 +139,7 @@ class RegenerateOptions(Options, frozen=True, kw_only=True):
         int, option("Requests in flight; without --endpoint, prompts in a batch.", ge=1, le=1024)
     ] = 32
 
-    api_key_env: Annotated[
-        str | None,
-        option(
-            "The environment variable that holds the endpoint's key. "
-            "Default: OPENAI_API_KEY, but only for OpenAI, OPENAI_BASE_URL's host or this machine.",
-            metavar="NAME",
-        ),
-    ] = None
+    api_key_env: ApiKeyEnv = None
     retries: Annotated[int, option("Further tries for a request that may yet work.", ge=0)] = 6
     timeout: Annotated[float, option("Seconds to wait for one answer.", gt=0, le=86_400)] = 600.0
     request_args: Annotated[

@@ -1,5 +1,5 @@
-from .eval.evaluate import EvalSummary as EvalSummary
 from .eval.evaluate import evaluate as evaluate
+from .eval.summary import EvalSummary as EvalSummary
 from .formats.export import RunExport as RunExport
 from .formats.export import export_run as export_run
 from .formats.inspect import inspect_run_export as inspect_run_export

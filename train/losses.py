@@ -197,7 +197,7 @@ class Teacher:
             logits = cast[0].features[chunk] @ cast[0].head.T
             for features, head in cast[1:]:
                 logits.addmm_(features[chunk], head.T)
-            hits[chunk] = _top(logits) == target.best
+            hits[chunk] = top_tokens(logits) == target.best
             observed += [observe(logits, target)] if observe else []
             losses, gradient = self._divergence.with_gradient(logits, target)
             summed += losses @ weights[chunk]
@@ -217,12 +217,12 @@ class Teacher:
         final = batch.final[distinct].to(self._dtype)
         if exact:
             whole = self._whole.logits(final)
-            logits, best = whole[:, self._vocabulary], self._draft_id[_top(whole)]
+            logits, best = whole[:, self._vocabulary], self._draft_id[top_tokens(whole)]
         else:
             # The whole vocabulary would cost more than the drafter. Where the data's own token is
             # outside the draft's, the verifier's top token is taken to be outside too.
             logits = self._narrow.logits(final)
-            best = _top(logits).where(self._draft_id[batch.input_ids[distinct + 1]] >= 0, -1)
+            best = top_tokens(logits).where(self._draft_id[batch.input_ids[distinct + 1]] >= 0, -1)
         log_p = logits.log_softmax(-1, dtype=torch.float32)
         p = log_p.exp()
         return Target(
@@ -244,7 +244,7 @@ class PlainTeacher(Teacher):
         return Verdict(loss, logits.argmax(-1) == target.best, observed)
 
 
-def _top(logits: Tensor) -> Tensor:
+def top_tokens(logits: Tensor) -> Tensor:
     if not logits.is_cpu:
         return logits.argmax(-1)
     return torch.from_numpy(logits.float().numpy().argmax(-1))  # Vectorised, as torch's is not.

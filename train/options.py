@@ -6,7 +6,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from ..core.drafters import DRAFTERS
+from ..core.errors import UsageError
 from ..core.options import (
+    ApiKeyEnv,
     ChatTemplateFile,
     ComputeDtype,
     Device,
@@ -14,11 +16,14 @@ from ..core.options import (
     Options,
     TemplateArgs,
     TrustRemoteCode,
+    flag_of,
     option,
 )
 from .added_fields import WhenAbsent
 
 DEFAULT_EPOCHS = 3
+
+_FOR_A_CACHE = {"cache", "step", "layers", "compute_dtype", "device", "trust_remote_code"}
 
 Step = Annotated[
     str | int | None,
@@ -116,6 +121,14 @@ class TrainOptions(Options, frozen=True, kw_only=True):
 
 class EvalOptions(Options, frozen=True, kw_only=True):
     step: Step = None
+    cache: Annotated[
+        str | None,
+        option("Estimate acceptance from this cache's states, with no verifier.", metavar="CACHE"),
+    ] = None
+    endpoint: Annotated[
+        str | None, option("Measure a running vLLM or SGLang server too.", metavar="URL")
+    ] = None
+    api_key_env: ApiKeyEnv = None
     model: Annotated[
         str | None, option("The verifier, if it has moved or the checkpoint doesn't name it.")
     ] = None
@@ -137,6 +150,19 @@ class EvalOptions(Options, frozen=True, kw_only=True):
     compute_dtype: ComputeDtype = None
     device: Device = None
     trust_remote_code: TrustRemoteCode = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.api_key_env and not self.endpoint:
+            raise UsageError("--api-key-env needs --endpoint.", "Give it, or leave this out.")
+        for field in msgspec.structs.fields(self) if self.cache else ():
+            is_changed = getattr(self, field.name) not in (field.default, {})
+            if is_changed and field.name not in _FOR_A_CACHE:
+                raise UsageError(
+                    f"{flag_of(field)} has no effect with --cache, which replays greedy rounds "
+                    "on the cache's own text.",
+                    "Leave one of the two out.",
+                )
 
 
 class Hyperparameters(msgspec.Struct, frozen=True, kw_only=True):

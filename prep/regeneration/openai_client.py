@@ -1,18 +1,16 @@
 """One chat-completion request to an OpenAI-compatible server, tried until it is settled."""
 
-import ipaddress
-import os
 import threading
 import time
-from contextlib import suppress
 from typing import Any
 
 import httpx
 import msgspec
 
 from ...core.console import format_seconds, note
-from ...core.errors import DraftcacheError, UsageError
-from ...core.http import backoff_delays, explaining_proxy, retry_after
+from ...core.endpoint import Endpoint
+from ...core.errors import DraftcacheError
+from ...core.http import backoff_delays, retry_after
 from ...core.remote import without_secrets
 from ..options import RegenerateOptions
 from ..rows import Rejection
@@ -20,7 +18,6 @@ from .transient import CONNECTION_FAILED, SERVER_ERROR, TIMED_OUT, UNREADABLE_RE
 
 _ROUTE = "/chat/completions"
 _TRANSIENT_STATUSES = (408, 409, 425, 429)
-_CONNECT_SECONDS = 10.0
 _NOTABLE_PAUSE, _LONGEST_PAUSE = 10.0, 3600.0
 
 RERUN = "run the same command again; the answers so far are kept."
@@ -43,14 +40,10 @@ class Client:
     """Threads share it. What would fail for any row is raised; the rest is a `Rejection`."""
 
     def __init__(self, endpoint: str, options: RegenerateOptions) -> None:
-        self._url = _route(endpoint)
+        self._endpoint, self._options = Endpoint(endpoint, options.api_key_env), options
+        self._url = _route(self._endpoint.url)
         self.address = without_secrets(str(self._url))
-        self._options = options
-        self._key_variable = options.api_key_env or _default_key_variable(self._url)
-        self._key = ""
-        if self._key_variable:
-            self._key = _read_key(self._key_variable, required=options.api_key_env is not None)
-        self._http = _open_http(self._url, self._key, options.timeout)
+        self._http = self._endpoint.client(options.timeout)
         self._stopped = threading.Event()
         self._pausing = threading.Lock()
         self._paused_until = 0.0
@@ -80,7 +73,7 @@ class Client:
         if response.is_success:
             return _first_choice(response)
         status = response.status_code
-        said = f"HTTP {status}: {self._quoted(_error_message(response))}"
+        said = self._endpoint.refusal(response)
         if status in _TRANSIENT_STATUSES or response.is_server_error:
             self._pause(retry_after(response.headers))
             return Rejection(SERVER_ERROR, said)
@@ -89,7 +82,7 @@ class Client:
         return Rejection("refused by the server", said)
 
     def _no_response(self, error: httpx.RequestError) -> Rejection:
-        said = self._quoted(str(error) or type(error).__name__)
+        said = self._endpoint.quoted(str(error) or type(error).__name__)
         if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout) and not self._has_replied:
             raise DraftcacheError(
                 f"Could not connect to {self.address}: {said}",
@@ -104,13 +97,7 @@ class Client:
         """For a refusal that is not the row's fault."""
         status = response.status_code
         if status in (401, 402, 403, 407):
-            if not self._key_variable:
-                return (
-                    "No key was sent, as OPENAI_API_KEY is not meant for this host. "
-                    f"Name the variable that holds its key with --api-key-env, then {RERUN}"
-                )
-            problem = "was refused" if self._key else "is not set"
-            return f"The key in {self._key_variable} {problem}. Set a valid one, then {RERUN}"
+            return f"{self._endpoint.key_remedy()}, then {RERUN}"
         if status in (404, 405) or response.is_redirect:
             return "Check --endpoint, which usually ends in /v1, and that it serves this --model."
         if "--enable-auto-tool-choice" in response.text:
@@ -136,68 +123,10 @@ class Client:
         if self._stopped.is_set():
             raise Stopped
 
-    def _quoted(self, text: str) -> str:
-        """One short sentence, without the secrets that some servers echo."""
-        url = self._url
-        in_query = [value for value in url.params.values() if len(value) >= 8]
-        for secret in filter(None, (self._key, url.password, *in_query)):
-            text = text.replace(secret, "***")
-        return " ".join(text.split())[:300].rstrip(".") + "."
 
-
-def _open_http(url: httpx.URL, key: str, timeout: float) -> httpx.Client:
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
-    # A proxy could not reach a server on this machine. Given a transport, httpx sets up none.
-    direct = httpx.HTTPTransport(limits=limits) if _is_loopback(url.host) else None
-    with explaining_proxy():
-        return httpx.Client(
-            headers={"Authorization": f"Bearer {key}"} if key else None,
-            timeout=httpx.Timeout(timeout, connect=_CONNECT_SECONDS),
-            limits=limits,
-            transport=direct,
-        )
-
-
-def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
-
-
-def _route(endpoint: str) -> httpx.URL:
-    with suppress(httpx.InvalidURL, ValueError):
-        url = httpx.URL(endpoint)
-        if url.scheme in ("http", "https") and url.host and (url.port or 0) < 2**16:
-            base = url.path.rstrip("/").removesuffix(_ROUTE) if url.path != "/" else "/v1"
-            return url.copy_with(path=base + _ROUTE)
-    raise UsageError(
-        "--endpoint is not an http or https address.", "Give one like http://localhost:8000/v1."
-    )
-
-
-def _default_key_variable(url: httpx.URL) -> str | None:
-    """OpenAI's key goes to no third party unasked, and never unencrypted where it needn't."""
-    is_secure = url.scheme == "https"
-    trusted = _is_loopback(url.host) or (is_secure and f".{url.host}".endswith(".api.openai.com"))
-    with suppress(httpx.InvalidURL, ValueError):
-        base = httpx.URL(os.environ.get("OPENAI_BASE_URL", ""))
-        trusted |= url.host == base.host and (is_secure or base.scheme == "http")
-    return "OPENAI_API_KEY" if trusted else None
-
-
-def _read_key(variable: str, *, required: bool) -> str:
-    key = os.environ.get(variable, "").strip()
-    if required and not key:
-        # Not quoted, in case the key itself was typed there.
-        raise UsageError(
-            "The variable that --api-key-env names is not set.",
-            "Give the name of an environment variable that holds the key, not the key itself.",
-        )
-    if not (key.isascii() and key.isprintable()):
-        raise DraftcacheError(
-            f"The key in {variable} holds characters that a header can't carry.", "Set it again."
-        )
-    return key
+def _route(url: httpx.URL) -> httpx.URL:
+    base = url.path.rstrip("/").removesuffix(_ROUTE) if url.path != "/" else "/v1"
+    return url.copy_with(path=base + _ROUTE)
 
 
 def _first_choice(response: httpx.Response) -> Choice | Rejection:
@@ -209,11 +138,3 @@ def _first_choice(response: httpx.Response) -> Choice | Rejection:
     if choice.finish_reason in ("abort", "error"):
         return Rejection(SERVER_ERROR, "The server gave the answer up half-way.")
     return choice
-
-
-def _error_message(response: httpx.Response) -> str:
-    with suppress(ValueError, RecursionError, AttributeError, KeyError, TypeError):
-        body = response.json()
-        error = body.get("error", body)
-        return error if isinstance(error, str) else str(error["message"])
-    return response.text or response.reason_phrase

@@ -7,7 +7,6 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from draftcache.prep.regeneration import openai_client
 from support.chat_server import ChatServer
 from support.commands import run
 from support.rows import write
@@ -47,7 +46,7 @@ def proxied(request, monkeypatch, tmp_path):
 )
 def test_an_unusable_proxy_is_named(command, proxied, monkeypatch, tmp_path):
     url, words = proxied
-    monkeypatch.setattr(openai_client, "_is_loopback", lambda host: False)
+    monkeypatch.setattr("draftcache.core.endpoint._is_loopback", lambda host: False)
     write(
         tmp_path / "recipe.toml",
         'version = 1\nsources = [{dataset = "draftcache:sample"}]\n'

@@ -200,7 +200,12 @@ class Drafter(nn.Module, ABC, Generic[Config]):
 
     def logits_along(self, batch: Batch, rows: Tensor) -> Tensor:
         """[A, depth, V]: those that `propose` would choose from, if it chose the data's tokens."""
-        return self.logits(self.unroll(batch, rows))
+        previous = batch.input_ids[batch.rows_from(rows, self.depth)]
+        return self.logits_after(self.unroll(batch, rows), previous)
+
+    def logits_after(self, normed: Tensor, previous: Tensor) -> Tensor:
+        """As `logits`, with what the drafter makes of the token chosen just before each."""
+        return self.logits(normed)
 
     def embed(self, tokens: Tensor) -> Tensor:
         embedded: Tensor = self.embed_tokens(tokens)

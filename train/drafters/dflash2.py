@@ -137,12 +137,8 @@ class DFlash2(DFlash[DFlash2Config]):
         loss = loss + (F.cross_entropy(scores, place, reduction="none") * slots.weights).sum()
         return slots.score(loss, is_among[:, 0] & (scores.argmax(1) == place))
 
-    def logits_along(self, batch: Batch, rows: Tensor) -> Tensor:
-        hidden, previous = (
-            self.unroll(batch, rows),
-            batch.input_ids[batch.rows_from(rows, self.depth)],
-        )
-        return self._selected(self.logits(hidden), hidden, previous)
+    def logits_after(self, normed: Tensor, previous: Tensor) -> Tensor:
+        return self._selected(self.logits(normed), normed, previous)
 
     def propose(
         self, context: Context, taps: Tensor, anchor: Tensor, count: int, choose: Choose

@@ -80,9 +80,8 @@ class DSpark(DFlash[DSparkConfig]):
             )
         return slots.score(loss, hits)
 
-    def logits_along(self, batch: Batch, rows: Tensor) -> Tensor:
-        previous = batch.input_ids[batch.rows_from(rows, self.depth)]
-        return self.logits(self.unroll(batch, rows)) + self._bias(previous)
+    def logits_after(self, normed: Tensor, previous: Tensor) -> Tensor:
+        return self.logits(normed) + self._bias(previous)
 
     def propose(
         self, context: Context, taps: Tensor, anchor: Tensor, count: int, choose: Choose

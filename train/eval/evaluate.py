@@ -1,195 +1,138 @@
-"""`eval`: measures a drafter by speculating with it."""
+"""`eval`: measures a drafter by speculating with it: here, in a server, or on cached states."""
 
-import time
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import nullcontext
 
-import msgspec
 import torch
+from msgspec.structs import asdict, replace
 
-from ...core.console import Progress, warn
-from ...core.devices import explaining_out_of_memory, name_of, pick_device
-from ...core.errors import DraftcacheError, UsageError
+from ...core.devices import explaining_out_of_memory, pick_device
+from ...core.errors import UsageError
 from ...core.store import Location
 from ...prep.options import SelectOptions
 from ...prep.row_stream import Sources, open_rows
-from ...prep.rows import Rejected
 from ...prep.templates.chat import ChatTemplate
+from ...prep.templates.spec import overridden, template_spec
+from ...verifier.files import ModelNotFound, resolve_model
+from ...verifier.tokenizer import load_tokenizer
 from ..options import EvalOptions
-from .calibration import Calibration
-from .decode import Greedy, Rule, Sampling, Speculator, retrace
+from .acceptance import Acceptance
+from .decode import Greedy, Rule, Sampling, Speculator
+from .endpoint import Server, connect
 from .pair import Pair, load_pair, open_pair
-from .prompts import Dialogue, held_out_dialogues, source_dialogues
+from .prompts import Dialogue, ask_all, held_out_dialogues, source_dialogues
+from .replay import replay
+from .summary import EvalSummary
+from .trial import Trial
 
 _HELD_OUT_SAMPLES = 50
-
-
-class EvalSummary(msgspec.Struct, frozen=True, kw_only=True):
-    acceptance_length: float
-    """Tokens gained by one pass of the verifier: 1 + accepted drafts / rounds, as vLLM counts."""
-    acceptance_by_position: tuple[float, ...]
-    """The share of rounds that were accepted up to each drafted token."""
-    acceptance_by_category: dict[str, float]
-    confidence: Calibration | None
-    """None for a drafter that has no confidence head."""
-    matches_verifier: bool | None
-    """Whether greedy output is the verifier's own, near-ties apart. None above temperature 0."""
-    made_for_verifier: bool | None
-    """Whether the drafter was trained for this very verifier. None if it doesn't say."""
-    near_ties: int
-    """Tokens where 16-bit rounding chose between two all but equal logits."""
-    faults: tuple[str, ...]
-    prompts: int
-    refused: int
-    """Conversations that were left out, from the first prompt that the template refused."""
-    rounds: int
-    generated_tokens: int
-    tokens_per_second: float
-    tokens_per_second_without_drafter: float
-    compute_dtype: str
+_MORE_MEMORY = "Use shorter prompts, free some memory, or make more GPUs visible."
 
 
 def evaluate(
-    drafter: Location,
+    drafter: Location | None,
     prompts: Sources | None = None,
     options: EvalOptions | None = None,
     *,
     selection: SelectOptions | None = None,
 ) -> EvalSummary:
-    """Decode with a run or a checkpoint, on these prompts or on the run's held-out ones."""
+    """Decode with a run or a checkpoint, on these prompts or on the run's held-out ones.
+
+    With `options.endpoint`, a server is asked the same, and the drafter may be None.
+    """
     options = options or EvalOptions()
     selection = selection or SelectOptions()
     if isinstance(prompts, list | tuple) and not prompts:
         prompts = None
-    if (options.chat_template or options.template_args) and prompts is None:
+    _check_usage(prompts, options, selection)
+    if drafter is None:
+        if not options.endpoint or prompts is None:
+            raise UsageError("There is no drafter.", "Name one, or give --endpoint and --prompts.")
+        with connect(options.endpoint, options) as server:
+            return _server_alone(server, prompts, options, selection)
+    device = pick_device(options.device)
+    with explaining_out_of_memory(_MORE_MEMORY):
+        if options.cache:
+            return replay(drafter, options.cache, options, device, selection.limit)
+        # All that is quick to find out comes first, so that a mistake shows before weights load.
+        with connect(options.endpoint, options) if options.endpoint else nullcontext() as asked:
+            pair = open_pair(drafter, options)
+            dialogues, stops = _dialogues(pair, prompts, selection), pair.template.stop_token_ids
+            served = asked.measure(dialogues, stops, strict=selection.strict)[0] if asked else None
+        decoded = _decode(pair, dialogues, options, device, strict=selection.strict)
+    return replace(decoded, served=served)
+
+
+def _check_usage(prompts: Sources | None, options: EvalOptions, selection: SelectOptions) -> None:
+    if prompts is not None:
+        if options.cache:
+            raise UsageError("--cache has its own prompts.", "Leave out --prompts, or --cache.")
+    elif options.chat_template or options.template_args:
         raise UsageError(
             "Held-out prompts are stored as the run's own template rendered them.",
             "Give --prompts, or leave out --chat-template and --template-arg.",
         )
-    device = pick_device(options.device)
-    with explaining_out_of_memory("Free some memory, or make more GPUs visible."):
-        # All that is quick to find out comes first, so that a mistake shows before weights load.
-        pair = open_pair(drafter, options)
-        dialogues = _dialogues(pair, prompts, selection)
-        verifier, module = load_pair(pair, options, device)
-    rule: Rule = Greedy()
-    if options.temperature:
-        generator = torch.Generator(verifier.device).manual_seed(options.sampling_seed)
-        rule = Sampling(options.temperature, generator)
-    count, stops = options.draft_tokens or module.depth, pair.template.stop_token_ids
-    with (
-        Progress("Decoding", len(dialogues), "conversations") as progress,
-        explaining_out_of_memory(
-            "Use shorter prompts, free some memory, or make more GPUs visible."
-        ),
-    ):
-        trial = _Trial(Speculator(verifier, module, rule, count, stops), options.max_new_tokens)
-        for dialogue in dialogues:
-            trial.run(dialogue, strict=selection.strict)
-            progress.advance(detail=f"acceptance length {_length(trial.accepted):.2f}")
-    return trial.summary(pair.saved.was_made_for(pair.verifier))
+    elif selection != SelectOptions(limit=selection.limit):
+        raise UsageError(
+            "Of the options that select rows, stored prompts take only --limit.",
+            "Give a file or a data set with --prompts.",
+        )
 
 
 def _dialogues(pair: Pair, prompts: Sources | None, selection: SelectOptions) -> list[Dialogue]:
     if prompts is not None:
         template = ChatTemplate(pair.tokenizer, pair.template)
         return source_dialogues(open_rows(prompts, selection), template, pair.tokenizer)
-    remedy = "Give a file or a data set with --prompts."
-    if selection != SelectOptions(limit=selection.limit):
-        raise UsageError(
-            "Of the options that select rows, held-out prompts take only --limit.", remedy
-        )
     samples = pair.run.held_out() if pair.run else []
     if not samples:
-        raise UsageError("This drafter comes with no held-out prompts.", remedy)
+        raise UsageError(
+            "This drafter comes with no held-out prompts.",
+            "Give a file or a data set with --prompts.",
+        )
     return held_out_dialogues(samples, selection.limit or _HELD_OUT_SAMPLES)
 
 
-@dataclass
-class _Trial:
-    """Answers each prompt twice, with the drafter and without, and keeps count."""
-
-    speculator: Speculator
-    max_new_tokens: int
-    accepted: list[int] = field(default_factory=list)
-    by_category: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
-    forecasts: list[tuple[float, bool]] = field(default_factory=list)
-    faults: list[str] = field(default_factory=list)
-    near_ties: int = 0
-    prompts: int = 0
-    refused: int = 0
-    tokens: int = 0
-    seconds_with: float = 0.0
-    seconds_without: float = 0.0
-
-    def __post_init__(self) -> None:
-        self.speculator.answer([0], 2)  # A first pass is slow, and would count against the drafter.
-
-    def run(self, dialogue: Dialogue, *, strict: bool) -> None:
-        try:
-            dialogue.run(lambda prompt: self._ask(dialogue, prompt))
-        except Rejected as refusal:
-            if strict:
-                raise DraftcacheError(
-                    f"{dialogue.name!r} can't be asked. {refusal.cause}",
-                    "Mend that row, or leave --strict out to skip it.",
-                ) from refusal
-            self.refused += 1
-            warn(f"The rest of {dialogue.name!r} is left out. {refusal.cause}")
-
-    def _ask(self, dialogue: Dialogue, prompt: list[int]) -> list[int]:
-        started = time.perf_counter()
-        answer = self.speculator.answer(prompt, self.max_new_tokens)
-        speculated = time.perf_counter()
-        disagreements = retrace(self.speculator.verifier, prompt, answer.tokens)
-        self.seconds_with += speculated - started
-        self.seconds_without += time.perf_counter() - speculated
-        self.prompts += 1
-        self.tokens += len(answer.tokens)
-        self.accepted += answer.accepted
-        self.forecasts += answer.forecasts
-        if dialogue.category is not None and answer.accepted:
-            self.by_category[dialogue.category] += answer.accepted
-        if isinstance(self.speculator.rule, Greedy):
-            self.near_ties += sum(each.is_near_tie for each in disagreements)
-            self.faults += (
-                f"{dialogue.name!r}, token {each.position}: {each.gap:.3g} below the top logit"
-                for each in disagreements
-                if not each.is_near_tie
-            )
-        return answer.tokens
-
-    def summary(self, made_for_verifier: bool | None) -> EvalSummary:
-        rounds = len(self.accepted)
-        if not rounds:
-            raise DraftcacheError(
-                f"Nothing was drafted: none of {self.prompts:,} answers went past its first token.",
-                "Use prompts that the verifier answers at some length.",
-            )
-        return EvalSummary(
-            acceptance_length=_length(self.accepted),
-            acceptance_by_position=tuple(
-                sum(count > position for count in self.accepted) / rounds
-                for position in range(self.speculator.draft_tokens)
-            ),
-            acceptance_by_category={
-                category: _length(counts) for category, counts in sorted(self.by_category.items())
-            },
-            confidence=Calibration.of(self.forecasts) if self.forecasts else None,
-            matches_verifier=not self.faults if isinstance(self.speculator.rule, Greedy) else None,
-            made_for_verifier=made_for_verifier,
-            near_ties=self.near_ties,
-            faults=tuple(self.faults),
-            prompts=self.prompts,
-            refused=self.refused,
-            rounds=rounds,
-            generated_tokens=self.tokens,
-            tokens_per_second=self.tokens / self.seconds_with,
-            tokens_per_second_without_drafter=self.tokens / self.seconds_without,
-            compute_dtype=name_of(self.speculator.verifier.dtype),
-        )
+def _decode(
+    pair: Pair,
+    dialogues: Sequence[Dialogue],
+    options: EvalOptions,
+    device: torch.device,
+    *,
+    strict: bool,
+) -> EvalSummary:
+    verifier, module = load_pair(pair, options, device)
+    rule: Rule = Greedy()
+    if options.temperature:
+        generator = torch.Generator(verifier.device).manual_seed(options.sampling_seed)
+        rule = Sampling(options.temperature, generator)
+    count, stops = options.draft_tokens or module.depth, pair.template.stop_token_ids
+    trial = Trial(Speculator(verifier, module, rule, count, stops), options.max_new_tokens)
+    refused = ask_all(dialogues, trial.ask, "Decoding", strict=strict)
+    return trial.summary(pair.saved.was_made_for(pair.verifier), refused)
 
 
-def _length(accepted: Sequence[int]) -> float:
-    return 1 + sum(accepted) / max(len(accepted), 1)
+def _server_alone(
+    server: Server, prompts: Sources, options: EvalOptions, selection: SelectOptions
+) -> EvalSummary:
+    if unused := options.given() & {"step", "layers", "draft_tokens", "compute_dtype", "device"}:
+        flag = f"--{min(unused).replace('_', '-')}"
+        raise UsageError(f"{flag} has no effect on a server.", "Set it where you start the server.")
+    try:
+        files = resolve_model(options.model or server.model)
+    except ModelNotFound as error:
+        raise ModelNotFound(
+            error.cause, "Name the served model with --model. Only its tokenizer is loaded."
+        ) from error
+    tokenizer = load_tokenizer(files, trust_remote_code=options.trust_remote_code)
+    spec = overridden(template_spec(tokenizer, files), options.chat_template, options.template_args)
+    rows = open_rows(prompts, selection)
+    dialogues = source_dialogues(rows, ChatTemplate(tokenizer, spec), tokenizer)
+    served, refused = server.measure(dialogues, spec.stop_token_ids, strict=selection.strict)
+    return EvalSummary(
+        **asdict(Acceptance.of(served.conversations)),
+        prompts=served.prompts,
+        refused=refused,
+        generated_tokens=served.generated_tokens,
+        tokens_per_second=served.tokens_per_second,
+        served=served,
+    )

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice, zip_longest
 
-from ...core.console import note
+from ...core.console import Progress, note, warn
+from ...core.errors import DraftcacheError
 from ...core.records import checksum
 from ...prep.conversation import Conversation, Message
 from ...prep.row_stream import RowStream
-from ...prep.rows import Tally
+from ...prep.rows import Rejected, Tally
 from ...prep.templates.chat import ChatTemplate
 from ...verifier.tokenizer import Tokenizer
 from ..run.base import HeldOut
@@ -25,6 +27,34 @@ class Dialogue:
     """Asks each of its prompts in turn."""
 
 
+def ask_all(
+    dialogues: Sequence[Dialogue],
+    ask: Callable[[Dialogue, list[int]], list[int]],
+    title: str,
+    *,
+    strict: bool,
+) -> int:
+    """Returns how many were cut short by the template."""
+    refused = 0
+    with Progress(title, len(dialogues), "conversations") as progress:
+        for dialogue in progress.track(dialogues):
+            try:
+                dialogue.run(partial(ask, dialogue))
+            except Rejected as refusal:
+                if strict:
+                    raise DraftcacheError(
+                        f"{dialogue.name!r} can't be asked. {refusal.cause}",
+                        "Mend that row, or leave --strict out to skip it.",
+                    ) from refusal
+                refused += 1
+                warn(f"The rest of {dialogue.name!r} is left out. {refusal.cause}")
+    return refused
+
+
+def conversation_of(sample_id: str) -> str:
+    return sample_id.partition("#")[0]
+
+
 def held_out_dialogues(samples: Sequence[HeldOut], most: int) -> list[Dialogue]:
     """One from each conversation, and only then a second."""
 
@@ -33,11 +63,11 @@ def held_out_dialogues(samples: Sequence[HeldOut], most: int) -> list[Dialogue]:
             for start in sample.answer_starts:
                 ask(sample.input_ids[:start])
 
-        return Dialogue(sample.id, None, run)
+        return Dialogue(conversation_of(sample.id), None, run)
 
     by_conversation: dict[int | str, list[HeldOut]] = {}
     for sample in samples:
-        key = sample.id.partition("#")[0] if sample.group is None else sample.group
+        key = conversation_of(sample.id) if sample.group is None else sample.group
         by_conversation.setdefault(key, []).append(sample)
     # By a hash, so that first turns are no likelier than others.
     shuffled = (

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...cache import Cache
 from ..data import Corpus
 from ..run.folder import Run
 from ..sampler import Numbers
@@ -81,17 +82,20 @@ def _drawn(groups: Groups, share: float) -> Flags:
     return drawn
 
 
+def held_out_by(run: Run, cache: Cache) -> Numbers:
+    held_out = {(each.id, tuple(each.input_ids)) for each in run.held_out()}
+    names = pa.array([name for name, _ in held_out], pa.string())
+    named = np.flatnonzero(np.asarray(pc.is_in(cache.ids(), names)))
+    return named[[(x.id, tuple(x.input_ids)) in held_out for x in cache.records(named)]]
+
+
 def _unseen_by(run: Run, corpus: Corpus, every: list[Groups]) -> dict[int, Flags]:
     """For each cache that the run was trained on, the groups of which it saw nothing."""
-    held_out = {(each.id, tuple(each.input_ids)) for each in run.held_out()}
-    names, unseen = pa.array([name for name, _ in held_out], pa.string()), {}
+    unseen = {}
     for number, (cache, groups) in enumerate(zip(corpus.caches, every, strict=True)):
         if any(map(cache.is_known_as, run.manifest.caches)):
-            named = np.flatnonzero(np.asarray(pc.is_in(cache.ids(), names)))
             is_seen = np.ones(len(cache), np.bool_)
-            is_seen[named] = [
-                (x.id, tuple(x.input_ids)) not in held_out for x in cache.records(named)
-            ]
+            is_seen[held_out_by(run, cache)] = False
             unseen[number] = np.bincount(groups.of_sample, is_seen) == 0
     return unseen
 

@@ -1,0 +1,113 @@
+"""`eval --endpoint` against a mocked transport. tests/interop has the real servers."""
+
+import json
+
+import httpx
+import pytest
+
+from draftcache.core.endpoint import Endpoint
+from support import tiny
+from support.commands import run, summary
+
+
+class Pretend:
+    """Every answer has six tokens, from three rounds that accept 0, 0 and 2 drafts."""
+
+    def __init__(self, model):
+        self.model, self.kind, self.speculates = str(model), "vllm", True
+        self.answers, self.strangers, self.asked = 7, 0, []
+
+    def __call__(self, request):
+        path = request.url.path
+        if path == "/v1/models":
+            return httpx.Response(200, json={"data": [{"id": self.model, "owned_by": self.kind}]})
+        if path == "/metrics":
+            return httpx.Response(200, text=self.metrics())
+        self.asked.append(json.loads(request.content))
+        self.answers += 1 + self.strangers
+        if path == "/generate":
+            counts = {"spec_correct_drafts_histogram": [2, 0, 1]} if self.speculates else {}
+            return httpx.Response(200, json={"output_ids": [5] * 6, "meta_info": counts})
+        return httpx.Response(200, json={"choices": [{"token_ids": [5] * 6}]})
+
+    def metrics(self):
+        counters = {"request_success": [("", 1)], "generation_tokens": [("", 6)]}
+        if self.speculates:
+            by_position = [(f'{{position="{at}"}}', 1) for at in range(2)]
+            counters["spec_decode_num_drafts"] = [("", 3)]
+            counters["spec_decode_num_accepted_tokens_per_pos"] = by_position
+        return "".join(
+            f"# TYPE vllm:{name}_total counter\n"
+            + "".join(f"vllm:{name}_total{labels} {n * self.answers}\n" for labels, n in samples)
+            for name, samples in counters.items()
+        )
+
+
+@pytest.fixture
+def server(tiny_verifier, monkeypatch):
+    def streamed(request):  # A response is timed only if its body is read from a stream.
+        response = pretend.answer(request)
+        return httpx.Response(response.status_code, content=iter([response.content]))
+
+    pretend = Pretend(tiny_verifier)
+    pretend.answer = pretend
+    transport = httpx.MockTransport(streamed)
+    monkeypatch.setattr(Endpoint, "client", lambda *_: httpx.Client(transport=transport))
+    return pretend
+
+
+@pytest.fixture
+def flags(tmp_path):
+    prompts = tiny.write_jsonl(tmp_path / "p.jsonl", [{"prompt": "tea"}, {"prompt": "bird"}])
+    return "--endpoint", "http://127.0.0.1:1/v1", "--prompts", prompts
+
+
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+def test_the_servers_counts_are_reported(server, flags, kind):
+    server.kind = kind
+    found = summary("eval", *flags)
+    assert (
+        found["acceptance_length"] == found["served"]["acceptance_length"] == pytest.approx(5 / 3)
+    )
+    assert found["acceptance_by_position"] == pytest.approx([1 / 3, 1 / 3])
+    assert (found["rounds"], found["generated_tokens"], found["matches_verifier"]) == (6, 12, None)
+
+
+def test_with_a_drafter_both_are_given_for_the_same_prompts(server, flags, tiny_cache, tmp_path):
+    run("train", tiny_cache, "--out", tmp_path / "run", "--max-steps", 1)
+    result = run("eval", tmp_path / "run", *flags[:2], "--max-new-tokens", 6, "--json")
+    found = json.loads(result.stdout)
+    assert found["matches_verifier"] is True
+    assert found["prompts"] == found["served"]["prompts"] == len(server.asked)
+    assert "Acceptance length in the server: 1.67" in result.stderr
+
+
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+def test_a_server_that_is_not_speculating_is_named(server, flags, kind):
+    server.kind, server.speculates = kind, False
+    assert "is not speculating" in run("eval", *flags, status=1).stderr
+    assert len(server.asked) <= 1
+
+
+def test_other_traffic_is_named(server, flags):
+    server.strangers = 1
+    assert "Other traffic" in run("eval", *flags, status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("response", "said"),
+    [
+        (httpx.Response(200, text="<html>"), "not vLLM's or SGLang's"),
+        (httpx.Response(200, json={"data": [{"id": "a", "owned_by": "b"}]}), "neither vLLM nor"),
+        (httpx.Response(401, json={"error": "Unauthorized"}), "OPENAI_API_KEY"),
+        (httpx.Response(404), "Check that --endpoint"),
+    ],
+)
+def test_anything_else_at_that_address_is_explained(server, flags, response, said):
+    server.answer = lambda _: response
+    assert said in run("eval", *flags, status=1).stderr
+
+
+def test_a_server_alone_needs_prompts_and_takes_no_drafters_options(server, flags):
+    assert "--prompts" in run("eval", *flags[:2], status=2).stderr
+    assert "no effect on a server" in run("eval", *flags, "--draft-tokens", 2, status=2).stderr

@@ -1,0 +1,138 @@
+"""`eval --cache`: greedy acceptance from cached states, with no verifier.
+
+While its drafts are accepted, a drafter reads just what it reads in training. So one pass gives
+the draft from every anchor, and it only remains to walk from round to round. On the verifier's
+own answers, those are the rounds that real decoding would take.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import asdict
+from torch import Tensor
+
+from ...cache import Cache, open_cache
+from ...core.console import Progress
+from ...core.devices import compute_dtype, name_of
+from ...core.errors import DraftcacheError
+from ...core.store import Location
+from ...verifier.weights import VerifierWeights
+from ..batch import Batch
+from ..drafters import drafter_class
+from ..drafters.base import Drafter
+from ..formats.load import open_drafter, open_run
+from ..held_out.split import held_out_by
+from ..losses import rows_a_chunk, top_tokens
+from ..options import EvalOptions
+from .acceptance import Acceptance, Rounds
+from .prompts import conversation_of
+from .summary import EvalSummary, Replay
+
+_USUAL_SAMPLES = 500
+_ANCHORS_AT_ONCE = 1024
+
+
+def replay(
+    location: Location, source: str, options: EvalOptions, device: torch.device, limit: int | None
+) -> EvalSummary:
+    cache = open_cache(source)
+    manifest = cache.manifest
+    saved = open_drafter(location, manifest.verifier, options.layers, options.step)
+    if missing := [tap for tap in saved.config.taps if tap not in manifest.layers]:
+        raise DraftcacheError(
+            f"The drafter reads tap {missing[0]}, which {source} lacks.",
+            f"Extract a cache with --layers {','.join(map(str, saved.config.taps))}.",
+        )
+    numbers, trained_on = _samples(cache, location, limit or _USUAL_SAMPLES)
+    precision = options.compute_dtype or ("float32" if device.type == "cpu" else None)
+    dtype = compute_dtype(device, manifest.verifier.dtype, asked=precision)
+    weights = cache.verifier_weights()
+    drafter = drafter_class(saved.drafter).restored(saved.config, saved.tensors, weights)
+    walk = _Walk(drafter.to(device, dtype), weights.to_head(device, dtype))
+    taps = [manifest.layers.index(tap) for tap in saved.config.taps]
+    with Progress("Replaying", len(numbers), "samples") as progress:
+        for number in progress.track(numbers):
+            sample = cache.packed([number], device)
+            walk.through(Batch.of([sample._replace(taps=sample.taps[:, taps])], dtype))
+    if not any(each.count for each in walk.rounds):
+        raise DraftcacheError(
+            f"Nothing was drafted: no answer in {source} goes past its first token.",
+            "Use a cache of longer answers.",
+        )
+    return EvalSummary(
+        **asdict(Acceptance.of(walk.rounds)),
+        made_for_verifier=saved.was_made_for(manifest.verifier),
+        prompts=walk.answers,
+        generated_tokens=walk.tokens,
+        compute_dtype=name_of(dtype),
+        replay=Replay(
+            samples=len(numbers), verifier_share=walk.greedy / walk.tokens, trained_on=trained_on
+        ),
+    )
+
+
+def _samples(cache: Cache, location: Location, most: int) -> tuple[list[int], bool]:
+    """Spread evenly, over those held out if the run knows this cache. Then whether it saw them."""
+    run, numbers, trained_on = open_run(location), np.arange(len(cache)), False
+    if run and any(map(cache.is_known_as, run.manifest.caches)):
+        unseen = held_out_by(run, cache)
+        numbers, trained_on = (unseen, False) if len(unseen) else (numbers, True)
+    count = min(most, len(numbers))
+    return numbers[np.arange(count) * len(numbers) // count].tolist(), trained_on
+
+
+@dataclass
+class _Walk:
+    drafter: Drafter[Any]
+    verifier: VerifierWeights
+    rounds: list[Rounds] = field(default_factory=list)
+    answers: int = 0
+    tokens: int = 0
+    greedy: int = 0
+
+    @torch.inference_mode()
+    def through(self, sample: Batch) -> None:
+        (rows,) = sample.loss_mask.nonzero().unbind(1)
+        size = rows_a_chunk(len(self.verifier.head), on_a_cpu=rows.is_cpu)
+        best = torch.full_like(sample.input_ids, -1)
+        for some in rows.split(size):
+            best[some] = top_tokens(self.verifier.logits(sample.final[some - 1]))
+        self.answers += len(rows) - len(sample.anchors)
+        self.tokens += len(rows)
+        self.greedy += int((best == sample.input_ids).sum())
+        if len(anchors := sample.anchors):
+            groups = anchors.split(_ANCHORS_AT_ONCE)
+            runs = torch.cat([self._accepted(sample, some, best, size) for some in groups])
+            accepted = _visited(anchors.tolist(), runs.tolist())
+            name = conversation_of(sample.ids[0])
+            self.rounds.append(Rounds.of(name, None, accepted, self.drafter.depth))
+
+    def _accepted(self, sample: Batch, anchors: Tensor, best: Tensor, size: int) -> Tensor:
+        """For each anchor, how many of its drafts in a row are the verifier's best."""
+        drafter, rows = self.drafter, sample.rows_from(anchors, self.drafter.depth)
+        normed, wanted = drafter.unroll(sample, anchors), best.roll(-1)[rows]
+        right = sample.drafted_in_answer(anchors, drafter.depth)
+        alive = torch.arange(len(anchors), device=anchors.device)
+        runs = torch.zeros_like(anchors)
+        for position in range(drafter.depth):  # Most drafts fail early, and need no more logits.
+            alive = alive[right[alive, position]]
+            for some in alive.split(size):
+                previous = sample.input_ids[rows[some, position]]
+                drafted = top_tokens(drafter.logits_after(normed[some, position], previous))
+                right[some, position] = drafted == wanted[some, position]
+            alive = alive[right[alive, position]]
+            runs[alive] += 1
+        return runs
+
+
+def _visited(anchors: Sequence[int], runs: Sequence[int]) -> list[int]:
+    """The runs of those anchors that rounds begin at: each skips what it accepted."""
+    accepted, next_anchor = [], 0
+    for anchor, run in zip(anchors, runs, strict=True):
+        if anchor >= next_anchor:
+            accepted.append(run)
+            next_anchor = anchor + run + 1
+    return accepted

@@ -21,7 +21,7 @@ remember = $(if $(filter --dry-run --help,$(call args,$(1))),,\
 
 .NOTPARALLEL:
 .PHONY: help install install-interop demo prepare extract train eval reproduce test check \
-	test-interop test-gpu bench bench-release bench-gpu bench-quality
+	test-interop test-sglang test-gpu bench bench-release bench-gpu bench-quality
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s %s\n", $$1, $$2}' Makefile
@@ -54,7 +54,7 @@ reproduce: $(INSTALLED) ## Rebuild the selection that RECIPE pins
 	$(DRAFTCACHE) reproduce $(RECIPE) --out $(OUT)/$(basename $(notdir $(RECIPE))).jsonl $(ARGS)
 
 test: $(INSTALLED) ## The quick tests
-	$(BIN)/pytest -q -n auto --dist loadfile --ignore tests/interop --ignore tests/gpu $(ARGS)
+	$(BIN)/pytest -q -n auto --dist loadfile --ignore tests/interop --ignore tests/sglang --ignore tests/gpu $(ARGS)
 
 check: $(INSTALLED) ## Lint, format, types and layers
 	$(BIN)/ruff check .
@@ -66,6 +66,9 @@ check: $(INSTALLED) ## Lint, format, types and layers
 
 test-interop: $(INSTALLED) install-interop ## Slow tests against other programs
 	$(BIN)/pytest -q -n 2 --dist loadfile tests/interop $(ARGS)
+
+test-sglang: $(INSTALLED) .venv-sglang/.installed ## Slow tests against SGLang, with no network
+	unshare --net --map-root-user sh -c 'ip link set lo up && $(BIN)/pytest -q tests/sglang $(ARGS)'
 
 test-gpu: $(INSTALLED) ## The tests that need a GPU
 	DRAFTCACHE_TEST_GPU=1 $(BIN)/pytest -q tests/gpu $(ARGS)
@@ -80,9 +83,10 @@ bench-release: $(INSTALLED) ## Each command's time beside the last release's
 bench-gpu: ## Check and time the CUDA paths, with the Python at hand if there is no .venv
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
-bench-quality: $(INSTALLED) $(PEERS) ## Acceptance lengths from real runs, under each codec
+bench-quality: $(INSTALLED) $(PEERS) ## Acceptance lengths from real runs, by drafter and by codec
 	$(BIN)/python -m benchmarks.quality
-	$(BIN)/python -m benchmarks.codec_quality $(ARGS)
+	$(BIN)/python -m benchmarks.codec_quality
+	$(BIN)/python -m benchmarks.drafter_quality
 
 # torch goes in first and alone, so that no other package picks a build of it.
 define new_environment
@@ -92,7 +96,7 @@ endef
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(new_environment)
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev,datasets,mlflow,ray,s3,tensorboard,wandb]'
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev,datasets,lora,mlflow,mooncake,ray,s3,tensorboard,wandb]'
 	@touch $@
 
 # The packages removed here are built for CUDA, and fail to import beside a CPU torch.
@@ -106,6 +110,16 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(new_environment)
 	$(@D)/bin/pip install -q -r requirements/peers.txt
 	$(@D)/bin/pip install -q --no-deps -r requirements/peers-bare.txt
+	@touch $@
+
+# The last lines let torchvision import beside a CPU torch, and SGLang without its kernels.
+.venv-sglang/.installed: pyproject.toml requirements/sglang.txt requirements/sglang-bare.txt
+	$(new_environment)
+	$(@D)/bin/pip install -q -r requirements/sglang.txt -e '.[ray]'
+	$(@D)/bin/pip install -q --no-deps -r requirements/sglang-bare.txt
+	printf '%s\n' '$(CURDIR)/tests/support/sglang_on_cpu' \
+		'import sys, types; n = "torchvision._meta_registrations"; sys.modules[n] = types.ModuleType(n)' \
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/on_cpu.pth"
 	@touch $@
 
 # An S3 server. Without the ./, micromamba would take the folder for an environment's name.

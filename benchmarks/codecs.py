@@ -35,7 +35,7 @@ from draftcache.verifier.weights import VerifierWeights
 
 from .cache import states_of
 from .harness import CHECKOUT, SMOLLM, WORK, corpus, heading, measure, report
-from .real_caches import SOURCE, cache, prepared
+from .real_caches import SOURCE, VERIFIERS, cache, prepared, rows_file
 
 HERE = WORK / "codecs"
 SMALLER = {"q2": 8, "q1": 15}
@@ -53,9 +53,9 @@ LLAMA = {
 }
 
 
-def raw_cache(name, source, limit=None, **options):
+def raw_cache(name, source, limit=None, model=SMOLLM, **options):
     chosen, ids = SelectOptions(limit=limit, seed=0 if limit else None), HERE / f"{name}-ids"
-    options = PrepareOptions(model=SMOLLM, workers=1, **options)
+    options = PrepareOptions(model=model, workers=1, **options)
     prepare([str(source)], ids, options, chosen, overwrite=True)
     extract(ids, HERE / f"{name}-raw", overwrite=True)
     return HERE / f"{name}-raw"
@@ -90,7 +90,18 @@ def small():
 
 
 def large():
+    """So small a cache is its own calibration, which flatters it. So other chats are tried too."""
     size_and_loss("1.7B")
+    others = rows_file(HERE / "other-chats.jsonl", slice(1, None, 400))
+    raw = raw_cache("other-chats", others, model=VERIFIERS["1.7B"].model)
+    for codec in SMALLER:
+        round_trip(f"{codec}, other chats", codec, fitted_for("1.7B", codec), open_cache(raw))
+
+
+def fitted_for(size, codec):
+    folder = cache(size, codec=codec)
+    store, manifest = Store(folder), open_cache(folder).manifest
+    return fitted_codec(store, manifest, committed_calibration(store, manifest.origin), CPU)
 
 
 def unlike():
@@ -108,9 +119,7 @@ def unlike():
         "Chinese": raw_cache("chinese", chinese, limit=4, max_length=768),
     }
     for codec in SMALLER:
-        folder = cache("135M", codec=codec)
-        store, manifest = Store(folder), open_cache(folder).manifest
-        fitted = fitted_codec(store, manifest, committed_calibration(store, manifest.origin), CPU)
+        fitted = fitted_for("135M", codec)
         for name, raw in raws.items():
             round_trip(f"{codec}, {name}", codec, fitted, open_cache(raw))
     heading("A cache of one conversation, fitted to itself")

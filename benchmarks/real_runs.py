@@ -20,7 +20,6 @@ BRIEF = "--epochs 1 --batch-tokens 1024 --held-out 0"
 SMALL = "--set num_hidden_layers=1 --set block_size=4 --set max_anchors=64"
 DFLASH = f"--drafter dflash {SMALL} --draft-vocab 8192"
 DSPARK = f"--drafter dspark {SMALL} --draft-vocab 8192"
-WINDOW = '--set layer_types=["sliding_attention"] --set sliding_window=4 --set is_causal=false'
 
 
 class Setup(NamedTuple):
@@ -33,15 +32,15 @@ SETUPS = {
     "eagle3": Setup("", "eagle3"),
     "eagle3-360M": Setup("--draft-vocab 4096", "eagle3", "360M"),
     "dflash": Setup(DFLASH),
-    "dflash-whole": Setup(f"--drafter dflash {SMALL}"),
     "dspark": Setup(DSPARK),
+    "dspark-longer": Setup(f"{DSPARK} --learning-rate 0.014 --epochs 2 --max-steps 112"),
     "dflash2": Setup(f"--drafter dflash2 {SMALL}"),
     "all-anchors": Setup(f"{DFLASH} --set max_anchors=512"),
     "block-16": Setup(f"{DFLASH} --set block_size=16 --set max_anchors=16"),
     "two-layers": Setup(f"{DFLASH} --set num_hidden_layers=2"),
     "steep-weights": Setup(f"{DFLASH} --set decay_gamma=1"),
     "half-the-steps": Setup(f"{DFLASH} --max-steps 43"),
-    "window": Setup(f"{DFLASH} {WINDOW}"),
+    "double-rate": Setup(f"{DFLASH} --learning-rate 0.014"),
 }
 
 kept = kept_under(HERE / "results")

@@ -16,6 +16,7 @@ from ..prep.prepared.format import Prepared, open_prepared
 from ..verifier.describe import describe_verifier
 from ..verifier.files import decoder_config, resolve_model
 from ..verifier.info import VerifierInfo
+from ..verifier.servers import forewarn
 from ..verifier.taps import checked_taps, default_taps
 from ..verifier.tokenizer import has_tokenizer
 from .cluster.driver import Cluster
@@ -56,6 +57,8 @@ def extract(
     planned = CacheSummary.planned(
         store, work.manifest, work.plan.totals(), _sizes(work), _verifier_bytes(verifier, files)
     )
+    if not store.exists(INDEX_RECORD):
+        forewarn(verifier, planned.unserved)
     if options.dry_run:
         return replace(planned, reused_samples=_count_reusable(work))
 
@@ -162,6 +165,7 @@ def _plan(
         shards=0,
         plan="",
     )
+    ENGINES[options.engine].check(verifier, manifest.layers, options.engine_args)
     old = OldCache(options.reuse, manifest) if options.reuse else None  # Before the slow sort.
     plan = Plan(data, options.shard_tokens, verifier.rope_limit, store)
     if plan.highest_token >= verifier.vocab_size:

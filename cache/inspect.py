@@ -14,6 +14,7 @@ from ..core.parallel import ordered_map
 from ..core.records import CheckedFile
 from ..core.store import Location, Store
 from ..prep.prepared.format import Prepared
+from ..verifier.servers import by_server, obstacles
 from ..verifier.taps import default_taps
 from .codecs.sizes import ITEM_BYTES
 from .format.calibration import copies
@@ -132,6 +133,8 @@ class CacheSummary(msgspec.Struct, frozen=True, kw_only=True):
     """What a codec that is fitted to the cache adds once, whatever the cache's size."""
     free_bytes: int | None
     """Before the run. None for an object store."""
+    unserved: dict[str, dict[str, str]] = {}
+    """For each of its drafters, the servers that won't serve it with this verifier, and why."""
     shards_written: int = 0
     """By this run."""
     reused_samples: int = 0
@@ -160,6 +163,10 @@ class CacheSummary(msgspec.Struct, frozen=True, kw_only=True):
             verifier_bytes=verifier_bytes,
             calibration_bytes=calibration_bytes(manifest.state_shape, manifest.dtype),
             free_bytes=store.free_bytes(),
+            unserved={
+                name: by_server(obstacles(manifest.verifier, name, taps))
+                for name, taps in manifest.drafters.items()
+            },
         )
 
     def space_needed(self) -> dict[str, int]:

@@ -80,7 +80,8 @@ class ExtractOptions(Options, frozen=True, kw_only=True):
         option("Copies of the verifier. The default is as many as the cluster holds.", ge=1),
     ] = None
     ray_gpus: Annotated[
-        int | None, option("GPUs for each copy. The default is 1, or vLLM's parallel size.", ge=1)
+        int | None,
+        option("GPUs for each copy. The default is 1, or the engine's parallel size.", ge=1),
     ] = None
 
     def __post_init__(self) -> None:

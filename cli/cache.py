@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from ..cache.inspect import CacheSummary
 
 _NAMES_SHOWN = 10
+_OUT_HELP = "A folder, or an s3:// or mooncake:// address."
 
 
 @click.command("extract")
 @click.argument("prepared")
-@click.option("--out", required=True, metavar="CACHE", help="A folder, or an s3:// address.")
+@click.option("--out", required=True, metavar="CACHE", help=_OUT_HELP)
 @flags_of(ExtractOptions)
 @overwrite_flag
 @json_flag
@@ -44,7 +45,7 @@ def extract_command(
 
 @click.command("recode")
 @click.argument("cache")
-@click.option("--out", required=True, metavar="DIR", help="A folder, or an s3:// address.")
+@click.option("--out", required=True, metavar="DIR", help=_OUT_HELP)
 @flags_of(RecodeOptions)
 @overwrite_flag
 @json_flag

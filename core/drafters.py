@@ -9,6 +9,8 @@ class DrafterEntry(NamedTuple):
     """Its `Drafter` class as `module:name`, so that listing the table needs no torch."""
     usual_taps: Callable[[int], list[int]]
     """For a verifier of that many blocks."""
+    algorithm: str | None = None
+    """How servers speculate with it, under SGLang's name."""
 
 
 def _low_middle_high(blocks: int) -> list[int]:
@@ -21,9 +23,9 @@ def _five_evenly(blocks: int) -> list[int]:
 
 
 DRAFTERS = {
-    "eagle3": DrafterEntry("draftcache.train.drafters.eagle3:Eagle3", _low_middle_high),
-    "dflash": DrafterEntry("draftcache.train.drafters.dflash:DFlash", _five_evenly),
-    "dspark": DrafterEntry("draftcache.train.drafters.dspark:DSpark", _five_evenly),
-    "dflash2": DrafterEntry("draftcache.train.drafters.dflash2:DFlash2", _five_evenly),
+    "eagle3": DrafterEntry("draftcache.train.drafters.eagle3:Eagle3", _low_middle_high, "EAGLE3"),
+    "dflash": DrafterEntry("draftcache.train.drafters.dflash:DFlash", _five_evenly, "DFLASH"),
+    "dspark": DrafterEntry("draftcache.train.drafters.dspark:DSpark", _five_evenly, "DSPARK"),
+    "dflash2": DrafterEntry("draftcache.train.drafters.dflash2:DFlash2", _five_evenly, "DFLASH"),
 }
 DEFAULT_DRAFTER = "eagle3"

@@ -54,6 +54,24 @@ def hub_refusal(name: str, error: BaseException) -> DraftcacheError | None:
     )
 
 
+def hub_limit(
+    name: str, error: BaseException, kind: type[DraftcacheError] = DraftcacheError
+) -> DraftcacheError | None:
+    """For a 429 that the client's own waits did not outlast."""
+    if http_status(error) != 429:
+        return None
+    from huggingface_hub import utils
+
+    headers = _response_of(error).headers
+    limit = utils.parse_ratelimit_headers(headers)  # type: ignore[attr-defined]
+    seconds = limit.reset_in_seconds if limit else retry_after(headers)
+    wait = f"{seconds:,.0f} seconds" if seconds > 0 else "a few minutes"
+    return kind(
+        f"The hub is limiting your requests for {name} (HTTP 429).",
+        f"Wait {wait} and run the command again. For a higher limit, {HUB_LOGIN}.",
+    )
+
+
 def _response_of(error: BaseException) -> Any:
     """A failed download hides the hub's answer behind an error about the cache."""
     return getattr(error, "response", None) or getattr(error.__cause__, "response", None)

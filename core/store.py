@@ -1,4 +1,4 @@
-"""A folder of files, on disk or at any fsspec location. A file appears whole or not at all."""
+"""A folder of files, on disk, in Mooncake or at any fsspec location."""
 
 import errno
 import hashlib
@@ -12,11 +12,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import TYPE_CHECKING, BinaryIO, cast
 
 from .errors import DraftcacheError
 from .presigned import Range
 from .remote import RemoteFolder, without_secrets
+
+if TYPE_CHECKING:
+    from .mooncake.folder import MooncakeFolder
 
 Location = str | os.PathLike[str]
 
@@ -135,7 +138,11 @@ class Store:
         return self._remote.glob(pattern)
 
     @cached_property
-    def _remote(self) -> RemoteFolder:
+    def _remote(self) -> "RemoteFolder | MooncakeFolder":
+        if self.location.startswith("mooncake://"):
+            from .mooncake.folder import MooncakeFolder
+
+            return MooncakeFolder(self.location)
         return RemoteFolder(self.location)
 
 

@@ -1,5 +1,6 @@
 """`train`, top to bottom: data, model, claim, resume, loop."""
 
+import json
 import os
 import resource
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from ..core.manifest import MANIFEST, check_destination, claim
 from ..core.parallel import ordered_map
 from ..core.records import damage_in
 from ..core.store import Location, Store, run_lock
+from ..verifier.servers import forewarn
 from ..verifier.weights import VerifierWeights
 from .added_fields import absent_values
 from .data import READS_AT_ONCE
@@ -26,6 +28,8 @@ from .distributed import Ranks, join_ranks
 from .drafters import drafter_class
 from .drafters.base import HEAD, Drafter
 from .drafters.build import new_drafter, with_new_parts
+from .formats.base import Trained
+from .formats.export import unserved_in_any_format
 from .log import MetricsLog
 from .metrics import Metrics, read_metrics
 from .options import Hyperparameters, TrainOptions
@@ -33,7 +37,7 @@ from .plan import RunPlan, plan_run, refuse_changes
 from .run import BASE, MANIFEST_COPY, checkpoints
 from .run.base import BaseFiles, HeldOut
 from .run.extending import extend, keep_warm_up_ahead
-from .run.manifest import LEFT_OUT, ManifestLost, RunManifest
+from .run.manifest import CONFIG, LEFT_OUT, ManifestLost, RunManifest
 from .run.rescue import rescue
 from .run.saving import discard_damaged
 from .self_check import check_fast_paths, is_worth_checking
@@ -61,6 +65,8 @@ class TrainSummary(msgspec.Struct, frozen=True, kw_only=True):
     checkpoint_bytes: int
     memory_bytes: int
     """An estimate of one rank's peak, on its device."""
+    unserved: dict[str, str]
+    """Each server that won't serve this drafter as trained, and why."""
     skipped_steps: int = 0
     """Those of this call whose loss or gradient was not finite."""
     tokens_per_second: float | None = None
@@ -111,6 +117,8 @@ def _train(
     if begun and plan.resumes and work.manifest.steps < begun.steps:
         refuse_changes(store, begun, work.manifest)
     summary = _outlook(work, store if plan.resumes else None)
+    if ranks.is_main and summary.resumed_from < summary.steps:
+        forewarn(work.manifest.verifier, {summary.drafter: summary.unserved})
     if options.dry_run:
         return summary
 
@@ -183,7 +191,17 @@ def _outlook(work: Work, resumed: Store | None) -> TrainSummary:
         parameters=footprint.parameters,
         checkpoint_bytes=footprint.checkpoint_bytes,
         memory_bytes=footprint.peak_bytes + besides,
+        unserved=_unserved(work),
     )
+
+
+def _unserved(work: Work) -> dict[str, str]:
+    manifest, files = work.manifest, work.corpus.caches[0].verifier_files()
+    own_ends = manifest.own_ends or (HEAD,) * manifest.hyperparameters.train_head
+    outline = Trained(
+        work.footprint.drafter, manifest.verifier, json.loads(files[CONFIG]), own_ends
+    )
+    return unserved_in_any_format(manifest.drafter, outline)
 
 
 def _as_version1(plan: RunPlan) -> RunPlan:

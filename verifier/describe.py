@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..core.devices import name_of
+from .adapter import adapter_files
 from .files import ModelFiles
 from .identity import version1_ids, weights_fingerprint
 from .info import VerifierInfo
@@ -18,7 +19,8 @@ def describe_verifier(
     model: ModelFiles, trust_remote_code: bool = False, *, identify: bool = True
 ) -> tuple[VerifierInfo, dict[str, bytes]]:
     """The facts about a model, and its config files by name. To `identify` it takes weights."""
-    paths = {name: model.find(name) for name in _CONFIG_FILES}
+    base = model.base()
+    paths = {name: base.find(name) for name in _CONFIG_FILES}
     skeleton = load_skeleton(model, trust_remote_code)
     with explained(model.name):
         weights = weights_fingerprint(model) if identify else ""
@@ -39,6 +41,7 @@ def describe_verifier(
         logit_scale=logit_scale,
         soft_cap=soft_cap,
         rope_limit=_rope_limit(text),
+        adapted=base.name if adapter_files(model) else None,
     )
     return info, {name: path.read_bytes() for name, path in paths.items() if path}
 

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ..core.errors import DraftcacheError
-from ..core.http import explaining_proxy, http_status, hub_refusal
+from ..core.http import explaining_proxy, http_status, hub_limit, hub_refusal
 from ..core.notes import recall, remember
 from ..core.store import expanded
 
 # A verifier has the first of these. A repository with only a tokenizer has one of the others.
-_TELLTALES = ("config.json", "tokenizer_config.json", "tokenizer.json")
+_TELLTALES = ("config.json", "tokenizer_config.json", "tokenizer.json", "adapter_config.json")
+ADAPTER_CONFIG = "adapter_config.json"
 _WHAT_TO_GIVE = "Give --model a hub id such as Qwen/Qwen3-8B, or a folder from save_pretrained."
 
 Answer = TypeVar("Answer")
@@ -69,7 +70,21 @@ class ModelFiles(NamedTuple):
             ) from error
 
     def config(self) -> dict[str, Any]:
-        return decoder_config(self.json("config.json"))
+        return decoder_config(self.base().json("config.json"))
+
+    def base(self) -> "ModelFiles":
+        """The model that has the config and the weights: this one, unless it is an adapter."""
+        if not (adapter := self.json(ADAPTER_CONFIG)):
+            return self
+        name = adapter.get("base_model_name_or_path")
+        revision = adapter.get("revision") if name and not expanded(name).is_dir() else None
+        try:
+            return resolve_model(f"{name}@{revision}" if revision else str(name))
+        except ModelNotFound as error:
+            raise DraftcacheError(
+                f"{self.name} is an adapter, and its base can't be found. {error.cause}",
+                f"Correct base_model_name_or_path in its {ADAPTER_CONFIG}.",
+            ) from error
 
     @property
     def is_folder(self) -> bool:
@@ -178,9 +193,10 @@ def _check_absent(name: str, revision: str | None, filename: str, error: Excepti
     """The hub gave no verdict on a file that isn't cached. Raise unless it can pass for absent."""
     from huggingface_hub import constants, try_to_load_from_cache
 
+    refusal = hub_refusal(name, error) or hub_limit(name, error)
     cached = (try_to_load_from_cache(name, each, revision=revision) for each in _TELLTALES)
     if not any(isinstance(path, str) for path in cached):
-        raise hub_refusal(name, error) or ModelNotFound(
+        raise refusal or ModelNotFound(
             f"{name} is neither a folder nor in the local cache, and the hub did not serve it.",
             "Check the name, the network and HF_HUB_OFFLINE, or give --model a folder.",
         ) from error
@@ -192,7 +208,7 @@ def _check_absent(name: str, revision: str | None, filename: str, error: Excepti
     if known_absent or recall(name, absent, bool) or constants.HF_HUB_OFFLINE:
         return
     answer = f"answered HTTP {status} for" if status else "could not be asked for"
-    raise hub_refusal(name, error) or DraftcacheError(
+    raise refusal or DraftcacheError(
         f"The hub {answer} {filename} of {name}, which is not cached.",
         "Check the network, and run the command again. If the cache holds all the model's files, "
         "set HF_HUB_OFFLINE=1, or give --model its folder.",

@@ -15,6 +15,7 @@ from ..core.errors import DraftcacheError
 from ..core.notes import recall, remember
 from ..core.parallel import ordered_map
 from ..core.records import fingerprint
+from .adapter import adapter_files
 from .files import ModelFiles
 
 # In the order that transformers looks for them.
@@ -33,6 +34,8 @@ _VERSION1_WINDOW = 1 << 14
 
 def weights_fingerprint(model: ModelFiles) -> str:
     """Covers every byte of the config and the weights. It downloads no weights, if it can."""
+    if own := adapter_files(model):
+        return fingerprint([weights_fingerprint(model.base()), *(_sha256(model, x) for x in own)])
     names = ["config.json", *weight_files(model)]
     with Progress("Hashing the verifier", len(names), "files", visible=len(names) > 2) as progress:
         digests = list(progress.track(ordered_map(lambda name: _sha256(model, name), names)))
@@ -90,6 +93,8 @@ def _once(path: Path, method: str, digest: Callable[[Any], str]) -> str:
 
 def version1_ids(model: ModelFiles) -> tuple[str, ...]:
     """What outputs in version 1 of their formats may call this verifier."""
+    if adapter_files(model):  # It ignored the adapter, so what it made is another verifier's.
+        return ()
     if not model.is_folder:
         return (fingerprint(model.revision),)
     folder = Path(model.name)

@@ -29,6 +29,8 @@ class VerifierInfo(msgspec.Struct, frozen=True, kw_only=True):
     soft_cap: float | None = None
     rope_limit: int | None = None
     """Past this length RoPE is rescaled for the whole sample, which then shares no prefix."""
+    adapted: str | None = None
+    """If `model` is a LoRA adapter, the model that it adapts."""
 
     @property
     def files(self) -> ModelFiles:

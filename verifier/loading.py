@@ -1,7 +1,9 @@
 """Loads a causal language model in transformers, whole or not at all."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from logging import WARNING, LogRecord
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from transformers.utils import logging
 
 from ..core.errors import DraftcacheError
 from ..core.exhaustion import is_out_of_memory, out_of_room_error
+from .adapter import merged
 from .files import ModelFiles
 
 Model = Any
@@ -17,6 +20,9 @@ Model = Any
 
 # The rest of a GPU's memory is for a batch.
 _SHARE_FOR_WEIGHTS = 0.85
+# transformers lacks these types, and their own code fails under it.
+_SAME_ARCHITECTURE: dict[str | None, str] = {"kimi_k2": "deepseek_v3"}
+_SLOW_PATH = re.compile(r"fall(s|ing)? back|fast path|slow|dequantiz", re.IGNORECASE)
 
 
 def load_model(
@@ -32,26 +38,38 @@ def load_model(
     """
     # Newer GPUs default to cuDNN's attention, which plans afresh for every shape that it meets.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    source = {"revision": model.revision, "trust_remote_code": trust_remote_code}
+    base = model.base()
+    source = {"revision": base.revision, "trust_remote_code": trust_remote_code}
     with explained(model.name), _quietly():
-        config = transformers.AutoConfig.from_pretrained(model.name, **source)
+        config, is_renamed = _load_config(base, trust_remote_code)
         chosen = {"dtype": dtype, "attn_implementation": _faithful_attention(config)}
-        chosen |= _placement(model, device, dtype, trust_remote_code)
+        chosen |= _placement(base, device, dtype, trust_remote_code)
+        chosen |= {"config": config} if is_renamed else {}
         loaded, report = _auto_class(config).from_pretrained(
-            model.name, output_loading_info=True, **source | chosen | arguments
+            base.name, output_loading_info=True, **source | chosen | arguments
         )
-    _refuse_partial_load(model.name, report)
+        _refuse_partial_load(base.name, report)
+        if base != model:
+            loaded = merged(loaded, model)
     return loaded.eval().requires_grad_(False)
 
 
 def load_skeleton(model: ModelFiles, trust_remote_code: bool) -> Model:
     """The model's modules, with no memory behind their weights."""
     with explained(model.name), _quietly():
-        config = transformers.AutoConfig.from_pretrained(
-            model.name, revision=model.revision, trust_remote_code=trust_remote_code
-        )
+        config, _ = _load_config(model.base(), trust_remote_code)
         with torch.device("meta"):
             return _auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
+
+
+def _load_config(model: ModelFiles, trust_remote_code: bool) -> tuple[Any, bool]:
+    """Then whether it is read as another model type than it names."""
+    fields = model.json("config.json")
+    if model_type := _SAME_ARCHITECTURE.get(fields.pop("model_type", None)):
+        fields.pop("auto_map", None)
+        return transformers.AutoConfig.for_model(model_type, **fields), True
+    source: dict[str, Any] = {"revision": model.revision, "trust_remote_code": trust_remote_code}
+    return transformers.AutoConfig.from_pretrained(model.name, **source), False
 
 
 @contextmanager
@@ -132,11 +150,22 @@ def _quietly() -> Iterator[None]:
 
     Its bars show on a terminal alone, which is what tqdm takes `disable=None` to mean.
     """
-    verbosity = logging.get_verbosity()
+    logger, verbosity = logging.get_logger(), logging.get_verbosity()
+    # Slow paths are also found later, in the first pass. So a silenced logger keeps the filter.
+    stays = verbosity > WARNING or any(_is_worth_showing in x.filters for x in logger.handlers)
     hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": None}))
-    logging.set_verbosity_error()
+    logging.set_verbosity_warning()
+    for handler in logger.handlers:
+        handler.addFilter(_is_worth_showing)
     try:
         yield
     finally:
-        logging.set_verbosity(verbosity)
         logging.set_tqdm_hook(hook)
+        if not stays:
+            logging.set_verbosity(verbosity)
+            for handler in logger.handlers:
+                handler.removeFilter(_is_worth_showing)
+
+
+def _is_worth_showing(record: LogRecord) -> bool:
+    return record.levelno > WARNING or bool(_SLOW_PATH.search(record.getMessage()))

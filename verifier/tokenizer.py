@@ -39,11 +39,16 @@ _PROBE = " Hello,  WORLD! It's 12345.67\n\n\tnaïve ﬁne 東京 привет �
 def load_tokenizer(model: ModelFiles, *, trust_remote_code: bool = False) -> Tokenizer:
     from transformers import AutoTokenizer
 
+    if (base := model.base()) != model and not has_tokenizer(model):
+        model = base
     for name in _OPTIONAL:
         model.find(name)
     try:
         tokenizer: Tokenizer = AutoTokenizer.from_pretrained(
-            model.name, revision=model.revision, trust_remote_code=trust_remote_code
+            model.name,
+            revision=model.revision,
+            trust_remote_code=trust_remote_code,
+            mistral_format=False,  # mistral-common's tokenizer has no template, and no offsets.
         )
     except Exception as error:  # Each kind of tokenizer fails in its own way.
         remedy = "Check that the model holds its tokenizer's files, and that they are whole."

@@ -1,10 +1,11 @@
 """The table of engines: the programs that run a verifier, behind one interface."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...core.errors import UsageError
+from .limits import check_sglang, check_vllm
 
 if TYPE_CHECKING:
     from ...verifier.info import VerifierInfo
@@ -18,6 +19,8 @@ class EngineEntry(NamedTuple):
     """Only these go into the manifest. The others tune speed and memory, or are secrets."""
     parallel_sizes: tuple[str, ...] = ()
     """The arguments whose product is the number of GPUs that one copy takes."""
+    check: Callable[["VerifierInfo", Sequence[int], Mapping[str, Any]], None] = lambda *_: None
+    """Refuses a verifier, taps or arguments that it can't run, before anything is loaded."""
 
 
 ENGINES = {
@@ -25,7 +28,14 @@ ENGINES = {
     "vllm": EngineEntry(
         f"{__name__}.vllm.engine:VllmEngine",
         args_that_change_states=("dtype", "kv_cache_dtype", "quantization"),
-        parallel_sizes=("tensor_parallel_size", "pipeline_parallel_size"),
+        parallel_sizes=("tensor_parallel_size",),
+        check=check_vllm,
+    ),
+    "sglang": EngineEntry(
+        f"{__name__}.sglang.engine:SglangEngine",
+        args_that_change_states=("dtype", "kv_cache_dtype", "quantization"),
+        parallel_sizes=("tp_size",),
+        check=check_sglang,
     ),
 }
 
@@ -39,5 +49,6 @@ def open_engine(
             f"{verifier.model} can't be tapped at {list(layers)}.",
             f"Give --layers distinct ids from 0 to {verifier.num_layers - 1}, in ascending order.",
         )
+    ENGINES[name].check(verifier, layers, settings.engine_args)
     engine: Engine = resolve_name(ENGINES[name].implementation)(verifier, layers, settings)
     return engine

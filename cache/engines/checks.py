@@ -40,5 +40,5 @@ def check_head(model: str, weights: VerifierWeights, final: Tensor, logits: Tens
         raise DraftcacheError(
             f"The head applied to the final state does not give the logits of {model}: "
             f"they differ by up to {worst:.1%}, so a drafter would learn wrong targets.",
-            "Try the other --engine. If both fail, this architecture is not supported.",
+            "Try another --engine. If all fail, this architecture is not supported.",
         )

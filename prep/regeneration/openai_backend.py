@@ -21,6 +21,7 @@ from .transient import is_transient
 _LOOKAHEAD = 32
 _NO_ROOM = re.compile(r"context (length|size|window)|max_model_len", re.IGNORECASE)
 _GREETING = Conversation("greeting", [Message("user", "Say hello.")])
+_EFFORT, _EFFORTS = "reasoning_effort", ("low", "medium", "high")
 _OUR_FIELDS = ("weight", "finish_reason", "follow_up")
 
 
@@ -100,6 +101,9 @@ class Endpoint:
         if prompt.chat_template_kwargs:
             for_all = body["chat_template_kwargs"] or {}
             body["chat_template_kwargs"] = for_all | prompt.chat_template_kwargs
+        # Servers build gpt-oss's prompt without its template, and look for this at the top.
+        if (effort := (body["chat_template_kwargs"] or {}).get(_EFFORT)) in _EFFORTS:
+            body[_EFFORT] = effort
         return {name: value for name, value in body.items() if value is not None}
 
 

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from ...core.console import warn
 from ...core.errors import DamageError, DraftcacheError
-from ...core.http import HUB_LOGIN, http_status, hub_refusal, proxy_error
+from ...core.http import HUB_LOGIN, http_status, hub_limit, hub_refusal, proxy_error
 from ...core.notes import recall, remember
 from .read_file import table_row_count
 
@@ -152,13 +152,8 @@ def _explained(dataset: str, error: Exception) -> DraftcacheError:
             f"{dataset} does not exist, on disk or on the hub.",
             f"Check the spelling. If it is a private data set, {HUB_LOGIN}.",
         )
-    if refusal := hub_refusal(dataset, error):
+    if refusal := hub_refusal(dataset, error) or hub_limit(dataset, error, Unreachable):
         return refusal
-    if status == 429:
-        return Unreachable(
-            f"The hub is limiting your requests for {dataset} (HTTP 429).",
-            f"Wait a few minutes and run the command again. For a higher limit, {HUB_LOGIN}.",
-        )
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
         return DraftcacheError(
             f"Could not store {dataset}: {error}.", "Set HF_HOME to a folder with room to write."

@@ -118,9 +118,9 @@ def _read(path: Path) -> str | dict[str, str]:
 
 
 def _stop_token_ids(tokenizer: Tokenizer, model: ModelFiles) -> tuple[int, ...]:
-    listed = model.json("generation_config.json").get("eos_token_id")
+    listed = model.base().json("generation_config.json").get("eos_token_id")
     if listed is None:
-        listed = model.json("config.json").get("eos_token_id")
+        listed = model.base().json("config.json").get("eos_token_id")
     if listed is None:
         listed = model.config().get("eos_token_id")
     ids = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]

@@ -2,22 +2,21 @@
 
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import msgspec
 import pytest
 import safetensors.torch
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from draftcache.cache import open_cache
 from draftcache.train import EvalOptions, TrainOptions, evaluate, export_run, train
-from draftcache.train.eval.decode import Greedy, Speculator
+from draftcache.train.eval.decode import Speculator
 from draftcache.train.eval.pair import load_pair, open_pair
 from support import tiny
+from support.answers import Recording, answered
 from support.checkpoints import comparable, load
-from support.commands import run
 from support.corpora import CHECKOUT
 from support.environments import VLLM_PYTHON, run_python
 
@@ -62,22 +61,7 @@ def world(tmp_path_factory):
     """A verifier, its own greedy answers, and a cache of them."""
     folder = tmp_path_factory.mktemp("serving")
     verifier = tiny.save_verifier(folder / "verifier", head_dim=32)  # vLLM's least on a CPU.
-    model = AutoModelForCausalLM.from_pretrained(verifier)
-    tokenizer = AutoTokenizer.from_pretrained(verifier)
-    chats = [{"messages": row["messages"][1:2]} for row in tiny.conversations(PROMPTS)]
-    prompts, answers, rows = [], [], []
-    for chat in chats:
-        prompt = tokenizer.apply_chat_template(chat["messages"], add_generation_prompt=True)
-        ids, start = torch.tensor([prompt["input_ids"]]), len(prompt["input_ids"])
-        whole = model.generate(ids, do_sample=False, max_new_tokens=NEW_TOKENS)[0].tolist()
-        prompts.append(whole[:start])
-        answers.append(whole[start:])
-        rows.append({"input_ids": whole, "loss_mask": [0] * start + [1] * len(answers[-1])})
-    source = tiny.write_jsonl(folder / "answered.jsonl", rows)
-    run("prepare", source, "--model", verifier, "--out", folder / "prepared", "--workers", 1)
-    run("extract", folder / "prepared", "--out", folder / "cache", "--layers", "1,3,4,6")
-    chats = tiny.write_jsonl(folder / "chats.jsonl", chats)
-    return SimpleNamespace(folder=folder, chats=chats, prompts=prompts, answers=answers)
+    return answered(folder, verifier, PROMPTS, NEW_TOKENS, "1,3,4,6")
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +69,7 @@ def served(world):
     folder, exports = world.folder, []
     for name, options in RUNS.items():
         brief = msgspec.structs.replace(options, max_steps=40, held_out=0, compute_dtype="float32")
-        train(folder / "cache", folder / name, brief)
+        train(world.cache, folder / name, brief)
     for name, format, count in CASES:
         exports.append(
             f"{export_run(folder / name, folder / f'{name}-{format}', format).out}:{count}"
@@ -101,15 +85,6 @@ def served(world):
     logits = safetensors.torch.load_file(folder / "logits.safetensors")
     results = zip(CASES, exports, json.loads(output.splitlines()[-1]), strict=True)
     return {case: result | {"logits": logits[export]} for case, export, result in results}
-
-
-class Recording(Greedy):
-    def __init__(self):
-        self.logits = []
-
-    def draft(self, logits):
-        self.logits.append(logits)
-        return super().draft(logits)
 
 
 @each_case
@@ -146,10 +121,10 @@ def test_vllms_own_classes_give_the_logits_of_dspark_and_dflash2(world, tmp_path
         ("dflash2", "hf"): {"settings": DFLASH},
         ("dflash2", "speculators"): {"settings": DFLASH | {"conv_kernel_size": 3}},
     }
-    cache, exports = open_cache(world.folder / "cache"), []
+    cache, exports = open_cache(world.cache), []
     for (name, format), options in cases.items():
         brief = TrainOptions(drafter=name, max_steps=6, compute_dtype="float32", **options)
-        train(world.folder / "cache", tmp_path / "run", brief, overwrite=True)
+        train(world.cache, tmp_path / "run", brief, overwrite=True)
         exports.append(export_run(tmp_path / "run", tmp_path / f"{name}-{format}", format).out)
     input_ids, anchor = cache[0].input_ids, len(world.prompts[0]) + 5
     (tmp_path / "input_ids.json").write_text(json.dumps(input_ids.tolist()))

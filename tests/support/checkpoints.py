@@ -30,7 +30,12 @@ def format_of(drafter, name):
 
 
 def trained(drafter, verifier=VERIFIER):
-    return Trained(drafter, verifier, ["LlamaForCausalLM"], drafter.own_ends(verifier_weights()))
+    return Trained(
+        drafter,
+        verifier,
+        {"architectures": ["LlamaForCausalLM"]},
+        drafter.own_ends(verifier_weights()),
+    )
 
 
 def exported(drafter, name):

@@ -50,6 +50,8 @@ class LLM:
 
     def generate(self, prompts, sampling, use_tqdm):
         self._note(prompts=len(prompts), files=len(list(self._folder.glob("*.safetensors"))))
+        self._note(unsaved=len(self._writers))
+        self._step()
         return [self._answer(np.array(prompt["prompt_token_ids"])) for prompt in prompts]
 
     def _answer(self, tokens):

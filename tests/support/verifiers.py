@@ -97,7 +97,7 @@ def save(folder, name):
 def _save_qwen3_vl(folder):
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
     text = transformers.AutoConfig.from_pretrained(save(folder, "llama")).to_dict()
-    vision = {"depth": 4, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    vision = {"depth": 4, "hidden_size": 128, "intermediate_size": 16, "num_heads": 2}
     config = transformers.Qwen3VLConfig(
         text_config=text | {"rope_parameters": rope, "model_type": "qwen3_vl_text"},
         vision_config=vision | {"out_hidden_size": 64, "deepstack_visual_indexes": [0]},

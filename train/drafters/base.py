@@ -51,8 +51,6 @@ class Drafter(nn.Module, ABC, Generic[Config]):
     """Suffixes of the matrices whose outputs multiply the stream."""
     backbone: ClassVar[str | None] = None
     """Another drafter that it adds to, and so can start from."""
-    as_backbone: ClassVar[Mapping[str, Any]] = {}
-    """The settings under which it first drafts as that one does."""
 
     d2t: Tensor
     """Offsets: draft token i is the verifier's token i + d2t[i]."""

@@ -28,8 +28,6 @@ def config_for(
     """The saved config, or else one shaped like the verifier, under the options' overrides."""
     kind, overrides = drafter_class(name), _overrides(options)
     fields = msgspec.to_builtins(saved) if saved else _fields_for(kind, corpus, options)
-    if saved and not isinstance(saved, kind.config_class):
-        fields.update(kind.as_backbone)
     return kind.config_class.checked(reduce(_merged, overrides, fields | {"taps": corpus.taps}))
 
 

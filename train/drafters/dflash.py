@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...core.errors import UsageError
+from ..added_fields import WhenAbsent
 from ..batch import Batch
 from ..losses import Score, Teacher
 from .attention import Anchors, Attention, KeysValues
@@ -25,6 +26,8 @@ class DFlashConfig(DrafterConfig, frozen=True, kw_only=True):
     mask_token_id: Annotated[int, msgspec.Meta(ge=0)]
     is_causal: bool | None = None
     """Within the block. None means causal in sliding layers, and not in full ones."""
+    sample_from_anchor: Annotated[bool, WhenAbsent(False)] = False
+    """Each slot predicts the token after its own, so the anchor's drafts too."""
     max_anchors: Positive = 512
     """Blocks trained on one sample in an epoch."""
     decay_gamma: Annotated[float, msgspec.Meta(gt=0)] = 7.0
@@ -38,7 +41,7 @@ class DFlashConfig(DrafterConfig, frozen=True, kw_only=True):
     @property
     def first_slot(self) -> int:
         """The first whose output is read. The anchor's own is 0."""
-        return 1
+        return 0 if self.sample_from_anchor else 1
 
     def causal(self, layer: int) -> bool:
         return self.window(layer) is not None if self.is_causal is None else self.is_causal

@@ -1,7 +1,6 @@
 """DSpark: DFlash, plus a bias from the token just chosen and an estimate of its acceptance."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated
 
 import msgspec
 import torch
@@ -20,14 +19,9 @@ class DSparkConfig(DFlashConfig, frozen=True, kw_only=True):
     block_size: Annotated[int, msgspec.Meta(ge=2)] = 7
     decay_gamma: Annotated[float, msgspec.Meta(gt=0)] = 4.0
     sample_from_anchor: bool = True
-    """Each slot predicts the token after its own, so the anchor's drafts too."""
     markov_rank: Positive = 256
     enable_confidence_head: bool = True
     confidence_head_with_markov: bool = True
-
-    @property
-    def first_slot(self) -> int:
-        return 0 if self.sample_from_anchor else 1
 
 
 class MarkovHead(nn.Module):
@@ -55,7 +49,6 @@ class DSpark(DFlash[DSparkConfig]):
     config_class = DSparkConfig
     not_for_muon = (*DFlash.not_for_muon, "markov_head.", "confidence_head.")
     backbone = "dflash"
-    as_backbone: ClassVar[Mapping[str, Any]] = {"sample_from_anchor": False}
 
     def __init__(self, config: DSparkConfig) -> None:
         super().__init__(config)

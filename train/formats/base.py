@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, ClassVar
 
 import msgspec
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from ...core.drafters import DRAFTERS
 from ...verifier.info import VerifierInfo
+from ...verifier.servers import RELEASES, SGLANG, VLLM, by_server, obstacles
 from ..drafters.base import EMBEDDING, HEAD, Drafter
+from .commands import is_outgrown, sglang_command, vllm_command
 from .hf_config import Json, Key, Unreadable, check_neutral, lookup, nested, read_block, write_block
-from .servers import VLLM, vllm_command
 from .vocabulary import write_vocabulary
 
 Settings = Iterator[tuple[str, Any]]
@@ -27,7 +29,7 @@ class Trained:
 
     drafter: Drafter[Any]
     verifier: VerifierInfo
-    verifier_architectures: list[str]
+    verifier_config: Json
     own_ends: tuple[str, ...]
     """The embedding and head, where they are not the verifier's."""
 
@@ -78,13 +80,27 @@ class Format:
         return iter(())
 
     def changes(self, trained: Trained) -> Iterator[tuple[str, str]]:
-        """Each server that reads this format but would not serve it as trained, and why."""
+        """Each server that reads this format but would change one of its settings, and how."""
         return iter(())
+
+    def sglang_flags(self, depth: int) -> list[str] | None:
+        """Besides the algorithm and the count of tokens. None if it doesn't read this format."""
+        return None
 
     def commands(self, trained: Trained, folder: str) -> dict[str, list[str]]:
         """For each server that reads this format."""
-        method = self.VLLM_METHOD or self.drafter
-        return {VLLM: vllm_command(trained.verifier, folder, method, trained.drafter.depth)}
+        verifier, depth = trained.verifier, trained.drafter.depth
+        commands = {VLLM: vllm_command(verifier, folder, self.VLLM_METHOD or self.drafter, depth)}
+        if (own := self.sglang_flags(depth)) is not None:
+            flags = [
+                f"--speculative-algorithm={DRAFTERS[self.drafter].algorithm}",
+                *own,
+                f"--speculative-num-draft-tokens={depth + 1}",  # It counts the anchor.
+            ]
+            block = dict(write_block(trained.drafter.config, self.MODEL_TYPE))
+            outgrown = is_outgrown(block, trained.verifier_config)
+            commands[SGLANG] = sglang_command(verifier, folder, flags, outgrown=outgrown)
+        return commands
 
     def serve_commands(self, trained: Trained, folder: str) -> dict[str, str]:
         """For each server that serves it as trained."""
@@ -92,10 +108,11 @@ class Format:
         return {name: shlex.join(words) for name, words in commands.items() if name not in unserved}
 
     def unserved(self, trained: Trained) -> dict[str, str]:
-        reasons: dict[str, list[str]] = {}
-        for server, reason in self.changes(trained):
-            reasons.setdefault(server, []).append(f"{server} {reason}.")
-        return {server: " ".join(sentences) for server, sentences in reasons.items()}
+        """Why each of the others gets no command."""
+        known = obstacles(trained.verifier, self.drafter, trained.drafter.config.taps)
+        unread = f"does not read {self.drafter} in the {self.name} format"
+        others = [(name, unread) for name in RELEASES if name not in self.commands(trained, "")]
+        return by_server(chain(known, self.changes(trained), others))
 
     def write_config(self, trained: Trained) -> Json:
         return nested(self.settings(trained))

@@ -5,11 +5,12 @@ from typing import Any, ClassVar
 
 from ...core.console import warn
 from ...verifier.info import VerifierInfo
+from ...verifier.servers import SGLANG
 from ..drafters.base import EMBEDDING, HEAD
 from ..drafters.dflash import DFlashConfig
 from .base import Format, Settings, Trained
+from .commands import NEEDS_V2_RUNNER
 from .hf_config import Json, Key, Unreadable, layer_types, lookup
-from .servers import SGLANG, sglang_command
 from .speculators import SpeculatorsFormat
 
 _NON_CAUSAL = "sliding_window_non_causal"
@@ -18,6 +19,7 @@ _NON_CAUSAL = "sliding_window_non_causal"
 class DFlashFormat(Format):
     ARCHITECTURE = "DFlashDraftModel"
     MODEL_TYPE = "qwen3"
+    NEEDS_V2: ClassVar[bool] = False
     OTHER_TENSORS: ClassVar[Mapping[str, str]] = {"midlayer.": "layers.0."}
 
     def left_to_the_verifier(self, trained: Trained) -> list[str]:
@@ -25,43 +27,38 @@ class DFlashFormat(Format):
         return super().left_to_the_verifier(trained) + [HEAD] * head_is_shared
 
     def caveats(self, trained: Trained) -> Iterator[str]:
-        if len(set(layer_types(trained.drafter.config))) > 1:
+        if self.NEEDS_V2 or trained.drafter.config.sample_from_anchor:
+            yield NEEDS_V2_RUNNER
+        elif len(set(layer_types(trained.drafter.config))) > 1:
             yield "vLLM serves a mix of sliding and full layers only with its V2 model runner."
 
 
 class ServedBySglang(DFlashFormat):
-    SGLANG_ALGORITHM: ClassVar[str] = "DFLASH"
-
     def changes(self, trained: Trained) -> Iterator[tuple[str, str]]:
         if not _drafts_any_token(trained):
             yield SGLANG, "ignores the draft vocabulary, and drafts tokens that were never trained"
         if trained.own_ends:
             yield SGLANG, "replaces this drafter's own embedding or head with the verifier's"
-        if trained.verifier.model_type.startswith("gemma"):
-            yield SGLANG, "can give DFlash Gemma's scaled embeddings, unlike training and vLLM"
-        if trained.drafter.config.taps[0] == 0:
-            yield SGLANG, "refuses tap 0, whose layer id is -1"
+        if trained.drafter.config.sample_from_anchor and self.drafter != "dspark":
+            yield SGLANG, "reads sample_from_anchor only for DSpark"
 
-    def commands(self, trained: Trained, folder: str) -> dict[str, list[str]]:
-        sglang = sglang_command(
-            trained.verifier,
-            folder,
-            f"--speculative-algorithm={self.SGLANG_ALGORITHM}",
-            f"--speculative-num-draft-tokens={trained.drafter.depth + 1}",  # It counts the anchor.
-        )
-        return super().commands(trained, folder) | {SGLANG: sglang}
+    def sglang_flags(self, depth: int) -> list[str]:
+        return []
 
 
 class DFlashHf(ServedBySglang):
     """Also what z-lab, SpecForge and ModelOpt write."""
 
+    OTHER_ARCHITECTURES: ClassVar[tuple[str, ...]] = ("QwenDFlashDraftModel",)
     TAPS: ClassVar[Mapping[str, int]] = {"dflash_config.target_layer_ids": -1}
+    OTHER_TAPS: ClassVar[Mapping[str, int]] = {"target_layer_ids": -1}
     KEYS: ClassVar[tuple[Key, ...]] = (
         Key("draft_vocab_size", ("draft_vocab_size",)),
         Key("verifier_layers", ("num_target_layers",)),
         Key("block_size", ("block_size", "dflash_config.block_size"), 16),
         Key("mask_token_id", ("dflash_config.mask_token_id", "mask_token_id")),
         Key("is_causal", ("is_causal", "dflash_config.causal")),
+        Key("sample_from_anchor", ("sample_from_anchor", "dflash_config.sample_from_anchor")),
     )
     NEUTRAL: ClassVar[Mapping[str, Any]] = {
         "dflash_config.use_aux_hidden_state": True,
@@ -115,8 +112,8 @@ class DFlashSpeculators(DFlashFormat, SpeculatorsFormat):
         Key("block_size", ("block_size",), 8),
         Key("mask_token_id", ("mask_token_id",)),
         Key("is_causal", ("transformer_layer_config.is_causal",)),
+        Key("sample_from_anchor", ("sample_from_anchor",)),
     )
-    NEUTRAL: ClassVar[Mapping[str, Any]] = {"sample_from_anchor": False}
     VLLM_READS_NON_CAUSAL: ClassVar[bool] = True
     NON_CAUSAL_IF_ABSENT: ClassVar[bool | None] = None
 

@@ -1,22 +1,17 @@
 """DFlash2's checkpoints: DFlash's, under another name and with four more keys."""
 
-from collections.abc import Iterator
-
 from .base import Settings, Trained
 from .dflash import DFlashFormat, DFlashHf, DFlashSpeculators
 from .hf_config import Key
-from .servers import NEEDS_V2_RUNNER
 
 _OWN = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 
 
 class DFlash2Format(DFlashFormat):
     ARCHITECTURE = "DFlash2DraftModel"
+    OTHER_ARCHITECTURES = ()
     VLLM_METHOD = "dflash"
-
-    def caveats(self, trained: Trained) -> Iterator[str]:
-        yield NEEDS_V2_RUNNER
-        yield from super().caveats(trained)
+    NEEDS_V2 = True
 
 
 class DFlash2Hf(DFlash2Format, DFlashHf):
@@ -24,10 +19,8 @@ class DFlash2Hf(DFlash2Format, DFlashHf):
 
     def settings(self, trained: Trained) -> Settings:
         yield from super().settings(trained)
-        yield (
-            "dflash_config.block_size",
-            trained.drafter.config.block_size,
-        )  # As published ones have it.
+        # As published ones have it.
+        yield "dflash_config.block_size", trained.drafter.config.block_size
 
 
 class DFlash2Speculators(DFlash2Format, DFlashSpeculators):

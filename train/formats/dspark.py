@@ -6,10 +6,8 @@ from typing import Any, ClassVar
 from .base import Settings, Trained
 from .dflash import DFlashHf, DFlashSpeculators, ServedBySglang
 from .hf_config import Key
-from .servers import NEEDS_V2_RUNNER
 
 _OWN = (
-    "sample_from_anchor",
     "markov_rank",
     "enable_confidence_head",
     "confidence_head_with_markov",
@@ -18,7 +16,7 @@ _HEAD_TYPE, _VANILLA = "markov_head_type", "vanilla"
 
 
 class DSparkFormat(ServedBySglang):
-    SGLANG_ALGORITHM = "DSPARK"
+    NEEDS_V2 = True
 
     def settings(self, trained: Trained) -> Settings:
         yield from super().settings(trained)
@@ -26,10 +24,6 @@ class DSparkFormat(ServedBySglang):
 
     def refusal(self, trained: Trained) -> str | None:
         return None  # vLLM reads its own head and embedding, and each layer's own causality.
-
-    def caveats(self, trained: Trained) -> Iterator[str]:
-        yield NEEDS_V2_RUNNER
-        yield from super().caveats(trained)
 
 
 class DSparkHf(DSparkFormat, DFlashHf):

@@ -4,19 +4,23 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from ...verifier.info import VerifierInfo
+from ...verifier.servers import SGLANG
 from ..drafters.base import EMBEDDING
 from .base import Format, Settings, Trained
 from .hf_config import Json, Key
-from .servers import SGLANG, sglang_command
 from .speculators import SpeculatorsFormat, speculative_tokens
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
-_LIKE_DEEPSEEK = ("deepseek", "kimi_k2")
 
 
 class Eagle3Format(Format):
     MODEL_TYPE = "llama"
-    OTHER_TENSORS: ClassVar[Mapping[str, str]] = {"layers.0.": "midlayer."}
+    OTHER_TENSORS: ClassVar[Mapping[str, str]] = {
+        "layers.0.": "midlayer.",
+        "aux_norm_low.": "fc_norm.0.",
+        "aux_norm_mid.": "fc_norm.1.",
+        "aux_norm_high.": "fc_norm.2.",
+    }
 
     def refusal(self, trained: Trained) -> str | None:
         config = trained.drafter.config
@@ -72,22 +76,9 @@ class Eagle3Hf(Eagle3Format):
             yield SGLANG, "applies a sliding window otherwise than training does"
         if EMBEDDING in trained.own_ends:
             yield SGLANG, "replaces this drafter's own embedding with the verifier's"
-        if len(config.taps) == 1:
-            yield SGLANG, "skips fc when it is given a single tap"
-        if trained.verifier.model_type.startswith(_LIKE_DEEPSEEK) and config.taps[0] != 2:
-            yield SGLANG, "reads this verifier one layer early unless the first tap is 2"
 
-    def commands(self, trained: Trained, folder: str) -> dict[str, list[str]]:
-        steps = trained.drafter.depth
-        sglang = sglang_command(
-            trained.verifier,
-            folder,
-            "--speculative-algorithm=EAGLE3",
-            f"--speculative-num-steps={steps}",
-            "--speculative-eagle-topk=1",
-            f"--speculative-num-draft-tokens={steps + 1}",
-        )
-        return super().commands(trained, folder) | {SGLANG: sglang}
+    def sglang_flags(self, depth: int) -> list[str]:
+        return [f"--speculative-num-steps={depth}", "--speculative-eagle-topk=1"]
 
 
 class Eagle3Speculators(Eagle3Format, SpeculatorsFormat):

@@ -1,6 +1,7 @@
 """`export` for a run: writes its drafter as a server's checkpoint."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -15,6 +16,7 @@ from ...verifier.files import resolve_model
 from ...verifier.identity import version1_ids, weights_fingerprint
 from ...verifier.info import VerifierInfo
 from ...verifier.loading import explained
+from ...verifier.servers import RELEASES, doubt_about
 from ..drafters import drafter_class
 from ..run.folder import Run
 from ..run.manifest import CARD, CHECKSUMS, CONFIG, WEIGHTS, RunExportManifest
@@ -31,7 +33,7 @@ class RunExport(msgspec.Struct, frozen=True, kw_only=True):
     commands: dict[str, str]
     """How to start each server that serves it as trained."""
     unserved: dict[str, str]
-    """Each other server that reads this format, and what it would change."""
+    """Each other server, and why it can't."""
     caveats: list[str]
     """What a server needs, or what another trainer would change."""
 
@@ -62,7 +64,7 @@ def export_run(
     trained = Trained(
         drafter_class(saved.drafter).restored(saved.config, saved.tensors),
         verifier,
-        json.loads(opened.verifier_files()[CONFIG]).get("architectures") or [],
+        json.loads(opened.verifier_files()[CONFIG]),
         opened.manifest.own_ends,
     )
     chosen = _format_for(saved.drafter, format, trained)
@@ -94,8 +96,24 @@ def export_run(
         step=step,
         commands=chosen.serve_commands(trained, folder),
         unserved=chosen.unserved(trained),
-        caveats=[*chosen.caveats(trained), *_caveat_on(verifier)],
+        caveats=[*chosen.caveats(trained), *_caveats_on(verifier)],
     )
+
+
+def unserved_in_any_format(drafter: str, trained: Trained) -> dict[str, str]:
+    """Each server that no export would suit, and why."""
+    formats = [each for each in run_formats() if each.drafter == drafter]
+    reasons = [
+        dict.fromkeys(RELEASES, f"The {each.name} format can't hold it: {refusal}.")
+        if (refusal := each.refusal(trained))
+        else each.unserved(trained)
+        for each in formats
+    ]
+    return {
+        server: reasons[0][server] if reasons else "It has no format."
+        for server in RELEASES
+        if all(server in each for each in reasons)
+    }
 
 
 def _format_for(drafter: str, name: str, trained: Trained) -> Format:
@@ -122,11 +140,12 @@ def _moved(run: Run, model: Location) -> VerifierInfo:
     return found
 
 
-def _caveat_on(verifier: VerifierInfo) -> list[str]:
-    """No error: people export on one machine, and serve on another."""
-    if verifier.revision or Path(verifier.model, CONFIG).exists():
-        return []
-    return [
-        f"The export names its verifier as {verifier.model}, which is not on this machine. "
-        "If it has moved, export again with --model and --overwrite."
-    ]
+def _caveats_on(verifier: VerifierInfo) -> Iterator[str]:
+    if doubt := doubt_about(verifier.model_type):
+        yield doubt
+    # No error: people export on one machine, and serve on another.
+    if not (verifier.revision or verifier.adapted or Path(verifier.model, CONFIG).exists()):
+        yield (
+            f"The export names its verifier as {verifier.model}, which is not on this machine. "
+            "If it has moved, export again with --model and --overwrite."
+        )

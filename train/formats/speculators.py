@@ -28,7 +28,10 @@ class SpeculatorsFormat(Format):
         yield "speculators_config.default_proposal_method", "greedy"
         yield _PROPOSALS, [proposal]
         yield _VERIFIER, trained.verifier.model
-        yield "speculators_config.verifier.architectures", trained.verifier_architectures
+        yield (
+            "speculators_config.verifier.architectures",
+            (trained.verifier_config.get("architectures") or []),
+        )
 
 
 def speculative_tokens(config: Json) -> object:

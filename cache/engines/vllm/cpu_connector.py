@@ -1,5 +1,6 @@
 """Saves hidden states from vLLM on a CPU, where its own connector asks for CUDA streams."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ class CpuHiddenStatesConnector(ExampleHiddenStatesConnector):  # type: ignore[mi
         self._step_saves = connector_metadata.pending_saves
 
     def wait_for_save(self) -> None:
-        """Files are whole by the end of the step that writes them, so they need no locks."""
+        """Files appear whole, so they need no locks."""
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[set[str] | None, Any]:
         if not self.has_connector_metadata() or get_tensor_model_parallel_rank() != 0:
@@ -29,5 +30,8 @@ class CpuHiddenStatesConnector(ExampleHiddenStatesConnector):  # type: ignore[mi
         for save in self._step_saves:
             rows = self._blocks[torch.tensor(save.block_ids)].transpose(1, 2).flatten(0, 1)
             states = rows[: len(save.token_ids)].contiguous()
-            save_file({"hidden_states": states, "token_ids": save.token_ids}, save.filename)
+            save_file(
+                {"hidden_states": states, "token_ids": save.token_ids}, f"{save.filename}.new"
+            )
+            Path(f"{save.filename}.new").replace(save.filename)
         return {save.req_id for save in self._step_saves} or None, None

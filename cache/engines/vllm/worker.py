@@ -1,42 +1,51 @@
-"""The process that holds vLLM. It is run as a script, and speaks lines of JSON over a socket."""
+"""The process that holds vLLM. It is run as a script."""
 
 import fcntl
-import json
-import shutil
-import socket
-import sys
-import time
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-_SECONDS_BETWEEN_LOOKS = 0.002
-
-
-def main() -> None:
-    channel = socket.socket(fileno=int(sys.argv[1]))
-    channel.setblocking(True)
-    requests, replies = channel.makefile("r"), channel.makefile("w")
-    setup = json.loads(requests.readline())
-    try:
-        llm = _start(setup)
-        _send(replies, {"longest": llm.llm_engine.model_config.max_model_len - 1})
-        for line in requests:
-            _send(replies, {"outputs": _run(llm, json.loads(line), setup["patience"])})
-    except Exception as error:
-        _send(replies, {"error": f"{type(error).__name__}: {error}"})
-    finally:
-        with suppress(OSError):
-            requests.read()  # The parent may be reading files until it hangs up, or is killed.
-        shutil.rmtree(setup["folder"], ignore_errors=True)
+from draftcache.cache.engines.child.serving import Json, serve, wait_until
 
 
-def _send(replies: TextIO, message: dict[str, Any]) -> None:
-    print(json.dumps(message), file=replies, flush=True)
+class VllmWorker:
+    def __init__(self, setup: Json) -> None:
+        self._llm, self._patience = _start(setup), setup["patience"]
+        self.longest: int = self._llm.llm_engine.model_config.max_model_len - 1
+
+    def run(self, request: Json) -> "_Round":
+        from vllm import SamplingParams
+
+        if request["forget"]:
+            wait_until(self._llm.reset_prefix_cache, self._patience, self.idle)
+        logprobs = -1 if request["logprobs"] else None
+        outputs = self._llm.generate(
+            [{"prompt_token_ids": tokens} for tokens in request["prompts"]],
+            SamplingParams(max_tokens=1, temperature=0, logprobs=logprobs, detokenize=False),
+            use_tqdm=False,
+        )
+        return _Round(outputs)
+
+    def idle(self) -> None:
+        """The connector saves a request, and frees its blocks, in steps after its last."""
+        self._llm.llm_engine.step()
 
 
-def _start(setup: dict[str, Any]) -> Any:
+class _Round:
+    def __init__(self, outputs: list[Any]) -> None:
+        self._outputs = outputs
+        self._paths = [(x.kv_transfer_params or {}).get("hidden_states_path") for x in outputs]
+
+    def is_written(self) -> bool:
+        return all(_is_settled(path) for path in self._paths if path)
+
+    def outputs(self) -> list[Json]:
+        return [
+            {"paths": [path] if path and _is_settled(path) else None, "logprobs": _logprobs(output)}
+            for path, output in zip(self._paths, self._outputs, strict=True)
+        ]
+
+
+def _start(setup: Json) -> Any:
     from vllm import LLM
     from vllm.config import KVTransferConfig
     from vllm.platforms import current_platform
@@ -65,33 +74,6 @@ def _start(setup: dict[str, Any]) -> Any:
     )
 
 
-def _run(llm: Any, request: dict[str, Any], patience: float) -> list[dict[str, Any]]:
-    from vllm import SamplingParams
-
-    if request["forget"]:
-        _step_until(llm, llm.reset_prefix_cache, patience)
-    logprobs = -1 if request["logprobs"] else None
-    outputs = llm.generate(
-        [{"prompt_token_ids": tokens} for tokens in request["prompts"]],
-        SamplingParams(max_tokens=1, temperature=0, logprobs=logprobs, detokenize=False),
-        use_tqdm=False,
-    )
-    paths = [(output.kv_transfer_params or {}).get("hidden_states_path") for output in outputs]
-    _step_until(llm, lambda: all(_is_settled(path) for path in paths if path), patience)
-    return [
-        {"path": path if path and _is_settled(path) else None, "logprobs": _logprobs(output)}
-        for path, output in zip(paths, outputs, strict=True)
-    ]
-
-
-def _step_until(llm: Any, done: Callable[[], bool], patience: float) -> None:
-    """The connector saves a request, and frees its blocks, in steps after the one that ends it."""
-    deadline = time.monotonic() + patience
-    while not done() and time.monotonic() < deadline:
-        llm.llm_engine.step()
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
-
-
 def _is_settled(path: str) -> bool:
     """Whether the writer has let go of its lock, with the file written or not."""
     try:
@@ -110,4 +92,4 @@ def _logprobs(output: Any) -> list[float] | None:
 
 
 if __name__ == "__main__":
-    main()
+    serve(VllmWorker)

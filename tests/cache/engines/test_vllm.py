@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from draftcache.cache.engines.base import EngineFailure
-from draftcache.cache.engines.vllm import engine as vllm_engine
+from draftcache.cache.engines.child import engine as child_engine
+from draftcache.cache.engines.child.serving import wait_until
 from draftcache.cache.prefix_tree import Segment
 from draftcache.core import DraftcacheError, UsageError
 from support import faulty_vllm, verifiers
@@ -55,15 +56,15 @@ def assert_right(results, segments, llama):
 
 
 def test_rounds_keep_few_files_and_the_final_norm_is_applied_once(vllm, llama, monkeypatch, capfd):
-    monkeypatch.setattr(vllm_engine, "_TOKENS_PER_ROUND", 40)
+    monkeypatch.setattr(child_engine, "_TOKENS_PER_ROUND", 40)
     segments = segments_of([(10, None), *[(10, 0)] * 12])
     with vllm.open(tensor_parallel_size=2) as engine:
         results = list(engine.states(segments))
         assert not list(Path(vllm.events("folder")[0]).iterdir())
     assert sorted(index for index, _ in results) == list(range(13))
     assert_right(dict(results), segments, llama)
-    assert vllm.events("prompts") == [2] * 6
-    assert max(vllm.events("files")) <= 2
+    assert vllm.events("prompts") == [2, 2, 2, 2, 2, 1, 1]
+    assert max(vllm.events("files")) <= 4
     assert vllm.events("started")[0]["tensor_parallel_size"] == 2
     assert capfd.readouterr().out == ""
 
@@ -94,6 +95,28 @@ def test_only_the_sample_at_fault_fails(vllm, llama, fault, reason, starts):
     assert len(vllm.events("started")) == starts
 
 
+def test_vllm_goes_on_to_the_next_round_without_waiting(vllm, monkeypatch):
+    """Neither for the last round's files, nor for the caller to take their states."""
+    monkeypatch.setattr(child_engine, "_TOKENS_PER_ROUND", 10)
+    with vllm.open() as engine:
+        results = engine.states(segments_of([(10, None)] * 6))
+        next(results)
+        wait_until(lambda: len(vllm.events("prompts")) == 3, 60, lambda: None)
+        assert vllm.events("unsaved") == [0, 1, 1]
+        assert len(list(results)) == 5
+
+
+def test_a_loss_with_two_rounds_under_way_blames_one_sample(vllm, llama, monkeypatch):
+    monkeypatch.setattr(child_engine, "_TOKENS_PER_ROUND", 10)
+    segments = segments_of([(10, None)] * 5)
+    segments[2].tokens[-1] = faulty_vllm.CRASH
+    with vllm.open() as engine:
+        results = dict(engine.states(segments))
+    assert "died" in results.pop(2).reason
+    assert sorted(results) == [0, 1, 3, 4]
+    assert_right(results, segments, llama)
+
+
 def test_a_vllm_that_keeps_dying_stops_the_run(vllm):
     segments = [Segment(np.array([token, faulty_vllm.CRASH]), None) for token in range(50)]
     with vllm.open() as engine, pytest.raises(DraftcacheError, match="5 times in a row"):
@@ -115,7 +138,7 @@ def test_a_tmpdir_that_cannot_be_used_is_named(vllm, tmp_path, monkeypatch):
 
 
 def test_an_abandoned_round_is_not_taken_for_the_next(vllm, llama, monkeypatch):
-    monkeypatch.setattr(vllm_engine, "_TOKENS_PER_ROUND", 10)
+    monkeypatch.setattr(child_engine, "_TOKENS_PER_ROUND", 10)
     segments = segments_of([(10, None)], seed=1)
     with vllm.open() as engine:
         next(engine.states(segments_of([(10, None)] * 3)))
@@ -137,6 +160,6 @@ def test_a_start_that_fails_says_why(vllm, arguments, kind, message):
 
 
 def test_without_vllm_the_error_names_the_extra(llama, monkeypatch):
-    monkeypatch.setattr("draftcache.cache.engines.vllm.launch.find_spec", lambda _: None)
+    monkeypatch.setattr("draftcache.cache.engines.child.launch.find_spec", lambda _: None)
     with pytest.raises(DraftcacheError, match="vllm extra"):
         engine_for(llama, name="vllm")

@@ -27,6 +27,7 @@ VARIANTS = [
     ("dflash", SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}),
     ("dflash", SLIDING | {"layer_types": ["sliding_attention"] * 2, "is_causal": False}),
     ("dspark", {}),
+    ("dflash", {"sample_from_anchor": True}),
     ("dspark", {"sample_from_anchor": False, "confidence_head_with_markov": False}),
     ("dspark", {"enable_confidence_head": False, "is_causal": True}),
     ("dflash2", {}),

@@ -1,16 +1,13 @@
 """`eval --cache`, against real decoding."""
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from draftcache.cache import open_cache
 from draftcache.core.drafters import DRAFTERS
 from draftcache.core.store import Store
 from draftcache.train.run.folder import Run
-from support import tiny
+from support.answers import answered
 from support.commands import run, summary
-from support.runs import cache_of
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 NEW_TOKENS = 96
@@ -18,27 +15,14 @@ SMALL = ("--set", "num_hidden_layers=1", "--set", "block_size=4")
 
 
 @pytest.fixture(scope="module")
-def answered(tiny_verifier, tmp_path_factory):
-    """Prompts, and a cache of transformers' own greedy answers to them."""
-    folder, rows = tmp_path_factory.mktemp("answered"), []
-    model = AutoModelForCausalLM.from_pretrained(tiny_verifier)
-    render = AutoTokenizer.from_pretrained(tiny_verifier).apply_chat_template
-    chats = [row | {"messages": row["messages"][1:2]} for row in tiny.conversations(3)]
-    for chat in chats:
-        prompt = render(chat["messages"], add_generation_prompt=True)["input_ids"]
-        whole = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=NEW_TOKENS)
-        mask = [place >= len(prompt) for place in range(whole.shape[1])]
-        rows.append(
-            {"id": chat["id"], "input_ids": whole[0].tolist(), "loss_mask": [*map(int, mask)]}
-        )
-    flags = ("--dtype", "float32", "--layers", "1,4,6")
-    cache = cache_of(folder / "own", rows, tiny_verifier, *flags)
-    return tiny.write_jsonl(folder / "prompts.jsonl", chats), cache
+def own(tiny_verifier, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("answered")
+    return answered(folder, tiny_verifier, 3, NEW_TOKENS, "1,4,6", "float32")
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
-def test_on_the_verifiers_own_answers_it_is_real_decoding(answered, drafter, tmp_path, monkeypatch):
-    prompts, cache = answered
+def test_on_the_verifiers_own_answers_it_is_real_decoding(own, drafter, tmp_path, monkeypatch):
+    prompts, cache = own.chats, own.cache
     flags = ("--drafter", drafter, "--layers", "1,6", *(() if drafter == "eagle3" else SMALL))
     run("train", cache, "--out", tmp_path / "run", "--max-steps", 25, "--held-out", 0, *flags)
     run("export", tmp_path / "run", "--format", "hf", "--out", tmp_path / "hf")
@@ -80,8 +64,8 @@ def test_other_text_is_named_as_such(trained, tiny_cache):
     assert "very samples" not in said
 
 
-def test_a_missing_tap_is_named(trained, answered):
-    assert "reads tap 2" in run("eval", trained, "--cache", answered[1], status=1).stderr
+def test_a_missing_tap_is_named(trained, own):
+    assert "reads tap 2" in run("eval", trained, "--cache", own.cache, status=1).stderr
 
 
 @pytest.mark.parametrize(

@@ -135,16 +135,17 @@ def test_an_export_names_its_verifier(name, format, tmp_path):
     ("name", "format", "changes", "model_type", "word"),
     [
         ("eagle3", "hf", {}, "llama", None),
-        ("eagle3", "hf", {}, "gemma3", None),
+        ("eagle3", "hf", {}, "gemma4", None),
         ("dflash", "hf", SLIDING, "llama", None),
-        ("eagle3", "speculators", {"norm_before_residual": True}, "llama", None),
+        ("eagle3", "speculators", {"norm_before_residual": True}, "llama", "does not read"),
         ("eagle3", "hf", {"norm_before_residual": True}, "llama", "norm_before_residual"),
         ("dflash", "hf", {"taps": (0, 2)}, "llama", "tap 0"),
         ("eagle3", "hf", SLIDING_EAGLE, "llama", "sliding window"),
         ("eagle3", "hf", {"taps": (2,)}, "llama", "single tap"),
         ("eagle3", "hf", {}, "deepseek_v3", "one layer early"),
         ("dflash", "hf", {"draft_vocab_size": 40}, "llama", "draft vocabulary"),
-        ("dflash", "hf", {}, "gemma3_text", "scaled embeddings"),
+        ("dflash", "hf", {}, "gemma4_text", "scaled embeddings"),
+        ("dflash", "hf", {"sample_from_anchor": True}, "llama", "only for DSpark"),
         ("eagle3", "hf", {"taps": (2, 3)}, "deepseek_v3", None),
     ],
 )
@@ -157,7 +158,7 @@ def test_sglang_gets_no_command_for_a_drafter_that_it_would_change(
     assert list(chosen.serve_commands(drafter, "folder")) == servers
     unserved = {server: word in why for server, why in chosen.unserved(drafter).items()}
     assert unserved == ({"SGLang": True} if word else {})
-    assert not list(chosen.caveats(drafter))
+    assert len(list(chosen.caveats(drafter))) == ("sample_from_anchor" in changes)
 
 
 def test_sglang_gets_no_command_for_an_embedding_that_it_would_replace():
@@ -167,13 +168,13 @@ def test_sglang_gets_no_command_for_an_embedding_that_it_would_replace():
 
 
 @each_drafter
-@pytest.mark.parametrize("model_type", ["llama", "deepseek_v3", "gemma3_text"])
+@pytest.mark.parametrize("model_type", ["llama", "deepseek_v3", "gemma4_text"])
 def test_a_default_drafter_is_served_wherever_a_server_allows_it(name, model_type):
     verifier = msgspec.structs.replace(VERIFIER, model_type=model_type)
     for blocks in (16, 27, 61, 126):
         drafter = random_drafter(name, taps=default_taps(name, blocks), verifier_layers=blocks)
         unserved = format_of(name, "hf").unserved(trained(drafter, verifier))
-        assert list(unserved) == ["SGLang"] * ((name, model_type) == ("dflash", "gemma3_text"))
+        assert list(unserved) == ["SGLang"] * ((name, model_type) == ("dflash", "gemma4_text"))
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...core.exhaustion import is_out_of_room, tmpdir_error
-from ...core.scratch import explaining_temporary_files
+from ....core.exhaustion import is_out_of_room, tmpdir_error
+from ....core.scratch import explaining_temporary_files
 
 _STDERR = 2
 _SECONDS_TO_LEAVE = 10

@@ -1,0 +1,1 @@
+"""What the engines that live in a child process share."""

@@ -1,0 +1,1 @@
+"""`--engine sglang`: the verifier in SGLang, in a child process."""

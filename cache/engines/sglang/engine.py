@@ -1,0 +1,88 @@
+"""Runs the verifier in SGLang, with a forward hook that saves what its head is handed."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...prefix_tree import Ids
+from ..base import EngineFailure
+from ..child.engine import ChildEngine
+from ..child.process import ChildProcess
+from ..limits import sglang_convention
+
+_TOKENS_ON_A_CPU = 1 << 15  # SGLang would otherwise take most of the machine's memory.
+_FIXED = {
+    "enable_return_aux_hidden_states": True,
+    "disable_prefill_cuda_graph": True,  # A graph that is replayed runs no hooks.
+    "disable_decode_cuda_graph": True,
+    "skip_tokenizer_init": True,
+}
+
+
+class SglangEngine(ChildEngine):
+    NAME, PACKAGE, NO_PREFIX_CACHE = "SGLang", "sglang", "disable_radix_cache=true"
+    RESERVED = (
+        *("model_path", "revision", "json_model_override_args", "trust_remote_code", "device"),
+        *("speculative_algorithm", "return_aux_hidden_state_layer_ids", "forward_hooks"),
+        *("lora_paths", *_FIXED),
+    )
+    _previous: tuple[Ids, Tensor] | None = None
+
+    def start(self) -> ChildProcess:
+        info, device = self.info, self.launch.device
+        arguments: dict[str, Any] = _FIXED | {
+            "model_path": info.model,
+            "revision": info.revision,
+            "trust_remote_code": self.settings.trust_remote_code,
+            "dtype": self.launch.dtype,
+            "device": device.type,
+            # Without a draft model, this only says how the layers are counted.
+            "speculative_algorithm": sglang_convention(info.model_type),
+            "return_aux_hidden_state_layer_ids": [tap - 1 for tap in self.layers],
+            "enable_multimodal": False,
+            "grammar_backend": "none",
+            "sleep_on_idle": True,
+        }
+        # Without an address, SGLang finds its own by pointing a socket at a public server.
+        defaults = {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+        if device.type == "cpu":
+            arguments |= {"attention_backend": "torch_native", "max_total_tokens": _TOKENS_ON_A_CPU}
+            defaults["SGLANG_USE_CPU_ENGINE"] = "1"
+        if self.settings.batch_tokens:
+            arguments["chunked_prefill_size"] = self.settings.batch_tokens
+        setup = {"vocabulary": info.vocab_size, "arguments": arguments | self.launch.given}
+        worker = Path(__file__).with_name("worker.py")
+        return self.launch.start(worker, setup, defaults | dict(os.environ))
+
+    def assemble(self, files: list[dict[str, Tensor]], prompt: Ids) -> Tensor | EngineFailure:
+        """What SGLang took from its prefix cache never reached the hook.
+
+        Samples go in sorted order, so the one before has every prefix that any earlier one has.
+        """
+        if not files:
+            return EngineFailure("SGLang's hook saw nothing of this model")
+        pieces = sorted(((int(file["start"]), file) for file in files), key=lambda pair: pair[0])
+        parts, end = self._prefix(prompt[: pieces[0][0]])
+        for start, file in pieces:
+            states = file["hidden_states"]
+            if states.shape[1] == 1:
+                return EngineFailure("SGLang shows no taps of this model")
+            if failure := self.mismatch(file, prompt[start : start + len(states)]):
+                return failure
+            if start <= end:  # Pieces overlap if a request was put back and computed again.
+                parts.append(states[end - start :])
+                end = max(end, start + len(states))
+        if end < len(prompt):
+            return EngineFailure(f"SGLang gave no states for position {end:,}")
+        self._previous = prompt, (whole := parts[0] if len(parts) == 1 else torch.cat(parts))
+        return whole
+
+    def _prefix(self, tokens: Ids) -> tuple[list[Tensor], int]:
+        count, previous = len(tokens), self._previous
+        if count and previous and np.array_equal(previous[0][:count], tokens):
+            return [previous[1][:count]], count
+        return [], 0

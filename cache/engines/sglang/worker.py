@@ -1,0 +1,77 @@
+"""The process that holds SGLang. It is run as a script."""
+
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from draftcache.cache.engines.child.serving import Json, serve, wait_until
+
+
+class SglangWorker:
+    def __init__(self, setup: Json) -> None:
+        from sglang import Engine
+
+        hook = {
+            "name": "draftcache",
+            "target_modules": ["logits_processor", "*.logits_processor"],
+            "hook_factory": "draftcache.cache.engines.sglang.hook:saver",
+            "config": {"folder": setup["folder"]},
+        }
+        self._engine = Engine(forward_hooks=[hook], **setup["arguments"])
+        self._setup, self._numbers = setup, count()
+        self.longest: int = self._engine.get_server_info()["max_req_input_len"] - 1
+
+    def run(self, request: Json) -> "_Round":
+        if request["forget"]:  # It declines until the last request has let go of its memory.
+            flush = self._engine.flush_cache
+            wait_until(lambda: bool(flush().success), self._setup["patience"], self.idle)
+        prompts, root = request["prompts"], Path(self._setup["folder"])
+        folders = [root / f"sample-{next(self._numbers):012}" for _ in prompts]
+        for folder in folders:
+            folder.mkdir()
+        asked: Json = {"sampling_params": {"max_new_tokens": 0}}
+        if request["logprobs"]:
+            asked = {
+                "sampling_params": {"max_new_tokens": 1, "temperature": 0},
+                "return_logprob": True,
+                "token_ids_logprob": [list(range(self._setup["vocabulary"]))] * len(prompts),
+            }
+        names = [folder.name for folder in folders]
+        return _Round(folders, self._engine.generate(input_ids=prompts, rid=names, **asked))
+
+    def idle(self) -> None:
+        """Its scheduler is another process, which needs no help."""
+
+
+class _Round:
+    def __init__(self, folders: list[Path], replies: list[Any]) -> None:
+        self._folders, self._replies = folders, replies
+
+    def is_written(self) -> bool:
+        return not any(map(_is_locked, self._folders))
+
+    def outputs(self) -> list[Json]:
+        return [
+            {"paths": None if _is_locked(folder) else _moved_out(folder), "logprobs": _logprobs(x)}
+            for folder, x in zip(self._folders, self._replies, strict=True)
+        ]
+
+
+def _is_locked(folder: Path) -> bool:
+    return any(folder.glob("*.lock"))
+
+
+def _moved_out(folder: Path) -> list[str]:
+    """So that nothing is left of a sample once its files have been read."""
+    paths = [each.rename(f"{folder}-{each.name}") for each in list(folder.iterdir())]
+    folder.rmdir()
+    return list(map(str, paths))
+
+
+def _logprobs(reply: Any) -> list[float] | None:
+    steps = reply["meta_info"].get("output_token_ids_logprobs")
+    return [entry[0] for entry in steps[0]] if steps else None
+
+
+if __name__ == "__main__":
+    serve(SglangWorker)

@@ -1,0 +1,1 @@
+"""`mooncake://HOST:PORT/NAME`: a folder in the memory of a Mooncake cluster."""

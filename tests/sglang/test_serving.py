@@ -1,0 +1,100 @@
+"""Exports in a real SGLang, started by the very command that `export` prints."""
+
+import json
+import os
+import shlex
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from draftcache.train import EvalOptions, TrainOptions, evaluate, export_run, train
+from draftcache.train.eval.decode import Speculator
+from draftcache.train.eval.pair import load_pair, open_pair
+from support import tiny
+from support.answers import Recording, answered
+from support.environments import SGLANG_PYTHON, http_server
+from support.seaweedfs import free_ports
+
+NEW_TOKENS = 12
+ON_A_CPU = (
+    "--device cpu --attention-backend triton --dtype float32 --disable-decode-cuda-graph "
+    "--disable-prefill-cuda-graph --disable-overlap-schedule --max-total-tokens 1024 "
+    "--max-running-requests 4 --grammar-backend none --triton-attention-num-kv-splits 1 "
+    "--watchdog-timeout 900 --sleep-on-idle --skip-server-warmup --host 127.0.0.1"
+)
+ENVIRONMENT = {
+    "TRITON_INTERPRET": "1",
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "PATH": f"{SGLANG_PYTHON.parent}{os.pathsep}{os.environ['PATH']}",
+}
+BLOCKS = {"num_hidden_layers": 2, "block_size": 4, "mask_token_id": 9}
+# SGLang refuses DSpark on a CPU. Each other drafter's settings,
+# and the module of SGLang's whose output is compared.
+DRAFTERS = {
+    "eagle3": ({}, "logits_processor"),
+    "dflash": (BLOCKS, "norm"),
+    "dflash2": (BLOCKS, "norm"),
+}
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    """Under this RoPE, SGLang starts only if the command allows the drafter's shorter context."""
+    folder = tmp_path_factory.mktemp("serving")
+    rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
+    verifier = tiny.save_verifier(folder / "verifier", num_hidden_layers=4, rope_parameters=rope)
+    return answered(folder, verifier, prompts=2, new_tokens=2 * NEW_TOKENS, layers="1,2,3")
+
+
+@pytest.fixture(scope="module", params=DRAFTERS)
+def served(request, world):
+    name, (settings, module) = request.param, DRAFTERS[request.param]
+    run, recorded = world.folder / name, world.folder / f"{name}.jsonl"
+    brief = {"max_steps": 12, "held_out": 0, "compute_dtype": "float32"}
+    train(world.cache, run, TrainOptions(drafter=name, settings=settings, **brief))
+    command = export_run(run, world.folder / f"{name}-hf", "hf").commands["SGLang"]
+    hook = {
+        "target_modules": [module],
+        "hook_factory": "sglang_on_cpu:recorder",
+        "config": {"path": str(recorded)},
+    }
+    (port,) = free_ports(1)
+    flags = [*ON_A_CPU.split(), "--port", port, "--forward-hooks", json.dumps([hook])]
+    url, log = f"http://127.0.0.1:{port}", world.folder / f"{name}.log"
+    with http_server([*shlex.split(command), *flags], ENVIRONMENT, f"{url}/v1/models", log):
+        options = EvalOptions(endpoint=url, max_new_tokens=NEW_TOKENS)
+        summary = evaluate(run, [str(world.chats)], options)
+    outputs = [json.loads(line) for line in recorded.read_text().splitlines()]
+    return SimpleNamespace(name=name, run=run, summary=summary, outputs=outputs)
+
+
+def test_the_counts_of_accepted_tokens_are_ours(served):
+    ours, theirs = served.summary, served.summary.served
+    assert ours.matches_verifier
+    assert ours.acceptance_length > 1.2
+    assert theirs.generated_tokens == ours.generated_tokens
+    for found, expected in zip(theirs.conversations, ours.conversations, strict=True):
+        assert found.count == expected.count
+        assert [*filter(None, found.reached)] == [*filter(None, expected.reached)]
+
+
+def test_draft_logits_are_ours_in_every_round(world, served):
+    pair, rule, states = open_pair(served.run, EvalOptions()), Recording(), []
+    verifier, drafter = load_pair(pair, EvalOptions(), torch.device("cpu"))
+    drafter.norm.register_forward_hook(lambda _, __, output: states.append(output[0]))
+    speculator = Speculator(verifier, drafter, rule, drafter.depth, pair.template.stop_token_ids)
+    rounds = len(speculator.answer(world.prompts[0], NEW_TOKENS).accepted)
+    assert rounds > 2
+    if served.name == "eagle3":  # The verifier's own logits are recorded too, and come first.
+        drafts = [rows for module, rows in served.outputs if module != served.outputs[0][0]]
+        theirs = torch.tensor([row for rows in drafts for row in rows])
+        for ours in torch.cat(rule.logits)[:, drafter.vocabulary]:
+            assert (theirs - ours).abs().amax(1).min() < 1e-4
+    else:  # The head is the verifier's, and the chained heads show in the counts.
+        blocks = torch.tensor([rows for _, rows in served.outputs[:rounds]])
+        theirs = drafter.logits(blocks[:, drafter.config.first_slot :])
+        assert_close(theirs, drafter.logits(torch.stack(states)), atol=1e-4, rtol=0)

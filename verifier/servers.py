@@ -1,0 +1,94 @@
+"""Which verifiers each server can tap, and for which drafters. All stages ask this one table."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from ..core.console import warn
+from ..core.drafters import DRAFTERS
+from .info import VerifierInfo
+
+VLLM, SGLANG = "vLLM", "SGLang"
+RELEASES = {VLLM: "0.35", SGLANG: "1.0.1"}
+"""Those whose source the table follows."""
+
+_ALL, _EAGLE, _BLOCKS = ("EAGLE3", "DFLASH", "DSPARK"), ("EAGLE3",), ("DFLASH", "DSPARK")
+
+
+class _Row(NamedTuple):
+    vllm: tuple[str, ...]
+    sglang: tuple[str, ...]
+    model_types: str
+
+
+_ROWS = (
+    _Row(_ALL, _ALL, "llama mistral ministral3 phi3 gpt_oss llama4_text gemma4 gemma4_text"),
+    _Row(_ALL, _ALL, "qwen3 qwen3_moe qwen3_next qwen3_vl_moe"),
+    _Row(_ALL, _ALL, "qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text"),
+    _Row(_ALL, _ALL, "deepseek_v2 deepseek_v3 deepseek_v32 glm_moe_dsa"),
+    _Row(_ALL, _EAGLE, "qwen2 qwen2_moe qwen2_5_vl qwen3_vl llama4 minimax_m2 apertus"),
+    _Row(_ALL, _BLOCKS, "nemotron_h mimo_v2_flash"),
+    _Row(_ALL, ("DSPARK",), "deepseek_v4 kimi_linear"),
+    _Row(_ALL, (), "mistral3 granite granitemoe cohere2_moe gemma phi olmo2 olmoe starcoder2"),
+    _Row((), _ALL, "glm4_moe_lite"),
+    _Row((), _EAGLE, "gemma3 gemma3_text glm4_moe longcat_flash"),
+    _Row((), _BLOCKS, "lfm2 lfm2_moe"),
+    _Row((), (), "gemma2 gemma3n gemma3n_text mixtral glm4 glm4v glm4v_moe qwen2_vl gpt2"),
+    _Row((), (), "cohere cohere2 exaone4 ernie4_5_moe falcon_h1 granitemoehybrid"),
+)
+_ALGORITHMS = {
+    model_type: {VLLM: row.vllm, SGLANG: row.sglang}
+    for row in _ROWS
+    for model_type in row.model_types.split()
+}
+
+
+def algorithms(server: str, model_type: str) -> tuple[str, ...]:
+    """Those for which it can tap such a verifier. One that is not listed has to be tried."""
+    return _ALGORITHMS[model_type][server] if model_type in _ALGORITHMS else _ALL
+
+
+def doubt_about(model_type: str) -> str | None:
+    if model_type in _ALGORITHMS:
+        return None
+    return (
+        f"It is not known whether {' or '.join(RELEASES)} can speculate with a {model_type} "
+        "verifier. Try the serve command with a drafter of a few steps before a long job."
+    )
+
+
+def obstacles(
+    verifier: VerifierInfo, drafter: str, taps: Sequence[int]
+) -> Iterator[tuple[str, str]]:
+    """Each server that won't start, or won't draft as trained, and why: the rest of a sentence."""
+    model_type, algorithm = verifier.model_type, DRAFTERS[drafter].algorithm
+    for server, release in RELEASES.items():
+        if verifier.adapted:
+            yield server, "takes no adapter as its model: merge it into its base, and serve that"
+        if algorithm not in algorithms(server, model_type):
+            yield server, f"{release} can't tap a {model_type} verifier for {drafter}"
+    if algorithm not in algorithms(SGLANG, model_type):
+        return
+    if algorithm in _BLOCKS and model_type.startswith("gemma"):
+        yield SGLANG, "can give DFlash Gemma's scaled embeddings, unlike training and vLLM"
+    if algorithm in _BLOCKS and taps[0] == 0:
+        yield SGLANG, "refuses tap 0, whose layer id is -1"
+    if algorithm in _EAGLE and len(taps) == 1:
+        yield SGLANG, "skips fc when it is given a single tap"
+    if algorithm in _EAGLE and model_type.startswith(("deepseek", "glm_moe_dsa")) and taps[0] != 2:
+        yield SGLANG, "reads this verifier one layer early unless the first tap is 2"
+
+
+def by_server(reasons: Iterator[tuple[str, str]]) -> dict[str, str]:
+    sentences: dict[str, list[str]] = {}
+    for server, reason in reasons:
+        sentences.setdefault(server, []).append(f"{server} {reason}.")
+    return {server: " ".join(each) for server, each in sentences.items()}
+
+
+def forewarn(verifier: VerifierInfo, unserved: Mapping[str, Mapping[str, str]]) -> None:
+    """Before the days of work. `unserved` has each drafter's reasons, by server."""
+    for drafter, reasons in unserved.items():
+        for server, why in reasons.items():
+            warn(f"`export` will have no {server} command for {drafter}. {why}")
+    if doubt := doubt_about(verifier.model_type):
+        warn(doubt)

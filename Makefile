@@ -10,7 +10,7 @@ BIN := .venv/bin
 DRAFTCACHE := $(BIN)/draftcache
 INSTALLED := .venv/.installed
 PEERS := .venv-vllm/.installed .venv-peers/.installed
-FOLDERS := cli train cache prep verifier core mappings
+FOLDERS := cli experiment train cache prep verifier core mappings
 TORCH := $(shell grep '^torch==' constraints.txt)
 
 # ARGS goes to the stage that you name. PREPARE_ARGS, EXTRACT_ARGS and TRAIN_ARGS reach any stage.
@@ -31,9 +31,8 @@ install: $(INSTALLED) ## Set up .venv
 
 install-interop: $(PEERS) .venv-seaweedfs/.installed ## Set up what test-interop runs against
 
-demo: ## Run every stage on the bundled sample
-	@$(MAKE) --no-print-directory eval OUT=out/demo \
-		TRAIN_ARGS="--epochs 1" ARGS="--limit 4 --max-new-tokens 64"
+demo: $(INSTALLED) ## Compare two drafters on the bundled sample, in out/demo
+	$(DRAFTCACHE) run examples/demo.toml $(ARGS)
 
 prepare: $(INSTALLED) ## DATA to token ids and loss masks, in OUT/prepared
 	$(DRAFTCACHE) prepare $(DATA) --model $(MODEL) --out $(OUT)/prepared $(call args,PREPARE)

@@ -19,6 +19,7 @@ COMMANDS = {
     "train": "train",
     "eval": "eval",
     "export": "export",
+    "run": "run",
     "inspect": "inspect",
     "verify": "verify",
 }

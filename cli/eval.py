@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import click
 
 from ..core.console import one_line
-from ..core.errors import DraftcacheError
 from ..prep.options import SelectOptions
 from ..train.eval.acceptance import by_category
 from ..train.formats import RUN_FORMATS
@@ -47,12 +46,7 @@ def eval_command(
         usual = next(iter(RUN_FORMATS))
         export = ["export", drafter, "--format", usual, "--out", f"{drafter.rstrip('/')}-{usual}"]
     finish(summary, _eval_lines(summary), as_json=as_json, then=export)
-    if summary.faults:
-        raise DraftcacheError(
-            f"{len(summary.faults):,} tokens differ from the verifier's: {summary.faults[0]}.",
-            "This verifier's output depends on how many tokens it reads at once. If the gaps are "
-            "tiny, that is rounding; if not, measure the exported drafter in vLLM instead.",
-        )
+    summary.require_sound()
 
 
 def _eval_lines(summary: "EvalSummary") -> Iterator[str]:

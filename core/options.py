@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 import msgspec
 
@@ -80,6 +80,11 @@ class Options(msgspec.Struct, metaclass=_NotingNames, frozen=True, kw_only=True,
             msgspec.structs.force_setattr(
                 self, field.name, _checked(field, getattr(self, field.name))
             )
+
+    def with_values(self, **values: Any) -> Self:
+        """A copy that is checked anew, and in which what was named still counts as named."""
+        named = self.given() | vars(self).get("named", set())
+        return type(self)(**{name: getattr(self, name) for name in named} | values)
 
     def given(self) -> set[str]:
         """The fields that were named, even at their defaults, or that differ from those."""

@@ -22,7 +22,7 @@ from .sampler import Numbers, Planned, Sizes
 BATCHES_AHEAD = 3
 READS_AT_ONCE = 32
 """Of single samples' tokens, each of which waits for an object store's answer."""
-_SMALLEST_VOCABULARY, _LARGEST_VOCABULARY = 8_192, 32_000
+_SMALLEST_VOCABULARY, LARGEST_VOCABULARY = 8_192, 32_000
 _OFTEN_ENOUGH_TO_LEARN = 10
 
 
@@ -55,6 +55,9 @@ class Corpus:
     def template(self) -> TemplateSpec:
         templates = [cache.manifest.template for cache in self.caches]
         return next((each for each in templates if each.text is not None), templates[0])
+
+    def verifier_files(self) -> dict[str, bytes]:
+        return self.caches[0].verifier_files()
 
     def check_one_template(self) -> None:
         templates = zip(self.names, (each.manifest.template for each in self.caches), strict=True)
@@ -151,5 +154,5 @@ def frequent_tokens(counts: Numbers, size: int | None) -> Tensor:
     """In order of id."""
     if size is None:
         learnable = int((counts >= _OFTEN_ENOUGH_TO_LEARN).sum())
-        size = min(max(learnable - learnable % 128, _SMALLEST_VOCABULARY), _LARGEST_VOCABULARY)
+        size = min(max(learnable - learnable % 128, _SMALLEST_VOCABULARY), LARGEST_VOCABULARY)
     return commonest(counts, size).sort().values

@@ -1,5 +1,6 @@
 """What one rank holds in memory, by arithmetic: for --dry-run, and to size a pass."""
 
+import resource
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,6 +19,7 @@ _PASS_ON_A_CPU = 1 << 30  # A larger one is no faster.
 _PASS_ON_A_GPU, _ALL_ON_A_GPU = 0.25, 0.9  # Shares of its memory. The rest is for fragments.
 _SMALLEST_PASS = 1 << 31
 _COPIES_OF_A_CHUNK = 5
+_CUDA_CONTEXT_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,12 @@ class Footprint:
             room = int(max(min(_PASS_ON_A_GPU * self.gpu_bytes, free), _SMALLEST_PASS))
         needed = self._context_bytes(tokens) + anchors * self._anchor_bytes
         return max(-(-needed // room), self.fewest_passes)
+
+    @property
+    def process_bytes(self) -> int:
+        """With what the device holds besides."""
+        this_process = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return self.peak_bytes + (_CUDA_CONTEXT_BYTES if self.gpu_bytes else this_process)
 
     @property
     def peak_bytes(self) -> int:

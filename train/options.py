@@ -114,7 +114,7 @@ class TrainOptions(Options, frozen=True, kw_only=True):
         bool, option("Give the steps, weights, checkpoint size and memory, and write nothing.")
     ] = False
     ranks: Annotated[
-        int | None, option("For --dry-run: how many ranks torchrun will start.", ge=1)
+        int | None, option("For --dry-run: how many ranks torchrun will start.", ge=1, le=65_536)
     ] = None
     trust_remote_code: TrustRemoteCode = False
 
@@ -153,6 +153,8 @@ class EvalOptions(Options, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.step not in (None, "best") and not str(self.step).isdecimal():
+            raise UsageError(f"--step can't be {self.step!r}.", "Give a step's number, or best.")
         if self.api_key_env and not self.endpoint:
             raise UsageError("--api-key-env needs --endpoint.", "Give it, or leave this out.")
         for field in msgspec.structs.fields(self) if self.cache else ():

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
+import torch
 from msgspec.structs import replace
 
 from ..cache import Cache
@@ -163,13 +164,12 @@ def _made_for(caches: dict[str, CacheManifest]) -> str:
     return drafter
 
 
-def _hyperparameters(
-    options: TrainOptions, corpus: Corpus, ranks: int, kept: RunManifest | None, is_tuning: bool
+def asked_for(
+    options: TrainOptions, hidden_size: int, device: torch.device, ranks: int, is_tuning: bool
 ) -> Hyperparameters:
     # Wider drafters need smaller updates, and larger batches to pay for Muon's own arithmetic.
-    hidden_size = corpus.verifier.hidden_size
     rate = min(4 / hidden_size, 0.01) / (1 if options.optimizer == "muon" else 4)
-    asked = Hyperparameters(
+    return Hyperparameters(
         loss=options.loss,
         train_head=options.train_head,
         draft_vocab=options.draft_vocab,
@@ -182,8 +182,14 @@ def _hyperparameters(
         learning_rate=options.learning_rate or (rate / 10 if is_tuning else rate),
         held_out=options.held_out,
         seed=options.seed,
-        precision=name_of(compute_dtype(corpus.device, asked=options.compute_dtype)),
+        precision=name_of(compute_dtype(device, asked=options.compute_dtype)),
     )
+
+
+def _hyperparameters(
+    options: TrainOptions, corpus: Corpus, ranks: int, kept: RunManifest | None, is_tuning: bool
+) -> Hyperparameters:
+    asked = asked_for(options, corpus.verifier.hidden_size, corpus.device, ranks, is_tuning)
     if kept is None:
         return asked
     stored, given = kept.hyperparameters, options.given()

@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -48,7 +47,6 @@ from .work import Work, work_out
 _SMALLER_DRAFTER = (
     "Free some memory, or train a smaller drafter: lower its intermediate_size with --set."
 )
-_CUDA_CONTEXT_BYTES = 1 << 30
 
 
 class TrainSummary(msgspec.Struct, frozen=True, kw_only=True):
@@ -178,8 +176,6 @@ def _train(
 
 def _outlook(work: Work, resumed: Store | None) -> TrainSummary:
     footprint = work.footprint
-    this_process = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    besides = _CUDA_CONTEXT_BYTES if footprint.gpu_bytes else this_process
     checkpoint = checkpoints.to_resume(resumed, work.manifest.schedule) if resumed else None
     return TrainSummary(
         drafter=work.manifest.drafter,
@@ -190,13 +186,13 @@ def _outlook(work: Work, resumed: Store | None) -> TrainSummary:
         left_out_samples=len(work.split.left_out),
         parameters=footprint.parameters,
         checkpoint_bytes=footprint.checkpoint_bytes,
-        memory_bytes=footprint.peak_bytes + besides,
+        memory_bytes=footprint.process_bytes,
         unserved=_unserved(work),
     )
 
 
 def _unserved(work: Work) -> dict[str, str]:
-    manifest, files = work.manifest, work.corpus.caches[0].verifier_files()
+    manifest, files = work.manifest, work.corpus.verifier_files()
     own_ends = manifest.own_ends or (HEAD,) * manifest.hyperparameters.train_head
     outline = Trained(
         work.footprint.drafter, manifest.verifier, json.loads(files[CONFIG]), own_ends
@@ -266,7 +262,7 @@ def _claim(
     store.write(MANIFEST_COPY, manifest.to_bytes())
     base, left_out = BaseFiles(store), work.split.left_out.tolist()
     if damage_in(store, BASE) or base.left_out() is None:
-        files = work.corpus.caches[0].verifier_files()
+        files = work.corpus.verifier_files()
         base.write(drafter.frozen_tensors(), _prompts(work), left_out, files)
 
 

@@ -1,7 +1,7 @@
 """All that a run will do, worked out before any weight exists. --dry-run stops here."""
 
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from ..core.store import Store
 from .data import READS_AT_ONCE, Corpus, count_tokens, frequent_tokens
 from .distributed import Ranks
 from .drafters import drafter_class
-from .drafters.base import Drafter
+from .drafters.build import outline_of
 from .held_out.split import Split, split_as_version1, split_by_last_cache, split_by_share
 from .memory import Footprint
 from .plan import RunPlan
@@ -56,7 +56,7 @@ def work_out(plan: RunPlan, store: Store, ranks: Ranks, planned_ranks: int) -> W
     if vocabulary is not None and not plan.resumes:
         manifest = replace(manifest, config=manifest.config | {"draft_vocab_size": len(vocabulary)})
         drafter_class(manifest.drafter).config_class.checked(manifest.config)
-    outline = _outline(manifest)
+    outline = outline_of(manifest.drafter, manifest.drafter_config, train_head=settings.train_head)
 
     def packer(some: Numbers) -> Packer:
         return Packer(some, corpus.sizes, outline.most_anchors, settings)
@@ -111,15 +111,6 @@ def _remark_on(split: Split, manifest: RunManifest) -> None:
         )
     if manifest.hyperparameters.held_out and not len(split.held_out):
         warn("Nothing can be held out: every conversation is a part of one that is trained on.")
-
-
-def _outline(manifest: RunManifest) -> Drafter[Any]:
-    """The drafter's shapes, with no memory behind them."""
-    with torch.device("meta"):
-        outline = drafter_class(manifest.drafter)(manifest.drafter_config)
-    outline.embed_tokens.requires_grad_(False)
-    outline.lm_head.requires_grad_(manifest.hyperparameters.train_head)
-    return outline
 
 
 def _vocabulary(plan: RunPlan, store: Store, samples: Numbers, ranks: Ranks) -> Tensor:

@@ -70,6 +70,11 @@ class Drafter(nn.Module, ABC, Generic[Config]):
         """How many tokens it is trained to draft from one anchor."""
 
     @property
+    def most_drafts(self) -> int | None:
+        """How many it can draft in a round, if there is a limit."""
+        return None
+
+    @property
     def rows_a_draft(self) -> int:
         """How many go through its blocks for one anchor."""
         return self.depth

@@ -4,7 +4,7 @@ import json
 import tomllib
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 import torch
@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ...core.errors import DraftcacheError, UsageError
 from ...core.store import expanded
+from ...verifier.info import VerifierInfo
 from ...verifier.tokenizer import tokenizer_from_files
 from ...verifier.weights import VerifierWeights
-from ..data import Corpus
 from ..options import TrainOptions
 from . import drafter_class
 from .base import Drafter
@@ -22,13 +22,34 @@ from .config import FIXED, DrafterConfig, shape_like
 from .saved import SavedDrafter
 
 
+class Subject(Protocol):
+    """What a drafter is shaped for. A `Corpus` is one."""
+
+    @property
+    def verifier(self) -> VerifierInfo: ...
+
+    @property
+    def taps(self) -> tuple[int, ...]: ...
+
+    def verifier_files(self) -> dict[str, bytes]: ...
+
+
 def config_for(
-    name: str, options: TrainOptions, corpus: Corpus, saved: DrafterConfig | None
+    name: str, options: TrainOptions, subject: Subject, saved: DrafterConfig | None
 ) -> DrafterConfig:
     """The saved config, or else one shaped like the verifier, under the options' overrides."""
     kind, overrides = drafter_class(name), _overrides(options)
-    fields = msgspec.to_builtins(saved) if saved else _fields_for(kind, corpus, options)
-    return kind.config_class.checked(reduce(_merged, overrides, fields | {"taps": corpus.taps}))
+    fields = msgspec.to_builtins(saved) if saved else _fields_for(kind, subject, options)
+    return kind.config_class.checked(reduce(_merged, overrides, fields | {"taps": subject.taps}))
+
+
+def outline_of(name: str, config: DrafterConfig, *, train_head: bool) -> Drafter[Any]:
+    """The drafter's shapes, with no memory behind them."""
+    with torch.device("meta"):
+        outline = drafter_class(name)(config)
+    outline.embed_tokens.requires_grad_(False)
+    outline.lm_head.requires_grad_(train_head)
+    return outline
 
 
 def new_drafter(
@@ -60,8 +81,10 @@ def with_new_parts(
     } | init.tensors
 
 
-def _fields_for(kind: type[Drafter[Any]], corpus: Corpus, options: TrainOptions) -> dict[str, Any]:
-    info, files = corpus.verifier, corpus.caches[0].verifier_files()
+def _fields_for(
+    kind: type[Drafter[Any]], subject: Subject, options: TrainOptions
+) -> dict[str, Any]:
+    info, files = subject.verifier, subject.verifier_files()
     return {
         "verifier_layers": info.num_layers,
         "hidden_size": info.hidden_size,

@@ -101,6 +101,10 @@ class DFlash(Drafter[Config]):
         return self.config.block_size - self.config.first_slot
 
     @property
+    def most_drafts(self) -> int:
+        return self.depth
+
+    @property
     def rows_a_draft(self) -> int:
         return self.config.block_size
 

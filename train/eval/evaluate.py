@@ -44,7 +44,7 @@ def evaluate(
     selection = selection or SelectOptions()
     if isinstance(prompts, list | tuple) and not prompts:
         prompts = None
-    _check_usage(prompts, options, selection)
+    check_usage(prompts, options, selection)
     if drafter is None:
         if not options.endpoint or prompts is None:
             raise UsageError("There is no drafter.", "Name one, or give --endpoint and --prompts.")
@@ -63,7 +63,7 @@ def evaluate(
     return replace(decoded, served=served)
 
 
-def _check_usage(prompts: Sources | None, options: EvalOptions, selection: SelectOptions) -> None:
+def check_usage(prompts: Sources | None, options: EvalOptions, selection: SelectOptions) -> None:
     if prompts is not None:
         if options.cache:
             raise UsageError("--cache has its own prompts.", "Leave out --prompts, or --cache.")

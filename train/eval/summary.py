@@ -2,6 +2,7 @@
 
 import msgspec
 
+from ...core.errors import DraftcacheError
 from .acceptance import Acceptance
 from .calibration import Calibration
 
@@ -53,3 +54,11 @@ class EvalSummary(Acceptance, frozen=True, kw_only=True):
     compute_dtype: str | None = None
     replay: Replay | None = None
     served: Served | None = None
+
+    def require_sound(self) -> None:
+        if self.faults:
+            raise DraftcacheError(
+                f"{len(self.faults):,} tokens differ from the verifier's: {self.faults[0]}.",
+                "This verifier's output depends on how many tokens it reads at once. If the gaps "
+                "are tiny, that is rounding; if not, measure the exported drafter in a server.",
+            )

@@ -67,7 +67,7 @@ def export_run(
         json.loads(opened.verifier_files()[CONFIG]),
         opened.manifest.own_ends,
     )
-    chosen = _format_for(saved.drafter, format, trained)
+    chosen = format_for(saved.drafter, format, trained)
     manifest = RunExportManifest(
         layout=format,
         source=str(opened.store),
@@ -116,16 +116,18 @@ def unserved_in_any_format(drafter: str, trained: Trained) -> dict[str, str]:
     }
 
 
-def _format_for(drafter: str, name: str, trained: Trained) -> Format:
+def format_for(drafter: str, name: str | None, trained: Trained) -> Format:
+    """That format, or with no name the first that can hold it."""
     formats = {each.name: each for each in run_formats() if each.drafter == drafter}
-    refusal = formats[name].refusal(trained) if name in formats else "it has no place for one"
-    if refusal is None:
+    able = [other for other, each in formats.items() if each.refusal(trained) is None]
+    name = name or next(iter([*able, *RUN_FORMATS]))
+    if name in able:
         return formats[name]
-    others = [other for other, each in formats.items() if each.refusal(trained) is None]
+    refusal = formats[name].refusal(trained) if name in formats else "it has no place for one"
     raise DraftcacheError(
         f"The {name} format can't hold this {drafter} drafter: {refusal}.",
-        f"Use --format {others[0]}."
-        if others
+        f"Use --format {able[0]}."
+        if able
         else "No format can. `draftcache eval` still runs it; to serve one, train another.",
     )
 

@@ -1,0 +1,73 @@
+"""`run`."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from ..core.console import format_bytes
+from ..experiment.options import RunOptions
+from .flags import flags_of, json_flag, overwrite_flag
+from .output import finish
+
+if TYPE_CHECKING:
+    from ..experiment import ExperimentSummary
+
+
+@click.command("run")
+@click.argument("path", metavar="EXPERIMENT.toml")
+@flags_of(RunOptions)
+@overwrite_flag
+@json_flag
+def run_command(path: str, options: RunOptions, overwrite: bool, as_json: bool) -> None:
+    """Run every stage that a file describes, and say which drafter to serve.
+
+    Run again, it goes on where it stopped, or does nothing.
+    """
+    from ..experiment import run_experiment
+
+    summary = run_experiment(path, options, overwrite=overwrite)
+    if options.dry_run:
+        lines = _outlook_lines(summary)
+    elif summary.runs:
+        lines = _result_lines(summary)
+    else:
+        lines = iter([f"Stopped after {options.until}. Run it without --until to go on."])
+    finish(summary, lines, as_json=as_json)
+
+
+def _outlook_lines(summary: "ExperimentSummary") -> Iterator[str]:
+    rows = [
+        [each.step, each.state, *(format_bytes(x) if x else "" for x in sizes)]
+        for each in summary.steps
+        for sizes in [(each.disk_bytes, each.memory_bytes)]
+    ]
+    yield from _table([["Step", "State", "Disk", "Memory"], *rows])
+    left = [each for each in summary.steps if each.state != "done"]
+    for edit in dict.fromkeys(edit for each in left for edit in each.edits):
+        yield f"This needs --overwrite: {edit}."
+    if any(each.step == "extract" and each.disk_bytes is None for each in left):
+        yield "The cache's size is not known yet. Run it with --until prepare, and ask again."
+    needed = sum(each.disk_bytes or 0 for each in left if "://" not in each.out)
+    free = summary.free_bytes or 0
+    fit = "" if needed <= free else ", so it won't fit"
+    total = f"What is left takes about {format_bytes(needed)}. {format_bytes(free)} is free{fit}."
+    yield total if left else "Everything is done."
+
+
+def _result_lines(summary: "ExperimentSummary") -> Iterator[str]:
+    rows = [[x.name, x.drafter, f"{x.steps:,}", str(x.estimate)] for x in summary.runs]
+    yield ""
+    yield from _table([["Run", "Drafter", "Steps", "Acceptance length"], *rows])
+    yield ""
+    yield str(summary.verdict)
+    best = next(each for each in summary.runs if each.name == summary.best)
+    if best.export_command:
+        yield f"Export {best.name} with:\n  {best.export_command}"
+    yield from (f"Serve it with {server}:\n  {line}" for server, line in best.commands.items())
+    yield f"Report: {summary.report}"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,240 @@
+"""An experiment's file, with every key and value checked as far as that takes no model."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from ..cache.options import ExtractOptions
+from ..core.errors import UsageError
+from ..core.options import Options, TrustRemoteCode, option
+from ..core.store import Location, expanded
+from ..prep.options import PrepareOptions, RegenerateOptions, SelectOptions
+from ..train.formats import RUN_FORMATS
+from ..train.options import EvalOptions, Step, TrainOptions
+from .options import STAGES
+from .tables import Table
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+_TOP = ("model", "sources", "recipe", "out", "cache")
+_KINDS: dict[str, tuple[type[Options], ...]] = {
+    "select": (SelectOptions,),
+    "regenerate": (RegenerateOptions,),
+    "prepare": (PrepareOptions,),
+    "extract": (ExtractOptions,),
+    "train": (TrainOptions,),
+    "eval": (EvalOptions, SelectOptions),
+}
+_OWN_KEYS = {"train": ("name",), "eval": ("prompts",)}
+_NOT_HERE = {"dry_run": "Give `run` the flag --dry-run."}
+_AT_THE_TOP = {"model": "Give model once, at the top of the file, above the first table."}
+_ONE_JOB = "An experiment is one job. Use ray, or run `extract` on its prepared data yourself."
+_WITHOUT = {
+    "prepare": _AT_THE_TOP,
+    "extract": _AT_THE_TOP | {"part": _ONE_JOB, "plan_only": _ONE_JOB},
+    "eval": _AT_THE_TOP
+    | dict.fromkeys(
+        ("endpoint", "api_key_env"), "A server has one drafter: give `eval --endpoint` that run."
+    ),
+}
+
+
+class _Common(Options, frozen=True, kw_only=True):
+    trust_remote_code: TrustRemoteCode = False
+
+
+class ExportOptions(Options, frozen=True, kw_only=True):
+    format: Annotated[str | None, option("Default: the first that fits.", choices=RUN_FORMATS)] = (
+        None
+    )
+    step: Step = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        EvalOptions(step=self.step)
+
+
+class Training(NamedTuple):
+    name: str
+    table: Table
+    options: TrainOptions
+    follows: str | None
+    """The earlier [[train]] that its `init` names."""
+
+
+@dataclass(frozen=True)
+class Experiment:
+    path: Path
+    top: Table
+    tables: dict[str, Table]
+    model: str
+    sources: list[str]
+    recipe: str | None
+    out: Path
+    cache: str
+    select: SelectOptions
+    regenerate: RegenerateOptions | None
+    prepare: PrepareOptions
+    extract: ExtractOptions
+    trainings: list[Training]
+    prompts: list[str]
+    eval: EvalOptions
+    eval_selection: SelectOptions
+    export: ExportOptions | None
+
+    @property
+    def selected(self) -> Path:
+        return self.out / "selected.jsonl"
+
+    @property
+    def conversations(self) -> Path:
+        """Those that are trained on."""
+        return self.out / "regenerated.jsonl" if self.regenerate else self.selected
+
+    @property
+    def prepared(self) -> Path:
+        return self.out / "prepared"
+
+    @property
+    def report(self) -> Path:
+        return self.out / "report.html"
+
+    def run_of(self, name: str) -> Path:
+        return _run_of(self.out, name)
+
+    def eval_of(self, name: str) -> Path:
+        return self.out / "evals" / f"{name}.json"
+
+    def export_of(self, name: str) -> Path:
+        return self.out / "exports" / name
+
+
+def read_experiment(location: Location) -> Experiment:
+    path = expanded(location)
+    top = Table(path, "", _parsed(path), [_Common], also=(*_TOP, *STAGES), without=_homes(""))
+    model = top.placed_or_named(top.text("model", "Qwen/Qwen3-8B"))
+    out, shared = _out(top), {"trust_remote_code": top.options(_Common).trust_remote_code}
+    sources = [top.placed_or_named(each) for each in top.texts("sources", "chats.jsonl")]
+    recipe = top.placed_or_named(top.text("recipe", "mix.toml")) if "recipe" in top.given else None
+    if not (sources or recipe):
+        raise top.error("sources is missing.", 'Give it as sources = ["chats.jsonl"].')
+    if recipe and top.given.get("select"):
+        raise top.error("a recipe fixes the rows, so [select] can't.", "Remove one of the two.")
+
+    tables = {
+        stage: _table(path, stage, f"[{stage}]", top.given.get(stage, {}))
+        for stage in STAGES
+        if stage != "train"
+    }
+    regenerate, prepare = _rendering_alike(top, tables, shared | {"model": model})
+    prompts = tables["eval"].texts("prompts", "prompts.jsonl")
+    return Experiment(
+        path=path,
+        top=top,
+        tables=tables,
+        model=model,
+        sources=sources,
+        recipe=recipe,
+        out=out,
+        cache=top.placed(top.text("cache", "s3://a/b")) if "cache" in top.given else f"{out}/cache",
+        select=tables["select"].options(SelectOptions),
+        regenerate=regenerate,
+        prepare=prepare,
+        extract=tables["extract"].options(ExtractOptions, **shared),
+        trainings=_trainings(top, out, shared),
+        prompts=[top.placed_or_named(each) for each in prompts],
+        eval=tables["eval"].options(EvalOptions, **shared),
+        eval_selection=tables["eval"].options(SelectOptions),
+        export=tables["export"].options(ExportOptions) if "export" in top.given else None,
+    )
+
+
+def _parsed(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise UsageError(
+            f"Could not read {path}: {getattr(error, 'strerror', None) or error}.",
+            "Give an experiment's file, in TOML and UTF-8. Each drafter is a [[train]] table.",
+        ) from error
+
+
+def _out(top: Table) -> Path:
+    if "://" in (out := top.text("out", "out")):
+        raise top.error(
+            "out must be a folder on disk.", "To store the cache there, name it as cache."
+        )
+    return Path(top.placed(out))
+
+
+def _run_of(out: Path, name: str) -> Path:
+    return out / "runs" / name
+
+
+def _table(path: Path, stage: str, label: str, given: object) -> Table:
+    kinds, without = _KINDS.get(stage, (ExportOptions,)), _WITHOUT.get(stage, {})
+    also = _OWN_KEYS.get(stage, ())
+    return Table(path, label, given, kinds, also=also, without=_homes(stage) | _NOT_HERE | without)
+
+
+def _homes(stage: str) -> dict[str, str]:
+    """For each key that belongs elsewhere, where."""
+
+    def keys_of(name: str) -> set[str]:
+        if not name:
+            return {*_TOP, *STAGES, *_Common.__struct_fields__}
+        kinds = _KINDS.get(name, (ExportOptions,))
+        return {*_OWN_KEYS.get(name, ()), *(key for x in kinds for key in x.__struct_fields__)}
+
+    labels = {"": "the top of the file, above the first table"} | {x: f"[{x}]" for x in STAGES}
+    labels["train"], homes = "[[train]]", dict[str, list[str]]()
+    for other, label in labels.items():
+        for key in keys_of(other) - keys_of(stage):
+            homes.setdefault(key, []).append(label)
+    return {key: f"It belongs in {' or '.join(where)}." for key, where in homes.items()}
+
+
+def _rendering_alike(
+    top: Table, tables: Mapping[str, Table], shared: Mapping[str, Any]
+) -> tuple[RegenerateOptions | None, PrepareOptions]:
+    """Answers must be trained on after the very prompts that they were written for."""
+    asking, preparing = tables["regenerate"], tables["prepare"]
+    if "regenerate" not in top.given:
+        return None, preparing.options(PrepareOptions, **shared)
+    for key in ("template_args", "chat_template"):
+        value = preparing.given.get(key, asking.given.get(key))
+        if asking.given.get(key, value) != value:
+            raise asking.error(f"{key} differs from that of [prepare].", "Give it in one of them.")
+        if value is not None:
+            preparing.given[key] = value
+            if key == "template_args" or "endpoint" not in asking.given:
+                asking.given[key] = value
+    if "model" in asking.given and "endpoint" not in asking.given:
+        raise asking.error("model is for the name that an endpoint serves.", _AT_THE_TOP["model"])
+    return asking.options(RegenerateOptions, **shared), preparing.options(PrepareOptions, **shared)
+
+
+def _trainings(top: Table, out: Path, shared: Mapping[str, Any]) -> list[Training]:
+    listed = top.given.get("train")
+    if not (listed and isinstance(listed, list)):
+        raise top.error(
+            "there is no [[train]].", "Add one for each drafter, in double brackets, with a name."
+        )
+    found: dict[str, Training] = {}
+    for number, given in enumerate(listed, 1):
+        table = _table(top.file, "train", f"[[train]] number {number}", given)
+        name = table.text("name", "eagle")
+        if not _NAME.fullmatch(name) or name.lower() in map(str.lower, found):
+            raise table.error(
+                f"name can't be {name!r}.",
+                "It names a folder: give each its own, of up to 64 letters, digits, _, - and dots.",
+            )
+        table.label = f"[[train]] {name}"
+        options, follows = table.options(TrainOptions, **shared), None
+        if init := options.init:
+            follows = init if init in found else None
+            init = str(_run_of(out, init)) if follows else table.placed_or_named(init)
+        found[name] = Training(name, table, options.with_values(init=init), follows)
+    return list(found.values())

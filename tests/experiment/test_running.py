@@ -1,0 +1,188 @@
+"""Running an experiment, again, and after edits."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from draftcache.cache import open_cache
+from draftcache.core.store import Store
+from draftcache.experiment.verdict import RunResult, verdict_on
+from draftcache.prep.selection.recipe import find_recipe
+from draftcache.train.run.folder import Run
+from support import tiny
+from support.caches import identities
+from support.commands import run, summary
+from support.experiments import edit, write_experiment
+from support.runs import rewind, weights
+
+ONE = '[[train]]\nname = "eagle"\nmax_steps = 1\nheld_out = 0.3\n'
+
+
+def rewritten(path, *flags):
+    """The outputs that a call writes to."""
+    out = path.parent / "out"
+    before = identities(out)
+    run("run", path, *flags)
+    names = {name for name, stamp in identities(out).items() if before.get(name) != stamp}
+    tops = {"/".join(name.split("/")[: 1 + name.startswith(("runs", "e"))]) for name in names}
+    return {top.partition(".")[0] for top in tops} - {"", "experiment", "report"}
+
+
+def states(path):
+    return {each["step"]: each["state"] for each in summary("run", path, "--dry-run")["steps"]}
+
+
+def test_its_outputs_are_those_of_the_commands(finished, tiny_verifier, tmp_path):
+    out, found = finished.parent / "out", summary("run", finished)
+    assert [each["name"] for each in found["runs"]] == ["eagle", "flash"]
+    flags = ("--model", tiny_verifier, "--limit", 12, "--workers", 1)
+    run("prepare", finished.parent / "chats.jsonl", *flags, "--out", tmp_path / "prepared")
+    run("extract", tmp_path / "prepared", "--out", tmp_path / "cache")
+    run("train", tmp_path / "cache", "--out", tmp_path / "run", "--max-steps", 3, "--held-out", 0.3)
+    torch.testing.assert_close(weights(out / "runs" / "eagle"), weights(tmp_path / "run"))
+    by_hand = summary("eval", tmp_path / "run", "--max-new-tokens", 6)
+    assert found["runs"][0]["acceptance_length"] == by_hand["acceptance_length"]
+    taps = open_cache(out / "cache").manifest.drafters
+    assert Run(Store(out / "runs" / "flash")).manifest.drafter_config.taps == taps["dflash"]
+    for name in ("selected.jsonl", "prepared", "cache", "runs/flash"):
+        assert summary("verify", out / name)["damage"] == []
+
+
+def test_a_rerun_does_nothing_even_after_harmless_edits(finished):
+    run("run", finished)  # The report names the folder, which has moved.
+    report = (finished.parent / "out" / "report.html").stat().st_mtime_ns
+    edit(finished, "workers = 1", "workers = 2\nlast_answer_only = false")
+    edit(finished, "max_steps = 3", "max_steps = 3\nsave_every = 1\nseed = 0")
+    assert rewritten(finished) == set()
+    assert (finished.parent / "out" / "report.html").stat().st_mtime_ns == report
+    assert set(states(finished).values()) == {"done"}
+
+
+def test_a_new_train_runs_only_itself_and_can_start_from_another(finished):
+    spark = '[[train]]\nname = "spark"\ndrafter = "dspark"\ninit = "flash"\nmax_steps = 1\n'
+    finished.write_text(finished.read_text() + spark)
+    assert rewritten(finished) == {"runs/spark", "evals/spark"}
+    edit(finished, "max_steps = 2", "max_steps = 3")
+    assert "spark starts from flash" in run("run", finished, status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said", "redone"),
+    [
+        ("limit = 12", "limit = 13", "[select] limit was 12, and is 13", "everything"),
+        ("max_steps = 3", "max_steps = 3\nseed = 1", "[[train]] eagle seed was not given", "eagle"),
+        ("max_steps = 3", "max_steps = 2", "[[train]] eagle max_steps was 3", "eagle"),
+        ("max_new_tokens = 6", "", "[eval] max_new_tokens was 6", "evals"),
+    ],
+)
+def test_an_edit_that_would_replace_work_needs_overwrite(finished, old, new, said, redone):
+    edit(finished, old, new or "max_new_tokens = 5")
+    before = identities(finished.parent / "out")
+    assert said in " ".join(run("run", finished, status=1).stderr.split())
+    assert said in " ".join(run("run", finished, "--dry-run").stderr.split())
+    assert identities(finished.parent / "out").items() >= {
+        (name, stamp) for name, stamp in before.items() if name != ".lock"
+    }
+    evals, runs = {"evals/eagle", "evals/flash"}, {"runs/eagle", "runs/flash"}
+    expected = {
+        "everything": {"selected", "prepared", "cache", *runs, *evals},
+        "eagle": {"runs/eagle", "evals/eagle"},
+        "evals": evals,
+    }
+    assert rewritten(finished, "--overwrite") == expected[redone]
+
+
+def test_more_taps_need_a_new_cache_but_no_new_runs(finished):
+    finished.write_text(finished.read_text() + ONE.replace("eagle", "low") + "layers = [0, 7]")
+    said = " ".join(run("run", finished, status=1).stderr.split())
+    assert "[[train]] low needs layers [0, 7]" in said
+    assert "work of: extract." in said
+    assert rewritten(finished, "--overwrite") == {"cache", "runs/low", "evals/low"}
+    finished.write_text(finished.read_text().rpartition("[[train]]")[0])
+    assert rewritten(finished) == set()
+
+
+def test_a_longer_run_is_extended_and_its_results_follow(finished):
+    edit(finished, "[eval]", "[export]\n[eval]")
+    assert rewritten(finished) == {"exports/eagle", "exports/flash"}
+    edit(finished, "max_steps = 3", "max_steps = 5")
+    assert states(finished)["train eagle"] == "to extend"
+    assert rewritten(finished) == {"runs/eagle", "evals/eagle", "exports/eagle"}
+    found, out = summary("run", finished)["runs"][0], finished.parent / "out"
+    again = ("export", found["run"], "--format", "hf", "--out", out / "exports" / "eagle")
+    assert (found["steps"], found["commands"]) == (5, summary(*again)["commands"])
+
+
+def test_what_was_lost_is_made_again(finished):
+    out = finished.parent / "out"
+    rewind(out / "runs" / "eagle")
+    (out / "evals" / "flash.json").write_text("{")
+    assert rewritten(finished) >= {"runs/eagle", "evals/flash"}
+    shutil.rmtree(out / "cache")
+    assert rewritten(finished) == {"cache"}
+
+
+def test_changed_data_is_refused_by_its_stage(finished):
+    tiny.write_jsonl(finished.parent / "chats.jsonl", tiny.conversations(14, seed=1))
+    assert "--overwrite" in run("run", finished, status=1).stderr
+    assert "runs/flash" in rewritten(finished, "--overwrite")
+
+
+def test_until_stops_early_and_a_dry_run_foretells_the_rest(tmp_path, tiny_verifier):
+    path = write_experiment(tmp_path, tiny_verifier, tiny.conversations(600), ONE)
+    edit(path, "limit = 12", "")
+    foretold = {each["step"]: each for each in summary("run", path, "--dry-run")["steps"]}
+    assert not (tmp_path / "out").exists()
+    assert summary("run", path, "--until", "extract")["runs"] == []
+    assert [*states(path).values()] == ["done"] * 3 + ["to do"] * 2
+    for step, name in (("select", "selected.jsonl"), ("extract", "cache/**/*")):
+        size = sum(x.stat().st_size for x in (tmp_path / "out").glob(name) if x.is_file())
+        assert foretold[step]["disk_bytes"] == pytest.approx(size, rel=0.1)
+    exact = summary("train", tmp_path / "out" / "cache", "--out", tmp_path / "run", "--dry-run")
+    assert foretold["train eagle"]["memory_bytes"] == pytest.approx(exact["memory_bytes"], rel=0.2)
+    assert foretold["train eagle"]["disk_bytes"] >= 4 * exact["checkpoint_bytes"]
+
+
+def test_regenerate_runs_if_it_is_there(tmp_path, tiny_verifier):
+    prompts = [{"prompt": f"tell me about {word}"} for word in tiny.WORDS[:4]]
+    path = write_experiment(tmp_path, tiny_verifier, prompts, ONE)
+    edit(path, "[eval]", "[regenerate]\nmax_new_tokens = 8\n[eval]")
+    assert "not known yet" in run("run", path, "--dry-run").stderr
+    run("run", path, "--until", "prepare")
+    assert summary("inspect", tmp_path / "out" / "prepared")["samples"] == 4
+
+
+def test_a_recipe_takes_the_place_of_select_and_the_cache_can_lie_elsewhere(fresh):
+    edit(fresh, 'sources = ["chats.jsonl"]', 'recipe = "sample"\ncache = "memory://experiment"')
+    edit(fresh, "limit = 12", "")
+    edit(fresh, "workers = 1", "workers = 1\nmax_tokens = 4000")
+    run("run", fresh, "--until", "extract")
+    manifest = json.loads((fresh.parent / "out" / "selected.jsonl.manifest.json").read_text())
+    assert manifest["contents"]["sha256"] in find_recipe("sample").read_text()
+    assert len(open_cache("memory://experiment"))
+
+
+def test_someones_report_is_not_replaced_and_no_secret_is_recorded(fresh):
+    (out := fresh.parent / "out").mkdir()
+    (out / "report.html").write_text("mine")
+    assert "report.html" in run("run", fresh, status=1).stderr
+    (out / "report.html").unlink()
+    asking = "endpoint = 'http://127.0.0.1:1'\nrequest_args = { token = 'hush' }"
+    edit(fresh, "[eval]", f"[regenerate]\n{asking}\n[eval]")
+    assert "Could not connect" in run("run", fresh, status=1).stderr
+    assert "request_args" in (ledger := (out / "experiment.json").read_text())
+    assert "hush" not in ledger
+
+
+@pytest.mark.parametrize(
+    ("margin", "said"),
+    [(0.05, "Serve a:"), (0.15, "can't be told apart from b"), (None, "can't be told apart")],
+)
+def test_the_verdict_goes_by_the_gaps_interval(margin, said):
+    same = {"drafter": "eagle3", "run": "", "steps": 1, "acceptance_margin": 0.3, "unserved": {}}
+    same |= {"tokens_per_second": None, "export_command": None, "commands": {"vLLM": "serve"}}
+    first = RunResult(name="a", acceptance_length=2.1, behind_best=0, behind_margin=0, **same)
+    second = RunResult(name="b", acceptance_length=2, behind_best=0.1, behind_margin=margin, **same)
+    assert said in verdict_on([second, first])

@@ -10,6 +10,7 @@ BIN := .venv/bin
 DRAFTCACHE := $(BIN)/draftcache
 INSTALLED := .venv/.installed
 PEERS := .venv-vllm/.installed .venv-peers/.installed
+SGLANG := .venv-sglang/.installed
 FOLDERS := cli experiment train cache prep verifier core mappings
 TORCH := $(shell grep '^torch==' constraints.txt)
 
@@ -66,14 +67,14 @@ check: $(INSTALLED) ## Lint, format, types and layers
 test-interop: $(INSTALLED) install-interop ## Slow tests against other programs
 	$(BIN)/pytest -q -n 2 --dist loadfile tests/interop $(ARGS)
 
-test-sglang: $(INSTALLED) .venv-sglang/.installed ## Slow tests against SGLang, with no network
+test-sglang: $(INSTALLED) $(SGLANG) ## Slow tests against SGLang, with no network
 	unshare --net --map-root-user sh -c 'ip link set lo up && $(BIN)/pytest -q tests/sglang $(ARGS)'
 
 test-gpu: $(INSTALLED) ## The tests that need a GPU
 	DRAFTCACHE_TEST_GPU=1 $(BIN)/pytest -q tests/gpu $(ARGS)
 
-BENCH ?= select prepare cache codecs extract train scale cluster
-bench: $(INSTALLED) install-interop ## Speed and size beside the peers; BENCH picks stages
+BENCH ?= select prepare cache codecs extract sglang_engine train scale cluster
+bench: $(INSTALLED) install-interop $(if $(filter sglang_engine,$(BENCH)),$(SGLANG)) ## Speed and size beside the peers; BENCH picks stages
 	@for stage in $(BENCH); do $(BIN)/python -m benchmarks.$$stage || exit; done
 
 bench-release: $(INSTALLED) ## Each command's time beside the last release's
@@ -112,7 +113,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@touch $@
 
 # The last lines let torchvision import beside a CPU torch, and SGLang without its kernels.
-.venv-sglang/.installed: pyproject.toml requirements/sglang.txt requirements/sglang-bare.txt
+$(SGLANG): pyproject.toml requirements/sglang.txt requirements/sglang-bare.txt
 	$(new_environment)
 	$(@D)/bin/pip install -q -r requirements/sglang.txt -e '.[ray]'
 	$(@D)/bin/pip install -q --no-deps -r requirements/sglang-bare.txt

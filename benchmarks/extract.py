@@ -5,6 +5,7 @@ import shutil
 import sys
 import time
 from pathlib import Path
+from pkgutil import resolve_name
 from unittest import mock
 
 from . import harness
@@ -65,14 +66,14 @@ def _side_by_side():
         dtype = torch.float32 if ours else default
         rate = matrix_rate(dtype)
         options = ExtractOptions(device="cpu", compute_dtype=ours, layers=LAYERS)
-        seconds, summary = timed_extract(WORK / "prepared", WORK / "cache", options, _cpu_seconds)
+        seconds, summary = timed_extract(WORK / "prepared", WORK / "cache", options, cpu_seconds)
         rate = max(rate, matrix_rate(dtype))
         samples = [sample.input_ids for sample in open_cache(WORK / "cache")]
         model = transformers.AutoModelForCausalLM.from_pretrained(harness.SMOLLM, dtype=theirs)
         timed = samples if model.dtype == dtype else samples[::EMULATED_EVERY]
-        started = _cpu_seconds()
+        started = cpu_seconds()
         plain_loop(model, timed, LAYERS, WORK / "plain")
-        plain = (_cpu_seconds() - started) * summary.tokens / sum(map(len, timed))
+        plain = (cpu_seconds() - started) * summary.tokens / sum(map(len, timed))
         runs[name] = {"ours": seconds, "plain": plain, "matrix_rate": rate}
     return {
         "runs": runs,
@@ -92,7 +93,7 @@ def _vllm():
         layers=LAYERS,
         engine_args=VLLM_ARGUMENTS,
     )
-    return timed_extract(WORK / "prepared", WORK / "cache", options, _cpu_seconds)[0]
+    return timed_extract(WORK / "prepared", WORK / "cache", options, cpu_seconds)[0]
 
 
 def timed_extract(prepared, out, options, clock):
@@ -101,10 +102,9 @@ def timed_extract(prepared, out, options, clock):
     Loading, checking and closing the verifier are left out: they don't grow with the data.
     """
     from draftcache.cache import extract
-    from draftcache.cache.engines.hf.engine import TorchEngine
-    from draftcache.cache.engines.vllm.engine import VllmEngine
+    from draftcache.cache.engines import ENGINES
 
-    engine = {"torch": TorchEngine, "vllm": VllmEngine}[options.engine]
+    engine = resolve_name(ENGINES[options.engine].implementation)
     calls = {"check": [], "states": [], "close": []}
 
     def timed(name):
@@ -165,8 +165,8 @@ def matrix_rate(dtype):
     return 2 * len(square) ** 3 / best
 
 
-def _cpu_seconds():
-    """Of this process and its children, of which vLLM is one."""
+def cpu_seconds():
+    """Of this process and its children, of which an engine may be one."""
     import psutil
 
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]

@@ -77,9 +77,10 @@ def check(experiment: Experiment) -> Checked:
     with tables["eval"].blaming():
         overridden(template, experiment.eval.chat_template, experiment.eval.template_args)
         _check_eval(experiment, drafting)
-    with tables["export"].blaming():
-        for each in drafting.values() if experiment.export else ():
-            format_for(each.drafter, experiment.export and experiment.export.format, each.outline)
+    if export := experiment.export:
+        with tables["export"].blaming():
+            for drafter, outline in drafting.values():
+                format_for(drafter, export.format, outline)
     return Checked(verifier, drafting, taps)
 
 

@@ -97,7 +97,8 @@ class MooncakeFolder:
         return bytes(data)
 
     def read_ranges(self, ranges: Sequence[Range]) -> list[bool]:
-        heads, pieces, filled = self._heads([*{name for name, _, _ in ranges}]), [], []
+        heads = self._heads([*{name for name, _, _ in ranges}])
+        pieces, filled = list[_Piece](), []
         for name, offset, buffer in ranges:
             head = self._present(name, heads[name])
             filled.append(offset + len(buffer) <= head.size)

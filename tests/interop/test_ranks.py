@@ -92,3 +92,24 @@ def test_the_slurm_example_saves_and_requeues_itself(tiny_cache, tmp_path):
     assert job.returncode == 1
     assert f"stopped the run after step {inspect_run(tmp_path / 'run').step}," in said
     assert (tmp_path / "asked").read_text().endswith("requeue 77\n")
+
+
+def test_an_experiment_starts_its_own_ranks(tiny_verifier, tmp_path):
+    shared = "max_steps = 2\nbatch_tokens = 200\nheld_out = 0.2\ncompute_dtype = 'float32'\n"
+    tables = "".join(
+        f"[[train]]\nname = '{name}'\n{key} = 2\n{shared}"
+        for name, key in (("one", "accumulate"), ("many", "ranks"))
+    )
+    path = write_experiment(tmp_path, tiny_verifier, trainings=tables)
+    command = [
+        *isolation(),
+        sys.executable,
+        "-m",
+        "draftcache.cli",
+        "run",
+        path,
+        "--until",
+        "train",
+    ]
+    subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=900)
+    assert_same_weights(tmp_path / "out" / "runs")

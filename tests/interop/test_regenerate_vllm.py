@@ -1,20 +1,14 @@
 """`regenerate` against vLLM's own OpenAI server, on loopback."""
 
 import json
-import os
-import signal
-import socket
-import subprocess
-import time
-from contextlib import suppress
 
-import httpx
 import pytest
 
 from support import tiny
 from support.commands import run, summary
 from support.corpora import SMOLLM
-from support.environments import VLLM_ENV, VLLM_PYTHON
+from support.environments import VLLM_ENV, VLLM_PYTHON, http_server
+from support.seaweedfs import free_ports
 
 KEY = "sk-loopback-0123456789"
 CONTEXT = 128
@@ -29,39 +23,16 @@ ROWS = [
 @pytest.fixture(scope="module")
 def endpoint(tmp_path_factory):
     assert VLLM_PYTHON.exists(), f"{VLLM_PYTHON} is missing: `make test-interop` installs it"
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    (port,) = free_ports(1)
     flags = (
         f"--model {SMOLLM} --host 127.0.0.1 --port {port} --api-key {KEY} --dtype float32 "
         f"--enforce-eager --max-model-len {CONTEXT} --kv-cache-memory-bytes {1 << 28}"
     )
     log = tmp_path_factory.mktemp("vllm") / "server.log"
-    with log.open("w") as output:
-        server = subprocess.Popen(
-            [VLLM_PYTHON, "-m", "vllm.entrypoints.openai.api_server", *flags.split()],
-            env=os.environ | VLLM_ENV | {"TORCHDYNAMO_DISABLE": "1"},
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-    try:
-        deadline = time.monotonic() + 900
-        while not is_up(f"http://127.0.0.1:{port}/health"):
-            assert server.poll() is None, log.read_text()[-6000:]
-            assert time.monotonic() < deadline, log.read_text()[-6000:]
-            time.sleep(1)
+    command = [VLLM_PYTHON, "-m", "vllm.entrypoints.openai.api_server", *flags.split()]
+    environment = VLLM_ENV | {"TORCHDYNAMO_DISABLE": "1"}
+    with http_server(command, environment, f"http://127.0.0.1:{port}/health", log):
         yield f"http://127.0.0.1:{port}/v1"
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)  # Its engine is a process of its own.
-        server.wait()
-
-
-def is_up(url):
-    with suppress(httpx.TransportError):
-        return httpx.get(url, trust_env=False).is_success
-    return False
 
 
 @pytest.fixture
@@ -109,3 +80,8 @@ def test_mistakes_stop_the_run_with_the_servers_reason(endpoint, arguments, monk
     assert "Restart the server" in complaint(rows=[{"prompt": "Add.", "tools": [tool]}])
     monkeypatch.setenv("OPENAI_API_KEY", "wrong")
     assert "OPENAI_API_KEY was refused" in complaint()
+
+
+def test_eval_names_a_server_that_is_not_speculating(endpoint, arguments):
+    flags = ("--endpoint", endpoint, "--prompts", arguments()[1], "--limit", 1)
+    assert "is not speculating" in run("eval", *flags, status=1).stderr

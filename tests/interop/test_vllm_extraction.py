@@ -6,6 +6,7 @@ import torch
 
 from draftcache.cache import open_cache
 from support import tiny
+from support.caches import prepared_rows
 from support.commands import run
 from support.corpora import SMOLLM
 from support.environments import VLLM_PYTHON, run_python
@@ -37,3 +38,14 @@ def test_vllm_and_torch_make_the_same_cache(tmp_path, monkeypatch):
         assert torch.equal(found.input_ids, expected.input_ids)
         for a, b in ((found.taps, expected.taps), (found.final, expected.final)):
             assert ((a - b).norm(dim=-1) / b.norm(dim=-1)).max() < 1e-4
+
+
+def test_mistrals_tokenizer_loads_beside_mistral_common(tmp_path, tiny_chats):
+    """vLLM brings that package, and transformers then prefers a tekken.json."""
+    model = tiny.save_verifier(tmp_path / "model", "mistral")
+    (tekken, *_) = VLLM_PYTHON.parents[1].glob("lib/*/site-packages/mistral_common/data/tekken_*")
+    command = ("prepare", tiny_chats, "--model", model, "--workers", 1, "--out")
+    run(*command, tmp_path / "without")
+    (model / "tekken.json").symlink_to(tekken)
+    run_python(VLLM_PYTHON, "-m", "draftcache.cli", *command, tmp_path / "with")
+    assert prepared_rows(tmp_path / "with") == prepared_rows(tmp_path / "without")

@@ -9,12 +9,12 @@ _OWN = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"
 
 class DFlash2Format(DFlashFormat):
     ARCHITECTURE = "DFlash2DraftModel"
-    OTHER_ARCHITECTURES = ()
     VLLM_METHOD = "dflash"
     NEEDS_V2 = True
 
 
 class DFlash2Hf(DFlash2Format, DFlashHf):
+    OTHER_ARCHITECTURES = ()
     KEYS = (*DFlashHf.KEYS, *(Key(name, (f"dflash_config.{name}",)) for name in _OWN))
 
     def settings(self, trained: Trained) -> Settings:

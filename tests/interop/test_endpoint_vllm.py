@@ -1,0 +1,55 @@
+"""`eval --endpoint` against a real vLLM, started by the command that `export` prints."""
+
+import shlex
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from support import tiny
+from support.answers import answered
+from support.commands import run, summary
+from support.environments import VLLM_ENV, VLLM_PYTHON, http_server
+from support.seaweedfs import free_ports
+
+NEW_TOKENS = ("--max-new-tokens", 32)
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("endpoint")
+    verifier = tiny.save_verifier(folder / "verifier", head_dim=32)  # vLLM's least on a CPU.
+    world, (port,) = answered(folder, verifier, 4, 32, "2,4,5"), free_ports(1)
+    run("train", world.cache, "--out", folder / "run", "--max-steps", 20, "--held-out", 0)
+    exported = summary("export", folder / "run", "--format", "hf", "--out", folder / "hf")
+    program, *words = shlex.split(exported["commands"]["vLLM"])
+    flags = f"--host 127.0.0.1 --port {port} --enforce-eager --kv-cache-memory-bytes {1 << 27}"
+    command = [VLLM_PYTHON.with_name(program), *words, *flags.split()]
+    world.url, world.name = f"http://127.0.0.1:{port}", str(verifier)
+    world.flags = ("--endpoint", world.url, "--prompts", world.chats, *NEW_TOKENS)
+    environment = VLLM_ENV | {"TORCHDYNAMO_DISABLE": "1"}
+    with http_server(command, environment, f"{world.url}/health", folder / "server.log"):
+        yield world
+
+
+def test_its_counts_are_ours_with_the_drafter_or_without(world):
+    both, alone = summary("eval", world.folder / "run", *world.flags), summary("eval", *world.flags)
+    served = both["served"]
+    assert both["acceptance_length"] > 1.3
+    assert served["conversations"] == both["conversations"] == alone["conversations"]
+    assert served["generated_tokens"] == both["generated_tokens"] == sum(map(len, world.answers))
+    assert (served["server"], served["model"]) == ("vllm", world.name)
+
+
+def test_other_traffic_is_named(world):
+    body = {"model": world.name, "prompt": [5, 6, 7], "max_tokens": 8}
+    with ThreadPoolExecutor(1) as thread, httpx.Client(trust_env=False, timeout=60) as http:
+        strangers = [
+            thread.submit(http.post, f"{world.url}/v1/completions", json=body) for _ in range(5000)
+        ]
+        try:
+            strangers[0].result().raise_for_status()
+            said = run("eval", *world.flags, status=1).stderr
+        finally:
+            thread.shutdown(cancel_futures=True)
+    assert "Other traffic has moved the counters" in said

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from draftcache.train import inspect_run, verify_run
 from support.commands import summary
 from support.corpora import CHECKOUT
+from support.experiments import write_experiment
 from support.network import isolation, torchrun
 from support.runs import weights
 

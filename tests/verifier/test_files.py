@@ -90,3 +90,14 @@ def test_sizes_are_the_decoders_and_the_dtype_is_the_whole_models(config, tmp_pa
     write(tmp_path / "config.json", json.dumps(config))
     found = resolve_model(tmp_path).config()
     assert (context_length(found), found["dtype"]) == (64, "float16")
+
+
+def test_a_rate_limit_says_how_long_to_wait(monkeypatch):
+    def refuse(*_, **__):
+        headers = {"RateLimit": '"resolvers";r=0;t=217'}
+        response = httpx.Response(429, headers=headers, request=httpx.Request("GET", "/"))
+        raise errors.HfHubHTTPError("Slow down.", response=response)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    with pytest.raises(DraftcacheError, match="Wait 217 seconds"):
+        resolve_model("some/model")

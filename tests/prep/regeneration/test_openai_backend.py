@@ -111,6 +111,15 @@ def test_a_rows_own_template_arguments_are_sent_over_the_commands_and_kept(job, 
     assert [row.get("chat_template_kwargs") for row in job.rows()] == [own, None]
 
 
+@pytest.mark.parametrize(("effort", "on_top"), [("high", "high"), ("no_think", None)])
+def test_gpt_osss_reasoning_effort_goes_where_servers_read_it(job, server, effort, on_top):
+    write_jsonl(job.source, [{"prompt": "q"}])
+    job.run("--template-arg", f"reasoning_effort={effort}")
+    body = server.asked("q")[0].body
+    assert body["chat_template_kwargs"] == {"reasoning_effort": effort}
+    assert body.get("reasoning_effort") == on_top
+
+
 def test_order_holds_while_a_slow_row_is_overtaken_within_the_bound(job, server):
     together, overtaken = threading.Barrier(3), threading.Event()
     in_flight, counts = set(), []

@@ -271,3 +271,21 @@ def test_pickled_code_is_never_run(tmp_path):
     with pytest.raises(DraftcacheError, match="Python objects"):
         load(tmp_path, DEEP)
     assert not (tmp_path / "made").exists()
+
+
+def test_sglangs_older_names_for_eagle3s_norms(tmp_path):
+    drafter, tensors = eagle3(fc_norm=True), {}
+    for name, tensor in tensors_of(drafter).items():
+        for number, level in enumerate(("low", "mid", "high")):
+            name = name.replace(f"fc_norm.{number}.", f"aux_norm_{level}.")
+        tensors[name] = tensor
+    assert "aux_norm_mid.weight" in tensors
+    assert_same(save(tmp_path, REFERENCE | {"use_aux_norm": True}, tensors), drafter)
+
+
+@pytest.mark.parametrize("where", ["top", "dflash_config"])
+def test_dflash_under_its_other_name_with_its_keys_elsewhere(tmp_path, where):
+    drafter = random_drafter("dflash", sample_from_anchor=True, mask_token_id=7, block_size=4)
+    config = Z_LAB | {"architectures": ["QwenDFlashDraftModel"], "dflash_config": {}} | TAPS
+    (config if where == "top" else config["dflash_config"])["sample_from_anchor"] = True
+    assert_same(save(tmp_path, config, dflash_tensors(drafter)), drafter, taps=(1, 2, 3))

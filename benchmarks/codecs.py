@@ -8,6 +8,7 @@ import shutil
 import sys
 import time
 
+import safetensors.torch
 import torch
 
 from draftcache.cache import (
@@ -42,7 +43,7 @@ SMALLER = {"q2": 8, "q1": 15}
 KL = {"q2": 0.03, "q1": 0.09}
 WORST_PERCENT = {"q2": 40, "q1": 60}
 WIDE, WIDE_TOKENS, WIDE_VOCABULARY = 4096, 16 * 4096, 128_256
-STEP_TOKENS = 512
+STEP_TOKENS, FADE = 512, 0.95
 LLAMA = {
     "model_type": "llama",
     "intermediate_size": 14_336,
@@ -153,12 +154,12 @@ def wide():
     HERE.mkdir(parents=True, exist_ok=True)
     fitting = measure(sys.executable, "-m", "benchmarks.codecs", "fit_wide")
     report("Fitting: peak memory of the process", fitting.peak_bytes / 1e9, "GB", at_most=8)
-    report("Fitting", fitting.result, "CPU s")
+    report("Fitting a first tap and final", fitting.result, "CPU s")
     time_wide()
 
 
 def wide_draw(tokens):
-    """Each slot is the one before, shuffled, plus noise that is stronger in some channels."""
+    """Each slot is the one before, faded, plus noise that is stronger in some channels."""
     torch.manual_seed(0)
     table = torch.empty(WIDE_VOCABULARY, WIDE, dtype=torch.bfloat16)
     for rows in table.split(4008):
@@ -166,26 +167,34 @@ def wide_draw(tokens):
     weights = VerifierWeights(
         embedding=table, head=table / WIDE**0.5, norm_weight=torch.ones(WIDE), norm_eps=1e-6
     )
-    input_ids, order = torch.randint(WIDE_VOCABULARY, (tokens,)), torch.randperm(WIDE)
+    input_ids = torch.randint(WIDE_VOCABULARY, (tokens,))
     spread = 4 * torch.arange(1, WIDE + 1) ** -0.35
     states = torch.empty(tokens, 4, WIDE, dtype=torch.bfloat16)
     for ids, some in zip(input_ids.split(1024), states.split(1024), strict=True):
-        state = table[ids].float()
+        state = table[ids] * spread / (1 - FADE**2) ** 0.5  # So that all slots are alike.
         for slot in range(4):
-            some[:, slot] = state = 0.95 * state[:, order] + spread * torch.randn_like(state)
+            some[:, slot] = state = FADE * state + spread * torch.randn_like(state)
     return Draw(states, input_ids, 10**9), weights
 
 
 def fit_wide():
+    """The whole draw is held, but only a first tap and `final` are fitted, to halve the time.
+
+    A tap between them takes the steps of `final`, without those for the head.
+    """
     draw, weights = wide_draw(WIDE_TOKENS)
     started = time.process_time()
-    (HERE / "wide.safetensors").write_bytes(codec_class("q2").fit(draw, weights, CPU))
+    data = codec_class("q2").fit(draw._replace(states=draw.states[:, :2]), weights, CPU)
     print(time.process_time() - started)
+    (HERE / "wide.safetensors").write_bytes(data)
 
 
 def time_wide():
     (states, input_ids, _), weights = wide_draw(STEP_TOKENS)
-    calibration = (HERE / "wide.safetensors").read_bytes()
+    tensors = safetensors.torch.load_file(HERE / "wide.safetensors")
+    for name in [name for name in tensors if name.startswith("1.")]:
+        tensors |= {f"{slot}{name[1:]}": tensors[name].clone() for slot in (2, 3)}
+    calibration = safetensors.torch.save(tensors)
     codec = codec_class("q2")((4, WIDE), states.dtype, calibration, CPU, weights.embedding)
     (data,) = codec.encode([states], [input_ids])
     report("Bits a value", 8 * len(data) / states.numel())

@@ -10,6 +10,7 @@ from ..core.console import Progress
 from ..core.devices import compute_dtype, name_of, pick_device
 from ..core.errors import DraftcacheError
 from ..core.manifest import check_destination
+from ..core.parallel import ordered_map
 from ..core.store import Location, Store
 from ..prep.prepared.fit import require_fit
 from ..prep.prepared.format import Prepared, open_prepared
@@ -26,10 +27,11 @@ from .engines.base import Engine, EngineSettings
 from .format.manifest import INDEX_RECORD, CacheManifest
 from .inspect import CacheSummary
 from .options import ExtractOptions
-from .reuse.old_cache import OldCache
+from .reuse.old_cache import OldCache, with_inherited
 from .writing.calibration import choose_planned, fit_to_engine, keep_calibration
 from .writing.compute import Extraction, FailureBudget, TooManyFailures, shard_jobs
 from .writing.destination import check_new_home, check_space, grown_earlier, is_begun
+from .writing.draw import draw_tokens
 from .writing.plan import Plan
 from .writing.verifier_files import keep_verifier
 from .writing.version1 import continued
@@ -52,6 +54,7 @@ def extract(
     """
     options, data, store = options or ExtractOptions(), open_prepared(prepared), Store(out)
     check_destination(store, CacheManifest, inputs=filter(None, [prepared, options.reuse]))
+    options = with_inherited(options, None if overwrite else store)
     verifier, files = _describe(data, options)
     work = _plan(data, verifier, options, store)
     planned = CacheSummary.planned(
@@ -60,7 +63,7 @@ def extract(
     if not store.exists(INDEX_RECORD):
         forewarn(verifier, planned.unserved)
     if options.dry_run:
-        return replace(planned, reused_samples=_count_reusable(work))
+        return _with_reuse(planned, work) if work.old else planned
 
     runner = _ThisProcess(work) if options.ray is None else Cluster(work, store, options)
     with closing(runner):
@@ -90,12 +93,15 @@ def extract(
     return planned.after(len(writer.written), writer.shards.values(), index)
 
 
-def _count_reusable(work: Extraction) -> int:
-    shards = range(work.plan.shards if work.old else 0)
+def _with_reuse(planned: CacheSummary, work: Extraction) -> CacheSummary:
+    shards = range(work.plan.shards)
     work.plan.expect(shards)
     with Progress("Matching", len(shards), "shards") as progress:
-        found = (work.reusable(work.plan.samples(shard)) for shard in progress.track(shards))
-        return sum(len(each.held) for each in found if each)
+        found = progress.track(ordered_map(work.foresee_reuse, map(work.plan.samples, shards)))
+        reused, stored = map(sum, zip(*found, strict=True))
+    growth = stored / planned.stored_tokens
+    sizes = {codec: round(size * growth) for codec, size in planned.estimated_bytes.items()}
+    return replace(planned, reused_samples=reused, stored_tokens=stored, estimated_bytes=sizes)
 
 
 def _keep_common_files(
@@ -175,7 +181,9 @@ def _plan(
             "Prepare the data with this model's own tokenizer.",
         )
     manifest = replace(manifest, shards=plan.shards, plan=plan.fingerprint)
-    manifest = old.inherited_by(manifest) if old else manifest
+    if old:
+        old.check_calibrates(plan.totals().stored_tokens, draw_tokens(manifest))
+        manifest = old.inherited_by(manifest)
     settings = EngineSettings(
         device=options.device,
         stored_dtype=options.dtype,

@@ -27,6 +27,8 @@ from .format.records import (
 from .format.shard import Member, sample_records, stored_segments
 from .inspect import CacheSummary
 from .options import RecodeOptions
+from .reuse.old_cache import OldCache
+from .reuse.transplant import Held, Transplant
 from .sizes import Totals
 from .states import segment_states
 from .writing.calibration import fit_to_cache, keep_calibration
@@ -58,37 +60,58 @@ def recode(
     if not is_begun(store, wanted):
         check_new_home(store, wanted, planned.space_needed(), overwrite=overwrite)
     writer = CacheWriter(store, wanted, overwrite=overwrite)
-    pending = writer.missing() + writer.damaged(planned.estimated_bytes[wanted.codec])
-    if pending:
-        totals = Totals.of([shards[number] for number in pending])
-        check_space(store, wanted.codec, totals.bytes_by_codec(old.state_shape, old.dtype))
+    copied = OldCache(cache, wanted) if _is_a_copy(old, wanted.codec) else None
+
+    def check_room(numbers: list[int]) -> None:
+        if numbers:
+            totals = Totals.of([shards[number] for number in numbers])
+            check_space(store, wanted.codec, totals.bytes_by_codec(old.state_shape, old.dtype))
+
+    def read(numbers: list[int]) -> Iterator[PendingShard]:
+        tokens = sum(shards[number].stored_tokens for number in numbers)
+        with Progress("Recoding", tokens, "tokens", visible=bool(numbers)) as progress:
+            for number in sorted(numbers):
+                states = SpillBuffer(store.folder)
+                if copied:
+                    yield _shard_as_stored(source, old, number, states)
+                else:
+                    yield _read_shard(source, old, number, states, device)
+                progress.advance(shards[number].stored_tokens)
+
+    check_room(missing := writer.missing())
     files = verifier.read_files(source)
     keep_verifier(store, writer.manifest.origin, files, lambda: verifier.weights.read(source))
     fit = partial(fit_to_cache, store, writer.manifest, source, old, device)
-    keep_calibration(store, writer.manifest, fit)
-    for number in stale_shards(source, old, store, writer.manifest, sorted(writer.shards)):
+    keep_calibration(store, writer.manifest, lambda: (copied and copied.calibration()) or fit())
+    if copied:
+        copied.check_calibration_of(store, writer.manifest)
+    writer.write_shards(read(missing), device)
+    # Checked last, so that a job which is pre-empted often spends its time on new shards.
+    again = writer.damaged(planned.estimated_bytes[wanted.codec])
+    found = sorted(writer.shards.keys() - {*writer.written})
+    for number in stale_shards(source, old, store, writer.manifest, found):
         warn(f"Shard {number} of {source} has changed since it was copied. It will be rebuilt.")
         writer.withdraw(number)
-        pending.append(number)
-    to_write = Totals.of([shards[number] for number in pending])
-
-    def decoded_shards() -> Iterator[PendingShard]:
-        with Progress("Recoding", to_write.stored_tokens, "tokens") as progress:
-            for number in sorted(pending):
-                yield _read_shard(source, old, number, SpillBuffer(store.folder), device)
-                progress.advance(shards[number].stored_tokens)
-
-    writer.write_shards(decoded_shards(), device)
+        again.append(number)
+    check_room(again)
+    writer.write_shards(read(again), device)
     index = writer.finish(lambda _: _token_counts(source, old, counts), lambda: links)
     return planned.after(len(writer.written), writer.shards.values(), index)
 
 
+def _is_a_copy(old: CacheManifest, codec: str) -> bool:
+    """Then the bytes are taken as they are, since encoding them again would round them again."""
+    return codec == old.codec and CODECS[codec].lossy
+
+
 def _recoded(old: CacheManifest, index: IndexRecord, codec: str) -> CacheManifest:
-    if CODECS[old.codec].lossy:
+    is_a_copy = _is_a_copy(old, codec)
+    if CODECS[old.codec].lossy and not is_a_copy:
         warn(f"What {old.codec} lost stays lost, and a second lossy codec adds its own error.")
-    formerly = {} if CODECS[codec].lossy else version1_names(old, index)
+    formerly = version1_names(old, index) if is_a_copy or not CODECS[codec].lossy else {}
+    lost = old.earlier_codecs if is_a_copy else old.lossy_codecs
     return replace(
-        old, codec=codec, earlier_codecs=old.lossy_codecs, formerly=formerly, reused_from=None
+        old, codec=codec, earlier_codecs=lost, formerly=formerly, reused_from=None
     ).signed()
 
 
@@ -121,3 +144,16 @@ def _read_shard(
     ]
     tokens = {segment.offset: segment.tokens for segment in segments}
     return PendingShard(number, members, tokens, states, record.shard.set_aside)
+
+
+def _shard_as_stored(
+    source: Store, manifest: CacheManifest, number: int, states: SpillBuffer
+) -> PendingShard:
+    record = ShardRecord.numbered(source, manifest, number)
+    rows = zip(record.rows, sample_records(source, record), strict=True)
+    samples = {row.row: sample for row, sample in rows}
+    held = {row: Held(record.shard, sample.segments) for row, sample in samples.items()}
+    whole = Transplant(source, manifest, held)
+    members = [Member(row, sample, whole.path(row)) for row, sample in samples.items()]
+    set_aside = record.shard.set_aside
+    return PendingShard(number, members, whole.tokens(), states, set_aside, whole if held else None)

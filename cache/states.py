@@ -15,6 +15,7 @@ from ..core.store import Store
 from ..verifier.weights import VerifierWeights
 from .codecs import codec_class
 from .codecs.base import Codec, FittedCodec
+from .format.calibration import read_calibration
 from .format.manifest import VERIFIER_RECORD, CacheManifest
 from .format.records import SegmentSpan, Shard, ShardRecord, VerifierRecord
 from .format.spans import Read, Span, read_together
@@ -158,6 +159,7 @@ def fitted_codec(
     def build() -> FittedCodec:
         codec = cast("type[FittedCodec]", codec_class(manifest.codec))
         dtype, embedding = getattr(torch, manifest.dtype), read_weights(store, manifest).embedding
-        return codec(manifest.state_shape, dtype, calibration.read(store), device, embedding)
+        data = read_calibration(store, calibration)
+        return codec(manifest.state_shape, dtype, data, device, embedding)
 
     return once_for(store, (calibration, device), build)

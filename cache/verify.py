@@ -159,6 +159,9 @@ class _Audit:
             if found != wanted:
                 why = f"its samples and tokens are {found}, not {wanted}"
                 raise damaged(self._store, INDEX, why)
+        if index_record.links:
+            with self._noting():
+                index_record.links.check(self._store)
         if file := index_record.token_counts:
             counted = TokenCounts.from_bytes(file.read(self._store)).table.sum(1).tolist()
             if counted != [tokens, sum(s.supervised_tokens for s in shards)]:

@@ -45,6 +45,7 @@ def eval_command(
     if drafter and Path(drafter, "checkpoints").is_dir() and not summary.faults:
         usual = next(iter(RUN_FORMATS))
         export = ["export", drafter, "--format", usual, "--out", f"{drafter.rstrip('/')}-{usual}"]
+        export += [] if options.step is None else ["--step", str(options.step)]
     finish(summary, _eval_lines(summary), as_json=as_json, then=export)
     summary.require_sound()
 

@@ -119,6 +119,7 @@ def replace_output(store: Store, own_files: list[str], wanted: AnyManifest) -> A
     refuse_others_files(store, {*store.glob(*wanted.FILES, *wanted.FOREIGN)} - {*own_files})
     for name in own_files:
         store.delete(name)
+    store.free_orphans()
     wanted.write(store)
     return wanted
 

@@ -83,8 +83,12 @@ class Options(msgspec.Struct, metaclass=_NotingNames, frozen=True, kw_only=True,
 
     def with_values(self, **values: Any) -> Self:
         """A copy that is checked anew, and in which what was named still counts as named."""
+        return type(self)(**self.named_values() | values)
+
+    def named_values(self) -> dict[str, Any]:
+        """Those that were given, and those that were named as None."""
         named = self.given() | vars(self).get("named", set())
-        return type(self)(**{name: getattr(self, name) for name in named} | values)
+        return {name: getattr(self, name) for name in named}
 
     def given(self) -> set[str]:
         """The fields that were named, even at their defaults, or that differ from those."""

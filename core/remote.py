@@ -134,6 +134,9 @@ class RemoteFolder:
         with suppress(FileNotFoundError), self._reaching(name) as (files, path):
             files.rm_file(path)
 
+    def free_orphans(self) -> None:
+        """A bucket's own lifecycle rule aborts the uploads that were never finished."""
+
     def _give_up_presigning(self) -> None:
         from .console import warn
 

@@ -123,6 +123,11 @@ class Store:
         except OSError as error:
             raise write_error(self.describe(name), error) from error
 
+    def free_orphans(self) -> None:
+        """Once no file is being written: free what failed writers left in a remote store."""
+        if not self.folder:
+            self._remote.free_orphans()
+
     def free_bytes(self) -> int | None:
         """None where there is no telling, as in an object store."""
         if not self.folder:

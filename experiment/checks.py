@@ -1,14 +1,18 @@
 """The rest of the checking, which takes the verifier's config and tokenizer."""
 
 import os
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import torch
+
+from ..cache import open_cache
 from ..cache.cluster.resources import check_device
 from ..cache.engines import ENGINES
 from ..core.devices import pick_device
 from ..core.drafters import DEFAULT_DRAFTER
 from ..core.errors import UsageError
-from ..core.manifest import kind_of
+from ..core.manifest import MANIFEST
 from ..core.store import Store
 from ..prep.row_stream import open_rows
 from ..prep.selection.recipe import find_recipe, read_recipe
@@ -20,6 +24,7 @@ from ..train.forecast import Foreseen, outline_run
 from ..train.formats.base import Trained
 from ..train.formats.export import format_for
 from ..train.formats.load import open_drafter
+from ..train.options import TrainOptions
 from ..train.trackers import chosen_trackers
 from ..verifier.describe import describe_verifier
 from ..verifier.files import resolve_model
@@ -34,6 +39,8 @@ class Drafting(NamedTuple):
 
     drafter: str
     outline: Trained
+    init: str | None
+    """The fingerprint of a drafter from outside the experiment that it starts from."""
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -44,22 +51,24 @@ class Drafting(NamedTuple):
 class Checked(NamedTuple):
     verifier: VerifierInfo
     drafting: dict[str, Drafting]
+    rows: dict[str, Any]
+    """What the sources, the mapping and the excluded files hold."""
     taps: dict[str, tuple[int, ...]]
     """All that the cache must hold, by the table that asks for them."""
 
 
-def check(experiment: Experiment) -> Checked:
+def check(experiment: Experiment, *, identify: bool) -> Checked:
+    """To `identify` the verifier reads its weights, once."""
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise UsageError(
             "`run` is one process, and was started as one of several.",
             "Start it plainly, and give a [[train]] the key ranks for it to use that many GPUs.",
         )
     top, tables, prepare = experiment.top, experiment.tables, experiment.prepare
-    _check_sources(experiment)
+    rows = _check_sources(experiment)
     with top.blaming("model"):
         model, trust = resolve_model(experiment.model), prepare.trust_remote_code
-        # Only a drafter to start from needs the verifier's fingerprint, which reads its weights.
-        identify = any(each.options.init and not each.follows for each in experiment.trainings)
+        identify |= any(each.options.init and not each.follows for each in experiment.trainings)
         verifier, files = describe_verifier(model, trust, identify=identify)
         tokenizer = load_tokenizer(model, trust_remote_code=trust)
     with tables["prepare"].blaming():
@@ -79,24 +88,26 @@ def check(experiment: Experiment) -> Checked:
         _check_eval(experiment, drafting)
     if export := experiment.export:
         with tables["export"].blaming():
-            for drafter, outline in drafting.values():
-                format_for(drafter, export.format, outline)
-    return Checked(verifier, drafting, taps)
+            for each in drafting.values():
+                format_for(each.drafter, export.format, each.outline)
+            _check_step(experiment, export.step)
+    return Checked(verifier, drafting, rows, taps)
 
 
-def _check_sources(experiment: Experiment) -> None:
-    if experiment.recipe:
-        with experiment.top.blaming("recipe"):
-            read_recipe(find_recipe(experiment.recipe))
-        return
-    with experiment.top.blaming("sources"):
-        select = experiment.select
-        open_rows(experiment.sources, type(select)(split=select.split, revision=select.revision))
-    with experiment.tables["select"].blaming():
-        open_rows(experiment.sources, select).refuse_as_source(experiment.selected)
+def _check_sources(experiment: Experiment) -> dict[str, Any]:
+    select, sources = experiment.select, experiment.sources
     if experiment.regenerate and not experiment.regenerate.endpoint:
         with experiment.tables["regenerate"].blaming():
             pick_device(experiment.regenerate.device)
+    if experiment.recipe:
+        with experiment.top.blaming("recipe"):
+            return {"recipe": read_recipe(find_recipe(experiment.recipe))}
+    with experiment.top.blaming("sources"):  # Alone first, so that the right table is blamed.
+        open_rows(sources, type(select)(split=select.split, revision=select.revision))
+    with experiment.tables["select"].blaming():
+        rows = open_rows(sources, select)
+        rows.refuse_as_source(experiment.selected)
+        return rows.identity
 
 
 def _drafting(
@@ -106,7 +117,7 @@ def _drafting(
     files: dict[str, bytes],
 ) -> Drafting:
     options, init = training.options, None
-    pick_device(options.device)
+    _check_ranks(options)
     chosen_trackers(options)
     if training.follows:
         followed = earlier[training.follows]
@@ -115,14 +126,42 @@ def _drafting(
         init = open_drafter(options.init, verifier, options.layers)
     if init:
         check_agrees(options, init)
-    if options.held_out_cache:
-        kind_of(Store(options.held_out_cache))
+    if options.held_out_cache and "held_out" in options.given():
+        raise UsageError("held_out_cache takes the place of held_out.", "Give one of them.")
     drafter = options.drafter or (init.drafter if init else DEFAULT_DRAFTER)
     taps = init.config.taps if init else default_taps(drafter, verifier.num_layers)
     if options.layers is not None:
         taps = checked_taps(options.layers, verifier.num_layers)
     cache = Foreseen(verifier, taps, files)
-    return Drafting(drafter, outline_run(drafter, options, cache, init.config if init else None))
+    if options.held_out_cache:
+        _check_has_taps(options.held_out_cache, taps)
+    outline = outline_run(drafter, options, cache, init.config if init else None)
+    return Drafting(drafter, outline, init.fingerprint() if init and init.tensors else None)
+
+
+def _check_ranks(options: TrainOptions) -> None:
+    device, ranks = pick_device(options.device), options.ranks or 1
+    gpus = torch.cuda.device_count() if device.index is None else 1
+    if device.type == "cuda" and ranks > gpus:
+        raise UsageError(
+            f"ranks is {ranks}, and each needs a GPU of its own.", f"Give at most {gpus}."
+        )
+
+
+def _check_has_taps(cache: str, taps: Sequence[int]) -> None:
+    if missing := sorted({*taps} - {*open_cache(cache).manifest.layers}):
+        raise UsageError(f"{cache} lacks the taps {missing}.", "Extract it with those too.")
+
+
+def _check_step(experiment: Experiment, step: str | int | None) -> None:
+    for name, _, options, _ in experiment.trainings:
+        if step == "best" and not (options.held_out or options.held_out_cache):
+            raise UsageError(f"{name} holds nothing out, so no step is best.", "Leave step out.")
+    if step not in (None, "best"):
+        raise UsageError(
+            "step can only be best here, since a run keeps few of its checkpoints.",
+            "For another, give `eval` or `export` that run and the step.",
+        )
 
 
 def _check_extract(
@@ -139,8 +178,8 @@ def _check_extract(
         pick_device(options.device)
     else:
         check_device(options)
-    if options.reuse:
-        kind_of(Store(options.reuse))
+    if options.reuse and not Store(experiment.cache).exists(MANIFEST):
+        open_cache(options.reuse)
     return tuple(sorted(spare))
 
 
@@ -151,7 +190,8 @@ def _check_eval(experiment: Experiment, drafting: dict[str, Drafting]) -> None:
     if prompts:
         open_rows(prompts, experiment.eval_selection)
     if options.cache and not Store(options.cache).is_same(Store(experiment.cache)):
-        kind_of(Store(options.cache))
+        _check_has_taps(options.cache, [tap for each in drafting.values() for tap in each.taps])
+    _check_step(experiment, options.step)
     for name, _, training, _ in experiment.trainings:
         if not (prompts or options.cache or training.held_out or training.held_out_cache):
             raise UsageError(

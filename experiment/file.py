@@ -13,7 +13,7 @@ from ..core.options import Options, TrustRemoteCode, option
 from ..core.store import Location, expanded
 from ..prep.options import PrepareOptions, RegenerateOptions, SelectOptions
 from ..train.formats import RUN_FORMATS
-from ..train.options import EvalOptions, Step, TrainOptions
+from ..train.options import DEFAULT_EPOCHS, EvalOptions, Step, TrainOptions
 from .options import STAGES
 from .tables import Table
 
@@ -35,6 +35,7 @@ _WITHOUT = {
     "prepare": _AT_THE_TOP,
     "extract": _AT_THE_TOP | {"part": _ONE_JOB, "plan_only": _ONE_JOB},
     "eval": _AT_THE_TOP
+    | {"layers": "A run knows its own taps. Give them to its [[train]]."}
     | dict.fromkeys(
         ("endpoint", "api_key_env"), "A server has one drafter: give `eval --endpoint` that run."
     ),
@@ -50,10 +51,6 @@ class ExportOptions(Options, frozen=True, kw_only=True):
         None
     )
     step: Step = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        EvalOptions(step=self.step)
 
 
 class Training(NamedTuple):
@@ -130,6 +127,8 @@ def read_experiment(location: Location) -> Experiment:
     }
     regenerate, prepare = _rendering_alike(top, tables, shared | {"model": model})
     prompts = tables["eval"].texts("prompts", "prompts.jsonl")
+    measuring = tables["eval"].options(EvalOptions, **shared)
+    export = tables["export"].options(ExportOptions, step=measuring.step)
     return Experiment(
         path=path,
         top=top,
@@ -145,9 +144,9 @@ def read_experiment(location: Location) -> Experiment:
         extract=tables["extract"].options(ExtractOptions, **shared),
         trainings=_trainings(top, out, shared),
         prompts=[top.placed_or_named(each) for each in prompts],
-        eval=tables["eval"].options(EvalOptions, **shared),
+        eval=measuring,
         eval_selection=tables["eval"].options(SelectOptions),
-        export=tables["export"].options(ExportOptions) if "export" in top.given else None,
+        export=export if "export" in top.given else None,
     )
 
 
@@ -236,5 +235,8 @@ def _trainings(top: Table, out: Path, shared: Mapping[str, Any]) -> list[Trainin
         if init := options.init:
             follows = init if init in found else None
             init = str(_run_of(out, init)) if follows else table.placed_or_named(init)
-        found[name] = Training(name, table, options.with_values(init=init), follows)
+        # Both are stated, because `train` takes a length that is left out for "as it was".
+        epochs = options.epochs or (None if options.max_steps else DEFAULT_EPOCHS)
+        options = options.with_values(init=init, epochs=epochs, max_steps=options.max_steps)
+        found[name] = Training(name, table, options, follows)
     return list(found.values())

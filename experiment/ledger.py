@@ -10,15 +10,17 @@ from ..core.records import Record, fingerprint
 from ..core.store import Store
 
 LEDGER = "experiment.json"
-_MAY_HOLD_SECRETS = ("request_args", "engine_args")
+_CONTENT = "content:"
 
 
 class Entry(msgspec.Struct, frozen=True):
     settings: dict[str, Any]
     """By the file's keys."""
+    upstream: str
+    """A fingerprint of the settings of all the steps that lead to it."""
     finished: bool
-    inputs: str | None = None
-    """A fingerprint of what it read."""
+    outcome: str | None = None
+    """A fingerprint of what it read and wrote, for a step that is passed over while that stays."""
 
 
 class Ledger(Record, frozen=True, kw_only=True):
@@ -44,10 +46,13 @@ class Ledger(Record, frozen=True, kw_only=True):
             store.write(LEDGER, self.to_bytes())
 
 
-def as_recorded(settings: Mapping[str, Any]) -> dict[str, Any]:
-    hidden = {
-        key: fingerprint(value)[:16] if key.endswith(_MAY_HOLD_SECRETS) else value
-        for key, value in settings.items()
-    }
-    plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(hidden))
-    return plain
+def content(value: object) -> str | None:
+    """Stands for what a path holds, or for a value that may be a secret."""
+    return _CONTENT + fingerprint(value)[:32] if value else None
+
+
+def edit_in_words(key: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    if any(str(each.get(key)).startswith(_CONTENT) for each in (then, now)):
+        return f"{key} has changed, or what it names has"
+    was, is_now = (repr(each[key]) if key in each else "not given" for each in (then, now))
+    return f"{key} was {was}, and is {is_now}"

@@ -17,8 +17,7 @@ def train_on_ranks(cache: str, out: str, options: TrainOptions, *, overwrite: bo
     if ranks == 1:
         train(cache, out, alone, overwrite=overwrite)
         return
-    named = {name: getattr(alone, name) for name in alone.given()}
-    work = msgspec.json.encode([cache, out, named, overwrite], enc_hook=str).decode()
+    work = msgspec.json.encode([cache, out, alone.named_values(), overwrite], enc_hook=str).decode()
     command = [
         *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
         *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),

@@ -78,6 +78,8 @@ def _counts(experiment: Experiment) -> dict[str, Counts]:
 def _categories(conversations: Path, asked: set[str]) -> tuple[Counter[str], dict[str, str]]:
     """How many conversations each has, and the category of each that was asked."""
     counts, of_asked, decoder = Counter[str](), {}, msgspec.json.Decoder(_Row)
+    # A part of a split conversation has its row's id, and a number after a #.
+    by_row = {name.rpartition("#")[0]: name for name in asked} | {name: name for name in asked}
     with conversations.open("rb") as lines:
         for line in lines:
             try:
@@ -86,8 +88,8 @@ def _categories(conversations: Path, asked: set[str]) -> tuple[Counter[str], dic
                 continue
             if row.category is not None:
                 counts[row.category] += 1
-                if row.id in asked:
-                    of_asked[row.id] = row.category
+                if row.id in by_row:
+                    of_asked[by_row[row.id]] = row.category
     return counts, of_asked
 
 

@@ -16,7 +16,7 @@ from ..verifier.servers import forewarn
 from .checks import Checked, check
 from .edits import Standing, State, refuse_edits, standings
 from .file import Experiment, read_experiment
-from .ledger import Entry, Ledger, as_recorded
+from .ledger import LEDGER, Entry, Ledger
 from .needs import Need, needs_of
 from .options import RunOptions
 from .report import write_report
@@ -54,7 +54,8 @@ def run_experiment(
 ) -> ExperimentSummary:
     """Run every stage that the file describes. A rerun resumes, or does nothing."""
     options, experiment = options or RunOptions(), read_experiment(path)
-    checked, store = check(experiment), Store(experiment.out)
+    store = Store(experiment.out)
+    checked = check(experiment, identify=not options.dry_run or store.exists(LEDGER))
     if options.dry_run:
         found = _standings(experiment, checked, Ledger.read(store), options)
         states = {each.step.label: each.state for each in found}
@@ -79,7 +80,8 @@ def _standings(
 ) -> list[Standing]:
     every = standings(steps_of(experiment, checked), ledger)
     if to_train := [x.step.name for x in every if x.step.stage == "train" and x.state != "done"]:
-        unserved = {name: unserved_in_any_format(*checked.drafting[name]) for name in to_train}
+        drafting = {name: checked.drafting[name] for name in to_train}
+        unserved = {k: unserved_in_any_format(x.drafter, x.outline) for k, x in drafting.items()}
         forewarn(checked.verifier, unserved)
     return [each for each in every if each.step.stage in options.stages]
 
@@ -95,23 +97,25 @@ def _refuse_strangers(experiment: Experiment, ledger: Ledger) -> None:
 
 
 def _take(standing: Standing, store: Store, ledger: Ledger, overwrite: bool) -> None:
-    step, entry = standing.step, ledger.steps.get(standing.step.label)
-    settings = as_recorded(step.settings)
-    if entry and entry.inputs and entry == Entry(settings, True, _inputs(step)):
+    step, wanted, state, _ = standing
+    entry = ledger.steps.get(step.label)
+    if entry and entry.outcome and entry == replace(wanted, outcome=_outcome(step)):
         note(f"== {step.label}: done already")
         return
     note(f"== {step.label}")
-    if standing.state != "done":
-        ledger.enter(store, step.label, Entry(settings, finished=False))
-    # An export only follows its run. A run that is to grow must not be begun anew.
-    may_replace = step.stage == "export" and bool(entry)
-    step.run(may_replace or (overwrite and standing.state != "to extend"))
-    ledger.enter(store, step.label, Entry(settings, True, _inputs(step)))
+    if state == "to do":  # Any other entry stands until the stage has accepted the new settings.
+        ledger.enter(store, step.label, replace(wanted, finished=False))
+    if step.stage == "export":  # One of our own only follows its run.
+        overwrite |= bool(entry and entry.finished)
+    if state == "to extend" or (step.stage, state) == ("regenerate", "done"):
+        overwrite = False  # The first would begin anew, and the second would change its rows.
+    step.run(overwrite)
+    ledger.enter(store, step.label, replace(wanted, outcome=_outcome(step)))
 
 
-def _inputs(step: Step) -> str | None:
+def _outcome(step: Step) -> str | None:
     with suppress(DraftcacheError, FileNotFoundError):  # Then it runs, and mends or explains.
-        return step.inputs() if step.inputs else None
+        return fingerprint(step.outcome()) if step.outcome else None
     return None
 
 
@@ -126,7 +130,7 @@ def _summary(
             edits=list(edits),
             **needs.get(step.label, Need())._asdict(),
         )
-        for step, state, edits in found
+        for step, _, state, edits in found
     ]
     return ExperimentSummary(out=str(store), steps=steps, free_bytes=store.free_bytes())
 
@@ -141,9 +145,9 @@ def _concluded(
     evals, store = read_evals(experiment), Store(experiment.out)
     results = results_of(experiment, checked, evals, exported=exported)
     steps = {label: entry for label, entry in ledger.steps.items() if label != _REPORT}
-    entry = Entry({}, True, fingerprint([results, steps]))
+    entry = Entry({}, fingerprint([results, steps]), finished=True)
     if ledger.steps.get(_REPORT) != entry or not experiment.report.exists():
-        ledger.enter(store, _REPORT, Entry({}, finished=False))
+        ledger.enter(store, _REPORT, replace(entry, finished=False))
         write_report(experiment, results, evals)
         ledger.enter(store, _REPORT, entry)
     return replace(

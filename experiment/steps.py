@@ -1,6 +1,7 @@
 """The experiment as a list of calls to the stages' own functions."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -9,12 +10,15 @@ from typing import Any
 import msgspec
 
 from ..cache import ExtractOptions, extract, open_cache
-from ..cache.format.manifest import CacheManifest
+from ..cache.engines import ENGINES
+from ..cache.format.manifest import INDEX_RECORD, CacheManifest
 from ..core.console import note
+from ..core.errors import DraftcacheError
 from ..core.manifest import MANIFEST
 from ..core.records import checksum, fingerprint
-from ..core.store import Store, atomic_file
+from ..core.store import Store, atomic_file, expanded
 from ..prep import prepare, regenerate, reproduce, select
+from ..prep.prepared.format import PreparedManifest
 from ..prep.row_stream import open_rows
 from ..prep.rows import Counts
 from ..train import evaluate, export_run
@@ -24,7 +28,9 @@ from ..train.run.manifest import RunManifest
 from ..verifier.taps import default_taps
 from .checks import Checked
 from .file import Experiment, Training
+from .ledger import content
 from .ranks import train_on_ranks
+from .tables import Table
 
 # Keys that change how a stage works, and not what it makes. The stage has the last word.
 _ANYWHERE = ("device", "trust_remote_code", "strict")
@@ -32,7 +38,7 @@ HARMLESS = {
     "regenerate": ("endpoint", "concurrency", "api_key_env", "retries", "timeout"),
     "prepare": ("workers",),
     "extract": (
-        *("batch_tokens", "engine_args", "ray", "ray_workers", "ray_gpus", "reuse"),
+        *("batch_tokens", "ray", "ray_workers", "ray_gpus", "reuse"),
         *("drafter", "layers"),  # Judged by whether the cache has the taps.
     ),
     "train": ("name", "ranks", "save_every", "eval_every", "tensorboard", "wandb", "mlflow"),
@@ -50,10 +56,12 @@ class Step:
     """Takes whether it may overwrite."""
     name: str = ""
     """That of its [[train]]."""
-    inputs: Callable[[], str] | None = None
-    """A fingerprint, if it may be passed over while that stays. Others check themselves."""
+    outcome: Callable[[], object] | None = None
+    """What it read and wrote, if it is passed over while that stays. Others check themselves."""
     lacks: list[str] = field(default_factory=list)
     """What its output would have to be made again for, though its own keys are as they were."""
+    cannot_go_on: Callable[[], str | None] = lambda: None
+    """Why it could not be resumed or extended."""
 
     @property
     def label(self) -> str:
@@ -66,7 +74,7 @@ class Step:
 
 
 def steps_of(experiment: Experiment, checked: Checked) -> list[Step]:
-    steps = [*_data_steps(experiment), _extract(experiment, checked)]
+    steps = [*_data_steps(experiment, checked), _extract(experiment, checked)]
     makers = (_train, _eval, *([_export] if experiment.export else []))
     return steps + [make(experiment, checked, x) for make in makers for x in experiment.trainings]
 
@@ -86,19 +94,30 @@ def extract_options(experiment: Experiment, checked: Checked) -> tuple[ExtractOp
             wanted, drafters = held, tuple(begun.drafters) or drafters
     usual = {tap for name in drafters for tap in default_taps(name, checked.verifier.num_layers)}
     layers = None if wanted == usual else sorted(wanted)
-    return experiment.extract.with_values(drafter=drafters, layers=layers), lacks
+    reuse = experiment.extract.reuse  # It may have been deleted, once it had served.
+    reuse = reuse if reuse and Store(reuse).exists(MANIFEST) else None
+    return experiment.extract.with_values(drafter=drafters, layers=layers, reuse=reuse), lacks
 
 
-def _decisive(experiment: Experiment, stage: str, *top: str) -> dict[str, Any]:
-    above = {key: value for key, value in experiment.top.decisive(()).items() if key in top}
-    return above | experiment.tables[stage].decisive({*_ANYWHERE, *HARMLESS.get(stage, ())})
+def _decisive(table: Table, stage: str, **resolved: Any) -> dict[str, Any]:
+    return table.decisive({*_ANYWHERE, *HARMLESS.get(stage, ())}, **resolved)
+
+
+def _of_file(path: Path | None) -> str | None:
+    return content(path and checksum(expanded(path).read_bytes()))
+
+
+def _of_rows(identity: Mapping[str, Any], sources: str) -> dict[str, Any]:
+    """By their keys, the contents of the files that a stream of rows reads."""
+    own = {sources: content([x for key, x in identity.items() if key.startswith("source_")])}
+    return own | {key: content(identity.get(key)) for key in ("mapping", "exclude")}
 
 
 def _told(counts: Counts) -> None:
     note("\n".join(counts.lines()))
 
 
-def _data_steps(it: Experiment) -> Iterator[Step]:
+def _data_steps(it: Experiment, checked: Checked) -> Iterator[Step]:
     def choose(overwrite: bool) -> None:
         if it.recipe:
             _told(reproduce(it.recipe, it.selected, source=it.sources, overwrite=overwrite))
@@ -109,25 +128,47 @@ def _data_steps(it: Experiment) -> Iterator[Step]:
         done = prepare(it.conversations, it.prepared, it.prepare, overwrite=overwrite)
         note("\n".join([*done.lines(), *done.sample_lines(done.max_length)]))
 
-    yield Step("select", str(it.selected), _decisive(it, "select", "sources", "recipe"), (), choose)
+    files = _of_rows(checked.rows, "sources")
+    top = {"sources": files.pop("sources"), "recipe": content(checked.rows.get("recipe"))}
+    settings = top | _decisive(it.tables["select"], "select", **files)
+    yield Step("select", str(it.selected), settings, (), choose)
+    model = {"model": content(checked.verifier.weights)}
     if asking := it.regenerate:
-        yield Step(
-            "regenerate",
-            str(it.conversations),
-            _decisive(it, "regenerate", "model"),
-            ("select",),
-            lambda anew: _told(regenerate(it.selected, it.conversations, asking, overwrite=anew)),
-        )
-    settings = _decisive(it, "prepare", "model") | ({"[regenerate]": "given"} if asking else {})
+        hidden = {"request_args": content(asking.request_args)}
+        hidden["chat_template"] = _of_file(asking.chat_template)
+
+        is_in_use = _answers_are_in_use(it)
+
+        def ask(overwrite: bool) -> None:
+            if is_in_use and not overwrite:
+                note("Its answers are in use, so rows that failed are not asked again.")
+            else:
+                _told(regenerate(it.selected, it.conversations, asking, overwrite=overwrite))
+
+        settings = model | _decisive(it.tables["regenerate"], "regenerate", **hidden)
+        yield Step("regenerate", str(it.conversations), settings, ("select",), ask)
+    template = _of_file(it.prepare.chat_template)
+    settings = model | _decisive(it.tables["prepare"], "prepare", chat_template=template)
+    settings["[regenerate]"] = "given" if asking else "left out"
     yield Step("prepare", str(it.prepared), settings, ("select", "regenerate"), render)
+
+
+def _answers_are_in_use(it: Experiment) -> bool:
+    """Whether the prepared data was made from the answers as they are now."""
+    with suppress(DraftcacheError):
+        made_from = PreparedManifest.read(Store(it.prepared)).selection
+        return made_from == open_rows(it.conversations).identity
+    return False
 
 
 def _extract(it: Experiment, checked: Checked) -> Step:
     options, lacks = extract_options(it, checked)
+    recorded = ENGINES[options.engine].args_that_change_states
+    arguments = {name: value for name, value in options.engine_args.items() if name in recorded}
     return Step(
         "extract",
         it.cache,
-        _decisive(it, "extract"),
+        _decisive(it.tables["extract"], "extract", engine_args=arguments),
         ("prepare",),
         lambda overwrite: extract(it.prepared, it.cache, options, overwrite=overwrite),
         lacks=lacks,
@@ -136,25 +177,39 @@ def _extract(it: Experiment, checked: Checked) -> Step:
 
 def _train(it: Experiment, checked: Checked, training: Training) -> Step:
     name, table, options, follows = training
-    out, (drafter, _) = it.run_of(name), (drafting := checked.drafting[name])
-    options = options.with_values(drafter=drafter, layers=drafting.taps)
+    store, drafting, cache = Store(it.run_of(name)), checked.drafting[name], Store(it.cache)
+    options = options.with_values(drafter=drafting.drafter, layers=drafting.taps)
+    scored_on = options.held_out_cache
+    resolved = {key: getattr(options, key) for key in ("drafter", "layers", "epochs")} | {
+        "init": follows or content(drafting.init),
+        "config": _of_file(options.config),
+        "held_out_cache": content(scored_on and open_cache(scored_on).fingerprint),
+    }
 
-    def inputs() -> str:
+    def outcome() -> object:
         """Not the cache's own fingerprint: its other taps are nothing to a finished run."""
-        cache, store = CacheManifest.read(Store(it.cache)), Store(out)
-        is_whole = RunManifest.read(store).steps in saved_steps(store)
-        states = cache.prepared, cache.verifier.identity, cache.dtype, cache.lossy_codecs
-        config = msgspec.to_builtins(drafting.outline.drafter.config)
-        return fingerprint([states, config, is_whole, follows and _weights(it.run_of(follows))])
+        source, run = CacheManifest.read(cache), RunManifest.read(store)
+        return source.prepared, run.recipe, run.config, run.steps in saved_steps(store)
+
+    def cannot_go_on() -> str | None:
+        if not cache.exists(INDEX_RECORD):
+            return None
+        is_known = any(map(open_cache(it.cache).is_known_as, RunManifest.read(store).caches))
+        if is_known and not extract_options(it, checked)[1]:
+            return None
+        return (
+            f"{table.label} is to be trained further, which takes the very cache that it began on"
+        )
 
     return Step(
         "train",
-        str(out),
-        table.decisive({*_ANYWHERE, *HARMLESS["train"]}),
+        str(store),
+        _decisive(table, "train", **resolved),
         ("extract", f"train {follows}"),
-        lambda overwrite: train_on_ranks(it.cache, str(out), options, overwrite=overwrite),
+        lambda overwrite: train_on_ranks(it.cache, str(store), options, overwrite=overwrite),
         name,
-        inputs,
+        outcome,
+        cannot_go_on=cannot_go_on,
     )
 
 
@@ -170,25 +225,32 @@ def _eval(it: Experiment, checked: Checked, training: Training) -> Step:
         with atomic_file(out) as file:
             file.write(msgspec.json.encode(summary))
 
-    def inputs() -> str:
-        prompts = it.prompts and open_rows(it.prompts, it.eval_selection).identity
-        cache = options.cache and open_cache(options.cache).fingerprint
-        return fingerprint([_weights(run), prompts, cache, checksum(out.read_bytes())])
-
-    after = (f"train {training.name}",)
-    return Step("eval", str(out), _decisive(it, "eval"), after, measure, training.name, inputs)
+    rows = open_rows(it.prompts, it.eval_selection).identity if it.prompts else {}
+    resolved = _of_rows(rows, "prompts") | {"chat_template": _of_file(options.chat_template)}
+    if cache := options.cache:
+        is_own = Store(cache).is_same(Store(it.cache))
+        resolved["cache"] = "its own" if is_own else content(open_cache(cache).fingerprint)
+    return Step(
+        "eval",
+        str(out),
+        _decisive(it.tables["eval"], "eval", **resolved),
+        (f"train {training.name}",),
+        measure,
+        training.name,
+        lambda: (_weights(run), checksum(out.read_bytes())),
+    )
 
 
 def _export(it: Experiment, checked: Checked, training: Training) -> Step:
     assert it.export
-    name, (drafter, outline) = training.name, checked.drafting[training.name]
+    name, drafting, step = training.name, checked.drafting[training.name], it.export.step
     run, out = it.run_of(name), it.export_of(name)
-    format = format_for(drafter, it.export.format, outline).name
-    write = partial(export_run, run, out, format, step=it.export.step)
+    format = format_for(drafting.drafter, it.export.format, drafting.outline).name
+    write = partial(export_run, run, out, format, step=step)
     return Step(
         "export",
         str(out),
-        _decisive(it, "export"),
+        _decisive(it.tables["export"], "export", format=format, step=step),
         (f"train {name}",),
         lambda overwrite: write(model=_moved_model(it, checked, run), overwrite=overwrite),
         name,

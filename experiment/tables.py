@@ -86,12 +86,15 @@ class Table:
         is_path = value.startswith(".") or bool({"*", "?", "["} & {*value}) or path.exists()
         return str(path) if is_path or Path(value).exists() else value
 
-    def decisive(self, harmless: Collection[str]) -> dict[str, Any]:
-        """The keys that decide the output, by the names that messages give them."""
+    def decisive(self, harmless: Collection[str], **resolved: Any) -> dict[str, Any]:
+        """The keys that decide the output, by the names that messages give them.
+
+        `resolved` has what some of them come to, such as a path's content.
+        """
         return {
             f"{self.label} {key}".strip(): value
-            for key, value in self.given.items()
-            if key not in harmless and value not in (self._defaults.get(key), {}, [])
+            for key, value in (self.given | resolved).items()
+            if key not in harmless and value not in (self._defaults.get(key), None, {}, [])
         }
 
     def error(self, cause: str, remedy: str) -> UsageError:

@@ -8,7 +8,7 @@ import msgspec
 
 from ..core.errors import DraftcacheError
 from ..core.store import Store
-from ..train import EvalSummary
+from ..train import EvalSummary, inspect_run
 from ..train.drafters.build import outline_of
 from ..train.eval.acceptance import Estimate, lead
 from ..train.formats.base import Trained
@@ -24,12 +24,15 @@ class RunResult(msgspec.Struct, frozen=True, kw_only=True):
     drafter: str
     run: str
     steps: int
+    """Up to the checkpoint that was measured."""
     acceptance_length: float
     acceptance_margin: float | None
     """Half the width of its 95% confidence interval."""
     behind_best: float
     behind_margin: float | None
     """Likewise, of that gap, with the two runs compared conversation by conversation."""
+    same_prompts: bool
+    """As the best run's. If not, the gap is over the conversations that both were asked."""
     tokens_per_second: float | None
     export_command: str | None
     """None if it has been exported, or can't be."""
@@ -61,17 +64,20 @@ def results_of(
     results = []
     for name, found in evals.items():
         run, folder = Run(Store(experiment.run_of(name))), experiment.export_of(name).absolute()
-        manifest, gap = run.manifest, lead(best.conversations, found.conversations)
+        manifest, step = run.manifest, experiment.eval.step
+        asked = [{x.conversation for x in each.conversations} for each in (best, found)]
+        gap = _gap(best, found, asked[0] & asked[1])
         outline = outline_of(manifest.drafter, manifest.drafter_config, train_head=False)
         config = json.loads(run.verifier_files()[CONFIG])
         trained = Trained(outline, checked.verifier, config, manifest.own_ends)
         try:
-            asked = experiment.export.format if experiment.export else None
-            format = format_for(manifest.drafter, asked, trained)
+            wanted = experiment.export.format if experiment.export else None
+            format = format_for(manifest.drafter, wanted, trained)
         except DraftcacheError as error:
             export, commands, unserved = None, {}, {"any server": error.cause}
         else:
             words = ["draftcache", "export", str(run.store), "--format", format.name]
+            words += ["--step", str(step)] if step else []
             export = None if exported else shlex.join([*words, "--out", str(folder)])
             commands, unserved = (
                 format.serve_commands(trained, str(folder)),
@@ -82,11 +88,13 @@ def results_of(
                 name=name,
                 drafter=manifest.drafter,
                 run=str(run.store),
-                steps=manifest.steps,
+                steps=(inspect_run(run.store.location).best_step if step else None)
+                or manifest.steps,
                 acceptance_length=found.acceptance_length,
                 acceptance_margin=found.acceptance_margin,
                 behind_best=gap.value,
                 behind_margin=gap.margin,
+                same_prompts=asked[0] == asked[1],
                 tokens_per_second=found.tokens_per_second,
                 export_command=export,
                 commands=commands,
@@ -94,6 +102,14 @@ def results_of(
             )
         )
     return results
+
+
+def _gap(best: EvalSummary, other: EvalSummary, shared: set[str]) -> Estimate:
+    if not shared:
+        return Estimate(best.acceptance_length - other.acceptance_length, None)
+    return lead(
+        *([x for x in it.conversations if x.conversation in shared] for it in (best, other))
+    )
 
 
 def best_of(results: Sequence[RunResult]) -> RunResult:
@@ -115,5 +131,10 @@ def _sentences(results: Sequence[RunResult]) -> Iterator[str]:
     else:
         advice = f"Serve {best.name}" if best.commands else f"{best.name} is the best"
         yield f"{advice}: it gains {best.estimate} tokens a round, clearly more than any other."
+    if others := [each.name for each in results if not each.same_prompts]:
+        yield (
+            f"{', '.join(others)} held out other conversations than {best.name}, and only those in "
+            "common are compared. Give [eval] prompts to ask all of them the same."
+        )
     if not best.commands:
         yield f"No server can serve {best.name} as it was trained."

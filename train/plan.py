@@ -193,7 +193,8 @@ def _hyperparameters(
     if kept is None:
         return asked
     stored, given = kept.hyperparameters, options.given()
-    if any(getattr(asked, name) != getattr(stored, name) for name in given & {*_LENGTH}):
+    stated = options.named_values().keys() & {*_LENGTH} if given & {*_LENGTH} else ()
+    if any(getattr(asked, name) != getattr(stored, name) for name in stated):
         given |= {*_LENGTH}  # Or the other would still hold it back.
     if _keeps_the_steps(options, ranks, stored):
         given -= {"batch_tokens", "accumulate"}

@@ -10,7 +10,6 @@ from .files import ADAPTER_CONFIG, ModelFiles
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _WHOLE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
-_PROBE_TOKENS = 8
 
 
 def adapter_files(model: ModelFiles) -> list[str]:
@@ -33,19 +32,21 @@ def adapter_files(model: ModelFiles) -> list[str]:
 @torch.no_grad()
 def merged(base: Any, adapter: ModelFiles) -> Any:
     adapter_files(adapter)
+    if getattr(base.config, "quantization_config", None):
+        raise _unmergeable(adapter, "the base is quantised")
     peft = import_extra("peft", "lora")
     with warnings.catch_warnings():  # peft would go on with the untrained matrices.
         warnings.filterwarnings("error", message="Found missing adapter keys")
         adapted = peft.PeftModel.from_pretrained(base, adapter.name, revision=adapter.revision)
-    probe = torch.arange(_PROBE_TOKENS, device=base.get_input_embeddings().weight.device)[None]
-    before = adapted.eval()(input_ids=probe).logits
-    whole = adapted.merge_and_unload()
-    errors = (whole(input_ids=probe).logits - before).float().norm(dim=-1)
-    tolerance = 1e-3 if before.dtype == torch.float32 else 0.1
-    if not (errors / before.float().norm(dim=-1).clamp(min=1e-12)).median() <= tolerance:
-        raise DraftcacheError(
-            f"Merging {adapter.name} into its base changes what it computes. That happens with a "
-            "quantised base, and with an adapter on a head that is tied to the embedding.",
-            "Make the model that you will serve, and give that with --model.",
-        )
-    return whole
+    embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
+    ends = [each for each in (embedding, head) if isinstance(each, peft.tuners.lora.LoraLayer)]
+    if ends and embedding.weight is head.weight:
+        raise _unmergeable(adapter, "it adapts a head and an embedding that share their weights")
+    return adapted.merge_and_unload()
+
+
+def _unmergeable(adapter: ModelFiles, reason: str) -> DraftcacheError:
+    return DraftcacheError(
+        f"Merging {adapter.name} into its base would change what it computes: {reason}.",
+        "Make the model that you will serve, and give that with --model.",
+    )

@@ -30,7 +30,9 @@ _ROWS = (
     _Row(_ALL, ("DSPARK",), "deepseek_v4 kimi_linear"),
     _Row(_ALL, (), "mistral3 granite granitemoe cohere2_moe gemma phi olmo2 olmoe starcoder2"),
     _Row((), _ALL, "glm4_moe_lite"),
-    _Row((), _EAGLE, "gemma3 gemma3_text glm4_moe longcat_flash"),
+    _Row((), _EAGLE, "glm4_moe longcat_flash"),
+    # SGLang starts with Gemma 3, but leaves the residual out of its taps.
+    _Row((), (), "gemma3 gemma3_text"),
     _Row((), _BLOCKS, "lfm2 lfm2_moe"),
     _Row((), (), "gemma2 gemma3n gemma3n_text mixtral glm4 glm4v glm4v_moe qwen2_vl gpt2"),
     _Row((), (), "cohere cohere2 exaone4 ernie4_5_moe falcon_h1 granitemoehybrid"),
@@ -45,6 +47,11 @@ _ALGORITHMS = {
 def algorithms(server: str, model_type: str) -> tuple[str, ...]:
     """Those for which it can tap such a verifier. One that is not listed has to be tried."""
     return _ALGORITHMS[model_type][server] if model_type in _ALGORITHMS else _ALL
+
+
+def counts_like_deepseek(model_type: str) -> bool:
+    """For EAGLE3, SGLang adds 1 to the layer ids of these only if the first is 1."""
+    return model_type.startswith(("deepseek", "glm_moe_dsa", "glm4_moe_lite", "kimi_k25"))
 
 
 def doubt_about(model_type: str) -> str | None:
@@ -74,7 +81,7 @@ def obstacles(
         yield SGLANG, "refuses tap 0, whose layer id is -1"
     if algorithm in _EAGLE and len(taps) == 1:
         yield SGLANG, "skips fc when it is given a single tap"
-    if algorithm in _EAGLE and model_type.startswith(("deepseek", "glm_moe_dsa")) and taps[0] != 2:
+    if algorithm in _EAGLE and counts_like_deepseek(model_type) and taps[0] != 2:
         yield SGLANG, "reads this verifier one layer early unless the first tap is 2"
 
 

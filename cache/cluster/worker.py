@@ -8,7 +8,7 @@ import io
 import os
 import socket
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +42,7 @@ class Worker:
 
     def __init__(self) -> None:
         self._computing = threading.Lock()
-        self._store: Store | None = None
+        self._stores: dict[str, Store] = {}
         self._messages = console.file = _Messages()
 
     def call(self, method: str, *arguments: Any) -> Reply:
@@ -100,10 +100,15 @@ class Worker:
     def write(self, job: "ShardJob") -> "Shard":
         from ..writing.writer import write_shard
 
+        if old := job.transplant:
+            job = replace(job, transplant=replace(old, store=self._kept(old.store)))
         with self._computing:
             pending = job.compute(self._engine)
-        self._store = self._store or job.store  # Each job brings a copy. A codec is kept with one.
-        return write_shard(self._store, job.manifest, pending, self._device)
+        return write_shard(self._kept(job.store), job.manifest, pending, self._device)
+
+    def _kept(self, store: Store) -> Store:
+        """Each job brings a copy, and a codec is built once for each."""
+        return self._stores.setdefault(store.location, store)
 
     def close(self) -> None:
         self._engine.close()

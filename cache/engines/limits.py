@@ -5,8 +5,9 @@ from typing import Any
 
 from ...core.errors import UsageError
 from ...verifier.info import VerifierInfo
-from ...verifier.servers import SGLANG, VLLM, algorithms
+from ...verifier.servers import SGLANG, VLLM, algorithms, counts_like_deepseek
 
+_HIDE_THEIR_TAPS = ("mimo_v2", "mimo_v2_flash", "inkling_mm_model")  # They pass them by keyword.
 _NO_LAST_STREAM = "shows no stream after the last block"
 _FINAL_OUT_OF_VLLMS_REACH = {
     "deepseek_v32": _NO_LAST_STREAM,
@@ -38,9 +39,10 @@ def check_sglang(
 
 
 def sglang_convention(model_type: str) -> str | None:
-    """DeepSeek's EAGLE3 path shifts its layer ids only sometimes, and its DFLASH path always."""
-    is_like_deepseek = model_type.startswith(("deepseek", "glm_moe_dsa"))
-    wanted = ("DFLASH",) if is_like_deepseek else ("EAGLE3", "DFLASH")
+    """The algorithm under whose numbering it gives the right taps, where a hook can see them."""
+    if model_type in _HIDE_THEIR_TAPS:
+        return None
+    wanted = ("DFLASH",) if counts_like_deepseek(model_type) else ("EAGLE3", "DFLASH")
     return next((each for each in wanted if each in algorithms(SGLANG, model_type)), None)
 
 

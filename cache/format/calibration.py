@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from msgspec.structs import replace
 
+from ...core.console import warn
 from ...core.errors import DamageError
 from ...core.records import CheckedFile, damaged
 from ...core.store import Store
@@ -39,3 +40,15 @@ def calibration_file(checksum: str) -> str:
 def copies(file: CheckedFile) -> list[CheckedFile]:
     """The file and its spare. No state decodes without it, so one bad block must not lose it."""
     return [file, replace(file, name=file.name.replace(".safetensors", ".spare"))]
+
+
+def read_calibration(store: Store, file: CheckedFile) -> bytes:
+    """From its spare if need be: a cache's source may be gone, and then nothing can mend it."""
+    try:
+        return file.read(store)
+    except DamageError as error:
+        with suppress(DamageError):
+            data = copies(file)[1].read(store)
+            warn(f"{error.cause} Using its spare.")
+            return data
+        raise

@@ -6,6 +6,7 @@ memory holds nothing for the others.
 
 from bisect import bisect_right
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from typing import NoReturn
 
@@ -17,14 +18,18 @@ from ...core.console import warn
 from ...core.errors import DraftcacheError
 from ...core.manifest import MANIFEST
 from ...core.store import Location, Store
+from ...verifier.taps import default_taps
 from ..codecs import codec_entry
-from ..format.calibration import CalibrationRecord, committed_calibration
+from ..format.calibration import CalibrationRecord, committed_calibration, read_calibration
 from ..format.identity import changes_to_states, content_fingerprint
 from ..format.manifest import CALIBRATION_RECORD, VERIFIER_RECORD, CacheManifest
 from ..format.order import SortKey, sort_key
 from ..format.records import SampleRecord, ShardRecord, VerifierRecord, read_index_record
 from ..format.shard import sample_records
+from ..options import ExtractOptions
 from .transplant import Held, Transplant, is_verbatim
+
+_SMALLEST_DRAW_DIVISOR = 4
 
 
 class OldCache:
@@ -43,6 +48,7 @@ class OldCache:
         index = read_index_record(store, self.manifest)
         self._fingerprint = content_fingerprint(store, self.manifest, index)
         self._shards = [number for number, shard in enumerate(index.shards) if shard.samples]
+        self._stored_tokens = sum(shard.stored_tokens for shard in index.shards)
         self._first_key = lru_cache(256)(self._read_first_key)
         self._contents = lru_cache(2)(self._read_contents)
 
@@ -56,6 +62,16 @@ class OldCache:
                 f"With --codec {old.codec}, they would take no more room than in {self.store}."
             )
         return replace(wanted, earlier_codecs=lost, reused_from=self._fingerprint)
+
+    def check_calibrates(self, tokens: int, draw: int) -> None:
+        """A large cache must not inherit the calibration of a small trial."""
+        inherits = self._verbatim and codec_entry(self.manifest.codec).fitted
+        if inherits and tokens >= draw > _SMALLEST_DRAW_DIVISOR * self._stored_tokens:
+            raise DraftcacheError(
+                f"{self.store} has only {self._stored_tokens:,} tokens, too few to calibrate "
+                f"{self.manifest.codec} for a cache of {tokens:,}, which would grow far larger.",
+                "Leave --reuse out: so few are quickly computed again.",
+            )
 
     def find(self, samples: Iterable[tuple[int, bytes]]) -> Transplant:
         """Takes each sample's row, and its tokens as little-endian int32. Sorted is quickest."""
@@ -77,14 +93,14 @@ class OldCache:
         if not (self._verbatim and codec_entry(self.manifest.codec).fitted):
             return None
         record = CalibrationRecord.read(self.store, CALIBRATION_RECORD, self.manifest.origin)
-        return record.file.read(self.store)
+        return read_calibration(self.store, record.file)
 
     def check_calibration_of(self, store: Store, new: CacheManifest) -> None:
         theirs = committed_calibration(self.store, self.manifest.origin)
         if self._verbatim and committed_calibration(store, new.origin) != theirs:
             raise DraftcacheError(
                 f"{store} was begun with another calibration than that of {self.store}.",
-                "Go on without --reuse, or choose another --out.",
+                "Choose another --out. An `extract` can also go on without --reuse.",
             )
 
     def _check_suits(self, wanted: CacheManifest) -> None:
@@ -103,6 +119,9 @@ class OldCache:
         if is_verbatim(old, wanted) and old.codec != wanted.codec:
             fault = f"is in {old.codec}, and {wanted.codec} would round its states a second time"
             self._refuse(fault, f"Use --codec {old.codec}")
+        if old.earlier_codecs and codec_entry(wanted.codec).lossy and not is_verbatim(old, wanted):
+            fault = f"has been through {old.earlier_codecs[-1]}, and would be rounded a second time"
+            self._refuse(fault, "Use --codec raw or lossless")
         if is_verbatim(old, wanted) and old.layers != wanted.layers:
             fault = f"has the taps {held} encoded together, so none can be left out"
             self._refuse(fault, f"Add --layers {held}, of which `train` can pick some")
@@ -122,3 +141,23 @@ class OldCache:
     def _key(self, sample: SampleRecord) -> SortKey:
         input_ids = np.array(sample.input_ids, "<i4").tobytes()
         return sort_key(input_ids, self.manifest.verifier.rope_limit)
+
+
+def with_inherited(options: ExtractOptions, out: Store | None) -> ExtractOptions:
+    """What is left unsaid is as in the old cache, so that deleting that loses nothing.
+
+    Once that is gone, a cache that was grown from it in `out` says the same.
+    """
+    with suppress(DraftcacheError):  # Whatever is wrong with either is explained later.
+        begun = CacheManifest.read(out) if out and not options.reuse else None
+        if not (options.reuse or (begun and begun.reused_from)):
+            return options
+        old, given = begun or CacheManifest.read(Store(str(options.reuse))), options.given()
+        inherited: dict[str, object] = {"codec": old.codec, "dtype": old.dtype}
+        if not given & {"drafter", "layers"}:
+            blocks, drafters = old.verifier.num_layers, tuple(old.drafters) or options.drafters
+            usual = {tap for name in drafters for tap in default_taps(name, blocks)}
+            inherited["drafter"] = drafters
+            inherited["layers"] = None if usual == {*old.layers} else old.layers
+        return options.with_values(**{k: v for k, v in inherited.items() if k not in given})
+    return options

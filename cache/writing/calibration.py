@@ -50,8 +50,8 @@ def keep_calibration(store: Store, manifest: CacheManifest, fit: Callable[[], by
             raise DamageError(
                 f"The calibration that the shards of {store} need is lost, with its spare, "
                 "and fitting it again gave another.",
-                f"Restore {lost.name} from a copy, or run the command on the device "
-                "that began the cache, or start again with --overwrite.",
+                f"Restore {lost.name} from a copy, or run the command as it was first run, "
+                "on that machine and with as many threads, or start again with --overwrite.",
             )
         require_unreplaced(store, origin)
         for copy in copies(file):

@@ -81,6 +81,13 @@ class Extraction:
         found = self.old.find((each.row, each.input_ids.tobytes()) for each in samples)
         return found if found.held else None
 
+    def foresee_reuse(self, samples: list[PlannedSample]) -> tuple[int, int]:
+        """The samples taken, and the tokens stored: reused and new samples share no prefix."""
+        if (found := self.reusable(samples)) is None:
+            return 0, _stored_tokens(samples)
+        computed = _stored_tokens(_without(samples, found.held))
+        return len(found.held), computed + sum(found.tokens().values())
+
 
 @dataclass(frozen=True)
 class ShardJob:

@@ -35,6 +35,10 @@ class Chosen(NamedTuple, Generic[Sample]):
     cache_tokens: int
 
 
+def draw_tokens(manifest: CacheManifest) -> int:
+    return max(_FEWEST_TOKENS, _TOKENS_PER_CHANNEL * manifest.verifier.hidden_size)
+
+
 def choose(
     manifest: CacheManifest, stored: Callable[[int], Sequence[Excerpt[Sample]]]
 ) -> Chosen[Sample]:
@@ -42,7 +46,7 @@ def choose(
     shards = np.linspace(0, manifest.shards - 1, min(manifest.shards, _RUNS)).round().astype(int)
     sizes = [sum(stop - start for _, start, stop in stored(int(shard))) for shard in shards]
     total = sum(sizes)
-    wanted = max(_FEWEST_TOKENS, _TOKENS_PER_CHANNEL * manifest.verifier.hidden_size)
+    wanted = draw_tokens(manifest)
     runs = [(0, total)]
     if total > wanted:
         length = wanted // _RUNS

@@ -192,6 +192,8 @@ class CacheWriter:
         for name in fnmatch.filter(names, SHARD_FILES):
             if name not in listed and self._record(shard_number(name)).shard.file.name != name:
                 self.store.delete(name)
+        if self.written:
+            self.store.free_orphans()
         return index_record
 
     def _upgrade(self, prepared: str | None) -> CacheManifest | None:

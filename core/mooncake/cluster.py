@@ -29,7 +29,7 @@ class Helper:
     def __init__(self, cluster: "Cluster", own_address: str) -> None:
         self._cluster = cluster
         protocol = os.environ.get("MOONCAKE_PROTOCOL", "tcp")
-        defaults = {"MC_STORE_CLIENT_METRIC": "0", "GLOG_minloglevel": "3"}
+        defaults = {"MC_STORE_CLIENT_METRIC": "0"}
         if protocol == "tcp":
             defaults |= {"MC_MS_AUTO_DISC": "0", "MC_TCP_BIND_ADDRESS": own_address}
         self._socket, theirs = socket.socketpair()
@@ -42,6 +42,7 @@ class Helper:
                 env=defaults | dict(os.environ),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
+                stderr=None if "MC_LOG_LEVEL" in os.environ else subprocess.DEVNULL,
                 pass_fds=passed,
                 start_new_session=True,  # A trainer that is told to stop still reads, to save.
             )
@@ -84,6 +85,7 @@ class Cluster:
     def __init__(self, host: str, port: int) -> None:
         self._host, self._port = host, port
         self._idle: list[Helper] = []
+        self._failure: DraftcacheError | None = None
         self._turns = threading.Semaphore(_MOST_HELPERS)
 
     def __str__(self) -> str:
@@ -92,11 +94,11 @@ class Cluster:
     @contextmanager
     def helper(self) -> Iterator[Helper]:
         """For one thread. One that has failed is not used again."""
+        known = self._failure
         with self._turns:
-            try:
-                helper = self._idle.pop()
-            except IndexError:
-                helper = Helper(self, self._own_address())
+            if self._failure and self._failure is not known:  # It came while this thread queued.
+                raise self._failure
+            helper = self._take()
             try:
                 yield helper
             except BaseException:
@@ -119,10 +121,17 @@ class Cluster:
     def failure(self, what: str) -> DraftcacheError:
         """Blames the master if that can't be reached, and otherwise a holder."""
         self._own_address()
-        return DraftcacheError(
+        self._failure = DraftcacheError(
             f"Mooncake at {self} failed: {what}. A holder may have gone, or the master may hang.",
             f"Check both. The master notices a lost holder within ten seconds; then {REBUILD}",
         )
+        return self._failure
+
+    def _take(self) -> Helper:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return Helper(self, self._own_address())
 
     def _own_address(self) -> str:
         """Mooncake's client would try for a minute and a half to reach a master that is gone."""

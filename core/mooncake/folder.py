@@ -129,6 +129,16 @@ class MooncakeFolder:
             codes = self._call("remove", _HEADS + self._root + name, parts)
             self._checked(codes, name, _MISSING, _NOT_READY)
 
+    def free_orphans(self) -> None:
+        """Free the parts of files that were never finished. No writer may be at work on one."""
+        begun = {
+            key.rpartition("/")[0] + "/"
+            for key in self._cluster.all_keys()
+            if key.startswith(self._all_parts)
+        }
+        for prefix in begun - {*map(self._parts_of, self.walk())}:
+            self._checked(self._call("remove", None, f"^{prefix}"), "", _MISSING)
+
     @property
     def _cluster(self) -> Cluster:
         return cluster_at(*self._master)
@@ -168,7 +178,11 @@ class MooncakeFolder:
 
     def _parts_of(self, name: str) -> str:
         """What their keys begin with. As a hash, it is safe in a regular expression."""
-        return f"{_PARTS}{xxhash.xxh3_128_hexdigest((self._root + name).encode())}/"
+        return f"{self._all_parts}{xxhash.xxh3_128_hexdigest(name.encode())}/"
+
+    @property
+    def _all_parts(self) -> str:
+        return f"{_PARTS}{xxhash.xxh3_128_hexdigest(self._root.encode())}/"
 
     def _part_key(self, name: str, number: int, checksum: str) -> str:
         return f"{self._parts_of(name)}{number}-{checksum}"
@@ -201,22 +215,40 @@ class MooncakeFolder:
             codes = helper.call(
                 "get_ranges", [(x.key, at, x.offset, len(x.into)) for x, at in placed]
             )
-            for (piece, at), code in zip(placed, codes, strict=True):
-                if code == _MISSING:
-                    raise DamageError(
-                        f"{self._shown}/{piece.name} is lost: the holder that had it has gone.",
-                        f"Check that the others have room, then {REBUILD}",
-                    )
-                self._checked([code], piece.name, *[_NOT_READY] * patient)
+            for piece, at in placed:
                 piece.into[:] = helper.shared[at : at + len(piece.into)]
+        for piece, code in zip(pieces, codes, strict=True):
+            if code == _MISSING:
+                raise DamageError(
+                    f"{self._shown}/{piece.name} is lost: the holder that had it has gone.",
+                    f"Check that the others have room, then {REBUILD}",
+                )
+            self._checked([code], piece.name, *[_NOT_READY] * patient)
         return [piece for piece, code in zip(pieces, codes, strict=True) if code == _NOT_READY]
 
     def _put_part(self, name: str, number: int, data: bytearray) -> str:
         """A file's parts go to one holder, so that losing another costs it nothing."""
         holders, checksum = self._cluster.holders(), xxhash.xxh3_64_hexdigest(data)
         holder = holders[zlib.crc32(name.encode()) % len(holders)]
-        self._put(self._part_key(name, number, checksum), data, holder=holder)
+        key = self._part_key(name, number, checksum)
+        # A sound one is never written over: if this writer died meanwhile, it would be lost.
+        if self._call("exist", [key]) == [1]:
+            with suppress(DraftcacheError):
+                self._fill([_Piece(name, key, 0, memoryview(found := bytearray(len(data))))])
+                if found == data:
+                    return checksum
+        else:
+            self._put(key, data, holder=holder, replace=False)
+            if self._appears(key):  # Unless a writer that had begun it has died.
+                return checksum
+        self._put(key, data, holder=holder)
         return checksum
+
+    def _appears(self, key: str) -> bool:
+        deadline = time.monotonic() + _SECONDS_TO_SHOW
+        while not (is_there := self._call("exist", [key]) == [1]) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return is_there
 
     def _put(
         self,

@@ -58,9 +58,9 @@ class _Client:
     def exist(self, keys: list[str]) -> Any:
         return self._store.batch_is_exist(keys)
 
-    def remove(self, key: str, pattern: str | None) -> list[int]:
+    def remove(self, key: str | None, pattern: str | None) -> list[int]:
         """Forced, past the leases of recent readers."""
-        code = self._store.remove(key, True)
+        code = self._store.remove(key, True) if key else 0
         return [code, self._store.remove_by_regex(pattern, True) if pattern else 0]
 
 

@@ -158,7 +158,7 @@ def test_exact_states_go_into_any_codec_and_any_of_their_taps(
 
 def test_lossy_states_in_an_exact_cache_stay_on_record(data, old_caches, fake_engine, tmp_path):
     command = ("extract", data["new"], "--out", tmp_path)
-    assert "stays lost" in run(*command, "--reuse", old_caches["q4"]).stderr
+    assert "stays lost" in run(*command, "--reuse", old_caches["q4"], "--codec", "raw").stderr
     assert_holds(tmp_path, NEW, old_caches["q4"])
     assert summary(*command)["shards_written"] == 0
     assert open_cache(tmp_path).manifest.earlier_codecs == ("q4",)
@@ -227,3 +227,55 @@ def test_a_version_1_cache_is_reused(fake_engine, tmp_path, monkeypatch):
     assert (made.reused_samples, fake_engine.tokens) == (12, 0)
     new, old = (open_cache(each).packed(range(12)) for each in (tmp_path, "caches/q4"))
     assert torch.equal(states_of(new), states_of(old))
+
+
+def test_what_is_left_unsaid_is_as_in_the_old_cache(data, fake_engine, tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    extract(data["old"], old, options(drafter=("dflash", "eagle3"), codec="q8", dtype="float16"))
+    extract(data["new"], new, options(old))
+    before, after = (open_cache(each).manifest for each in (old, new))
+    for name in ("layers", "drafters", "codec", "dtype"):
+        assert getattr(after, name) == getattr(before, name)
+    shutil.rmtree(old)
+    assert extract(data["new"], new, options()).shards_written == 0
+
+
+def test_a_dry_run_counts_the_history_that_is_stored_twice(
+    data, old_caches, fake_engine, tiny_verifier, tmp_path
+):
+    grown = prepare_tokens(tmp_path, tiny_verifier, OLD + [[*each, 11] for each in OLD])
+    planned = extract(grown, tmp_path / "new", options(old_caches["raw"], dry_run=True))
+    done = extract(grown, tmp_path / "new", options(old_caches["raw"]))
+    assert (
+        planned.stored_tokens
+        == done.stored_tokens
+        > 1.5 * inspect_cache(old_caches["raw"]).stored_tokens
+    )
+    assert planned.estimated_bytes["raw"] == pytest.approx(done.bytes, rel=0.1)
+
+
+def test_a_large_cache_does_not_take_a_trials_calibration(data, old_caches, tmp_path, monkeypatch):
+    monkeypatch.setattr(extraction, "draw_tokens", lambda _: 400)
+    monkeypatch.setattr("draftcache.cache.reuse.old_cache._SMALLEST_DRAW_DIVISOR", 1)
+    flags = ("--out", tmp_path / "new", "--reuse", old_caches["q2"])
+    assert "too few to calibrate" in run("extract", data["all"], *flags, status=1).stderr
+
+
+def test_states_that_were_decoded_are_not_rounded_again(data, old_caches, tmp_path):
+    recode(old_caches["q4"], tmp_path / "decoded", RecodeOptions(codec="raw"))
+    flags = ("--out", tmp_path / "new", "--reuse", tmp_path / "decoded", "--codec", "q8")
+    assert "a second time" in run("extract", data["new"], *flags, status=1).stderr
+
+
+@pytest.mark.parametrize("codec", [name for name in CODECS if codec_entry(name).lossy])
+def test_a_recode_to_the_same_codec_is_a_copy(old_caches, tmp_path, codec):
+    old = shutil.copytree(old_caches[codec], tmp_path / "old")
+    for calibration in old.glob("calibration/*.safetensors"):  # Its spare serves.
+        flip_bit(calibration, 200)
+    recode(old, tmp_path / "copy", RecodeOptions(codec=codec))
+    torch.testing.assert_close(by_tokens(tmp_path / "copy"), by_tokens(old), atol=0, rtol=0)
+    copy, original = inspect_cache(tmp_path / "copy"), inspect_cache(old)
+    assert copy.fingerprint == original.fingerprint
+    assert copy.codec_error == pytest.approx(original.codec_error, rel=1e-3)
+    assert verify_cache(tmp_path / "copy").damage == []
+    assert recode(old, tmp_path / "copy", RecodeOptions(codec=codec)).shards_written == 0

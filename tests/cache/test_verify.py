@@ -30,6 +30,8 @@ FILES = {
     "shards/0000001.json": ("shards/0000001", "index."),
     "index.parquet": ("index.",),
     "index.json": ("index.",),
+    "index.links.bin": ("index.",),
+    "index.tokens.parquet": ("index.",),
     "manifest.json": ("manifest.json",),
     "verifier.json": ("verifier",),
     "verifier.safetensors": ("verifier.safetensors",),
@@ -45,6 +47,7 @@ def cache(fake_caches, tmp_path):
 
 def read_everything(folder):
     cache = open_cache(folder)
+    cache.stored_links(), cache.stored_counts()
     return list(cache), cache.verifier_weights(), cache.verifier_files()
 
 

@@ -47,6 +47,9 @@ FLASH = 'drafter = "dflash"'
         ("max_new_tokens = 6", "prompts = 'gone.jsonl'", "[eval]|gone.jsonl"),
         ("max_new_tokens = 6", "draft_tokens = 4", "more than flash can draft|at most 3"),
         ("max_new_tokens = 6", "step = 'last'", "step can't be 'last'"),
+        ("max_new_tokens = 6", "step = 99", "step can only be best"),
+        ("max_new_tokens = 6", "layers = [99]", "Give them to its [[train]]"),
+        (FLASH, f"{FLASH}\nheld_out_cache = 'other'", "takes the place of held_out"),
         ("[eval]", "[export]\nformat = 'gguf'\n[eval]", "[export]: format can't be|hf"),
     ],
 )

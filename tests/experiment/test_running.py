@@ -2,12 +2,17 @@
 
 import json
 import shutil
+from unittest.mock import Mock
 
+import httpx
 import pytest
 import torch
+from msgspec.structs import replace
 
 from draftcache.cache import open_cache
+from draftcache.core.endpoint import Endpoint
 from draftcache.core.store import Store
+from draftcache.experiment.ledger import Ledger
 from draftcache.experiment.verdict import RunResult, verdict_on
 from draftcache.prep.selection.recipe import find_recipe
 from draftcache.train.run.folder import Run
@@ -21,11 +26,11 @@ ONE = '[[train]]\nname = "eagle"\nmax_steps = 1\nheld_out = 0.3\n'
 
 
 def rewritten(path, *flags):
-    """The outputs that a call writes to."""
+    """The outputs that a call writes to, or deletes from."""
     out = path.parent / "out"
     before = identities(out)
     run("run", path, *flags)
-    names = {name for name, stamp in identities(out).items() if before.get(name) != stamp}
+    names = {name for name, _ in before.items() ^ identities(out).items()}
     tops = {"/".join(name.split("/")[: 1 + name.startswith(("runs", "e"))]) for name in names}
     return {top.partition(".")[0] for top in tops} - {"", "experiment", "report"}
 
@@ -54,7 +59,8 @@ def test_a_rerun_does_nothing_even_after_harmless_edits(finished):
     run("run", finished)  # The report names the folder, which has moved.
     report = (finished.parent / "out" / "report.html").stat().st_mtime_ns
     edit(finished, "workers = 1", "workers = 2\nlast_answer_only = false")
-    edit(finished, "max_steps = 3", "max_steps = 3\nsave_every = 1\nseed = 0")
+    edit(finished, "max_steps = 3", "max_steps = 3\nsave_every = 1\nseed = 0\ndrafter = 'eagle3'")
+    edit(finished, '["chats.jsonl"]', '"./chats.jsonl"')
     assert rewritten(finished) == set()
     assert (finished.parent / "out" / "report.html").stat().st_mtime_ns == report
     assert set(states(finished).values()) == {"done"}
@@ -65,7 +71,9 @@ def test_a_new_train_runs_only_itself_and_can_start_from_another(finished):
     finished.write_text(finished.read_text() + spark)
     assert rewritten(finished) == {"runs/spark", "evals/spark"}
     edit(finished, "max_steps = 2", "max_steps = 3")
-    assert "spark starts from flash" in run("run", finished, status=1).stderr
+    assert (
+        "train spark was made from an earlier train flash" in run("run", finished, status=1).stderr
+    )
 
 
 @pytest.mark.parametrize(
@@ -102,6 +110,8 @@ def test_more_taps_need_a_new_cache_but_no_new_runs(finished):
     assert rewritten(finished, "--overwrite") == {"cache", "runs/low", "evals/low"}
     finished.write_text(finished.read_text().rpartition("[[train]]")[0])
     assert rewritten(finished) == set()
+    edit(finished, "max_steps = 3", "max_steps = 4")
+    assert "the very cache" in " ".join(run("run", finished, status=1).stderr.split())
 
 
 def test_a_longer_run_is_extended_and_its_results_follow(finished):
@@ -112,6 +122,7 @@ def test_a_longer_run_is_extended_and_its_results_follow(finished):
     assert rewritten(finished) == {"runs/eagle", "evals/eagle", "exports/eagle"}
     found, out = summary("run", finished)["runs"][0], finished.parent / "out"
     again = ("export", found["run"], "--format", "hf", "--out", out / "exports" / "eagle")
+    assert list((out / "runs" / "eagle").glob("checkpoints/earlier-*.json"))  # It was not redone.
     assert (found["steps"], found["commands"]) == (5, summary(*again)["commands"])
 
 
@@ -124,10 +135,86 @@ def test_what_was_lost_is_made_again(finished):
     assert rewritten(finished) == {"cache"}
 
 
-def test_changed_data_is_refused_by_its_stage(finished):
+def test_changed_data_is_named_with_all_that_it_would_replace(finished):
     tiny.write_jsonl(finished.parent / "chats.jsonl", tiny.conversations(14, seed=1))
-    assert "--overwrite" in run("run", finished, status=1).stderr
-    assert "runs/flash" in rewritten(finished, "--overwrite")
+    said = " ".join(run("run", finished, status=1).stderr.split())
+    assert "sources has changed" in said
+    assert "select, prepare, extract, train eagle, train flash, eval eagle" in said
+    assert rewritten(finished, "--until", "select", "--overwrite") == {"selected"}
+    assert [*states(finished).values()] == ["done"] + ["to redo"] * 6
+    assert "prepare was made from an earlier select" in run("run", finished, status=1).stderr
+
+
+def test_a_length_limit_that_is_taken_away_extends_the_run(tmp_path, tiny_verifier):
+    path = write_experiment(tmp_path, tiny_verifier, trainings=f"{ONE}epochs = 2\n")
+    run("run", path, "--until", "train")
+    edit(path, "max_steps = 1\n", "")
+    for epochs in (2, 3):
+        run("run", path, "--until", "train")
+        run_there = Run(Store(tmp_path / "out" / "runs" / "eagle")).manifest
+        assert (run_there.recipe["epochs"], run_there.recipe["max_steps"]) == (epochs, None)
+        path.write_text(path.read_text().replace("epochs = 2", ""))
+
+
+def test_an_interrupted_extension_is_still_one(finished, monkeypatch):
+    edit(finished, "max_steps = 3", "max_steps = 5")
+    with monkeypatch.context() as patch:
+        patch.setattr("draftcache.experiment.ranks.train", Mock(side_effect=KeyboardInterrupt))
+        run("run", finished, "--overwrite", status=1)
+    assert states(finished)["train eagle"] == "to extend"
+
+
+def test_an_edit_that_train_refused_can_be_undone(finished):
+    rewind(finished.parent / "out" / "runs" / "eagle")
+    ledger = Ledger.read(store := Store(finished.parent / "out"))
+    ledger.enter(store, "train eagle", replace(ledger.steps["train eagle"], finished=False))
+    edit(finished, "max_steps = 3", "max_steps = 3\nseed = 1")
+    assert "seed" in run("run", finished, status=1).stderr
+    edit(finished, "seed = 1", "")
+    run("run", finished)
+
+
+def test_an_export_made_by_hand_is_never_replaced_unasked(finished):
+    out = finished.parent / "out"
+    run("export", out / "runs" / "flash", "--format", "hf", "--out", out / "exports" / "eagle")
+    edit(finished, "[eval]", "[export]\n[eval]")
+    for _ in range(2):
+        assert "other inputs" in run("run", finished, status=1).stderr
+
+
+def test_what_a_key_names_counts_by_its_content(finished):
+    out, mine = finished.parent / "out", finished.parent / "mine"
+    shutil.copytree(out / "runs" / "eagle", mine)
+    finished.write_text(finished.read_text() + ONE.replace("eagle", "tuned") + "init = 'mine'")
+    run("run", finished, "--until", "train")
+    run("train", out / "cache", "--out", mine, "--max-steps", 4)
+    assert "[[train]] tuned init has changed" in run("run", finished, status=1).stderr
+
+
+def test_runs_are_compared_on_the_conversations_that_both_held_out(finished):
+    finished.write_text(finished.read_text() + ONE.replace("eagle", "few").replace("0.3", "0.01"))
+    edit(finished, "max_new_tokens = 6", "max_new_tokens = 6\nstep = 'best'")
+    found = summary("run", finished, "--overwrite")
+    assert "only those in common are compared" in found["verdict"]
+    assert all("--step best" in each["export_command"] for each in found["runs"])
+
+
+def test_rows_that_failed_are_not_asked_again_once_their_answers_are_in_use(
+    tmp_path, tiny_verifier, monkeypatch
+):
+    def answer(request):
+        asked.append(text := json.loads(request.content)["messages"][-1]["content"])
+        reply = {"choices": [{"message": {"content": "a stone"}, "finish_reason": "stop"}]}
+        return httpx.Response(500 if text == "river" else 200, json=reply)
+
+    asked, transport = [], httpx.MockTransport(answer)
+    monkeypatch.setattr(Endpoint, "client", lambda *_: httpx.Client(transport=transport))
+    path = write_experiment(tmp_path, tiny_verifier, [{"prompt": x} for x in tiny.WORDS[:4]], ONE)
+    edit(path, "[eval]", "[regenerate]\nendpoint = 'http://127.0.0.1:1'\nretries = 0\n[eval]")
+    for stage in ("regenerate", "prepare", "prepare"):
+        run("run", path, "--until", stage)
+    run("run", path, "--until", "prepare", "--overwrite")
+    assert asked.count("river") == 2
 
 
 def test_until_stops_early_and_a_dry_run_foretells_the_rest(tmp_path, tiny_verifier):
@@ -182,6 +269,7 @@ def test_someones_report_is_not_replaced_and_no_secret_is_recorded(fresh):
 )
 def test_the_verdict_goes_by_the_gaps_interval(margin, said):
     same = {"drafter": "eagle3", "run": "", "steps": 1, "acceptance_margin": 0.3, "unserved": {}}
+    same["same_prompts"] = True
     same |= {"tokens_per_second": None, "export_command": None, "commands": {"vLLM": "serve"}}
     first = RunResult(name="a", acceptance_length=2.1, behind_best=0, behind_margin=0, **same)
     second = RunResult(name="b", acceptance_length=2, behind_best=0.1, behind_margin=margin, **same)

@@ -1,4 +1,4 @@
-"""`eval --endpoint` against a real vLLM, started by the command that `export` prints."""
+"""`eval --endpoint` against a real vLLM, with the arguments that `export` prints."""
 
 import shlex
 from concurrent.futures import ThreadPoolExecutor
@@ -22,9 +22,12 @@ def world(tmp_path_factory):
     world, (port,) = answered(folder, verifier, 4, 32, "2,4,5"), free_ports(1)
     run("train", world.cache, "--out", folder / "run", "--max-steps", 20, "--held-out", 0)
     exported = summary("export", folder / "run", "--format", "hf", "--out", folder / "hf")
-    program, *words = shlex.split(exported["commands"]["vLLM"])
+    # The CPU build's own `vllm serve` can't start, since it looks for a package of that name.
+    serve = [VLLM_PYTHON, "-m", "vllm.entrypoints.openai.api_server", "--model"]
+    words = shlex.split(exported["commands"]["vLLM"].removeprefix("vllm serve "))
     flags = f"--host 127.0.0.1 --port {port} --enforce-eager --kv-cache-memory-bytes {1 << 27}"
-    command = [VLLM_PYTHON.with_name(program), *words, *flags.split()]
+    flags += " --dtype float32"  # Left to itself, vLLM would compute in 16 bits.
+    command = [*serve, *words, *flags.split()]
     world.url, world.name = f"http://127.0.0.1:{port}", str(verifier)
     world.flags = ("--endpoint", world.url, "--prompts", world.chats, *NEW_TOKENS)
     environment = VLLM_ENV | {"TORCHDYNAMO_DISABLE": "1"}

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.testing import assert_close
 
 from draftcache.train import EvalOptions, TrainOptions, evaluate, export_run, train
 from draftcache.train.eval.decode import Speculator
@@ -89,12 +88,12 @@ def test_draft_logits_are_ours_in_every_round(world, served):
     speculator = Speculator(verifier, drafter, rule, drafter.depth, pair.template.stop_token_ids)
     rounds = len(speculator.answer(world.prompts[0], NEW_TOKENS).accepted)
     assert rounds > 2
-    if served.name == "eagle3":  # The verifier's own logits are recorded too, and come first.
-        drafts = [rows for module, rows in served.outputs if module != served.outputs[0][0]]
-        theirs = torch.tensor([row for rows in drafts for row in rows])
-        for ours in torch.cat(rule.logits)[:, drafter.vocabulary]:
-            assert (theirs - ours).abs().amax(1).min() < 1e-4
-    else:  # The head is the verifier's, and the chained heads show in the counts.
-        blocks = torch.tensor([rows for _, rows in served.outputs[:rounds]])
-        theirs = drafter.logits(blocks[:, drafter.config.first_slot :])
-        assert_close(theirs, drafter.logits(torch.stack(states)), atol=1e-4, rtol=0)
+    if served.name == "eagle3":
+        ours = torch.cat(rule.logits)[:, drafter.vocabulary]
+        theirs = torch.tensor([row for rows in served.outputs for row in rows])
+    else:  # The head is the verifier's, and DFlash2's selector shows in the counts.
+        ours = drafter.logits(torch.stack(states)).flatten(1)
+        blocks = torch.tensor(served.outputs)
+        theirs = drafter.logits(blocks[:, drafter.config.first_slot :]).flatten(1)
+    # SGLang's record also has a warm-up, and other prompts.
+    assert max(float((theirs - each).abs().amax(1).min()) for each in ours) < 1e-4

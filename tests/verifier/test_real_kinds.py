@@ -96,7 +96,7 @@ def on_a_tied_head(adapter, _):
         (beside_weights, "may be merged already"),
         (lacking_a_matrix, "missing adapter keys"),
         (with_its_base_gone, "base_model_name_or_path"),
-        (on_a_tied_head, "changes what it computes"),
+        (on_a_tied_head, "share their weights"),
     ],
 )
 def test_an_adapter_in_doubt_is_refused(tiny_prepared, tiny_verifier, adapter, spoil, said):
@@ -118,6 +118,9 @@ def test_kimi_k2_is_read_as_deepseek_v3(tmp_path, trust):
     (kimi / "config.json").write_text(json.dumps(config))
     cache = cache_of(tmp_path / "made", tiny.conversations(2), kimi, "--dtype", "float32", *trust)
     assert_states_of(oracle, open_cache(cache))
+    run("train", cache, "--out", tmp_path / "run", "--max-steps", 1)
+    done = summary("export", tmp_path / "run", "--format", "hf", "--out", tmp_path / "hf")
+    assert ["--trust-remote-code" in each for each in done["commands"].values()] == [True, True]
 
 
 def test_of_transformers_warnings_only_those_of_slow_paths_are_shown(tiny_verifier, monkeypatch):

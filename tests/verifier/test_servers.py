@@ -4,6 +4,7 @@ import shlex
 
 import pytest
 
+from draftcache.cache.engines.limits import sglang_convention
 from draftcache.train.formats.commands import is_outgrown
 from support import tiny, verifiers
 from support.commands import run, summary
@@ -14,8 +15,8 @@ from support.runs import cache_of
     ("model", "drafter", "flags", "unserved"),
     [
         ("llama", "eagle3", (), []),
-        ("gemma3", "eagle3", (), ["vLLM"]),
-        ("gemma2", "eagle3", (), ["vLLM", "SGLang"]),
+        ("lfm2", "dflash", ("--set", "num_hidden_layers=1"), ["vLLM"]),
+        ("gemma3", "eagle3", (), ["vLLM", "SGLang"]),
         ("qwen3_vl", "dflash", ("--set", "num_hidden_layers=1"), ["SGLang"]),
     ],
 )
@@ -89,3 +90,17 @@ def test_what_an_engine_cannot_do_is_refused_in_a_dry_run(
     chosen = ("--model", verifiers.save(tmp_path / "model", model), "--layers", "1,3")
     arguments = ("--out", tmp_path / "cache", "--dry-run", *chosen, *flags.split())
     assert said in run("extract", tiny_prepared, *arguments, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("model_type", "convention"),
+    [
+        ("llama", "EAGLE3"),
+        ("deepseek_v3", "DFLASH"),
+        ("glm4_moe_lite", "DFLASH"),
+        ("gemma3_text", None),
+        ("mimo_v2_flash", None),
+    ],
+)
+def test_sglang_is_asked_for_taps_only_where_they_are_the_right_ones(model_type, convention):
+    assert sglang_convention(model_type) == convention

@@ -47,10 +47,13 @@ class Server:
     ) -> tuple[Served, int]:
         """Then how many dialogues the template refused."""
         replies, answers = list[Reply](), list[Rounds]()
+        most = self.options.max_new_tokens
+        with self._reading():  # A first request is slow, and would count against the drafter.
+            _ASKERS[self.kind](self, [0], 2, [])
 
         def ask(dialogue: Dialogue, prompt: list[int]) -> list[int]:
             with self._reading():
-                reply = _ASKERS[self.kind](self, prompt, list(stop_tokens))
+                reply = _ASKERS[self.kind](self, prompt, most, list(stop_tokens))
             if len(reply.tokens) > 2 and not reply.rounds and not any(x.count for x in answers):
                 raise self.not_speculating()
             replies.append(reply)
@@ -118,10 +121,11 @@ def connect(address: str, options: EvalOptions) -> Iterator[Server]:
         yield Server(endpoint, http, options)
 
 
-def _ask_sglang(server: Server, prompt: list[int], stop_tokens: list[int]) -> Reply:
+def _ask_sglang(server: Server, prompt: list[int], most: int, stop_tokens: list[int]) -> Reply:
     """It counts for each request, so other traffic can only slow it."""
     sampling = _PLAIN_SAMPLING | {
-        "max_new_tokens": server.options.max_new_tokens,
+        "max_new_tokens": most,
+        "sampling_seed": server.options.sampling_seed,
         "temperature": server.options.temperature,
         "stop_token_ids": stop_tokens,
     }
@@ -132,7 +136,7 @@ def _ask_sglang(server: Server, prompt: list[int], stop_tokens: list[int]) -> Re
     return Reply(found["output_ids"], response.elapsed.total_seconds(), sum(histogram), reached)
 
 
-def _ask_vllm(server: Server, prompt: list[int], stop_tokens: list[int]) -> Reply:
+def _ask_vllm(server: Server, prompt: list[int], most: int, stop_tokens: list[int]) -> Reply:
     """It counts for all requests together, so ours must be the only one."""
     options, before = server.options, _vllm_counters(server)
     if "spec_decode_num_drafts" not in before:
@@ -140,7 +144,7 @@ def _ask_vllm(server: Server, prompt: list[int], stop_tokens: list[int]) -> Repl
     body = _PLAIN_SAMPLING | {
         "model": server.name,
         "prompt": prompt,
-        "max_tokens": options.max_new_tokens,
+        "max_tokens": most,
         "temperature": options.temperature,
         "seed": options.sampling_seed,
         "stop_token_ids": stop_tokens,
@@ -178,7 +182,7 @@ def _vllm_counters(server: Server) -> Counter[str | int]:
     return counters
 
 
-_ASKERS: dict[str, Callable[[Server, list[int], list[int]], Reply]] = {
+_ASKERS: dict[str, Callable[[Server, list[int], int, list[int]], Reply]] = {
     "vllm": _ask_vllm,
     "sglang": _ask_sglang,
 }

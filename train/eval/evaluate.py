@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from pathlib import PurePath
 
 import torch
 from msgspec.structs import asdict, replace
 
+from ...core.console import warn
 from ...core.devices import explaining_out_of_memory, pick_device
 from ...core.errors import UsageError
 from ...core.store import Location
@@ -22,7 +24,7 @@ from .endpoint import Server, connect
 from .pair import Pair, load_pair, open_pair
 from .prompts import Dialogue, ask_all, held_out_dialogues, source_dialogues
 from .replay import replay
-from .summary import EvalSummary
+from .summary import EvalSummary, Served
 from .trial import Trial
 
 _HELD_OUT_SAMPLES = 50
@@ -60,7 +62,19 @@ def evaluate(
             dialogues, stops = _dialogues(pair, prompts, selection), pair.template.stop_token_ids
             served = asked.measure(dialogues, stops, strict=selection.strict)[0] if asked else None
         decoded = _decode(pair, dialogues, options, device, strict=selection.strict)
+    if served:
+        _warn_of_mismatches(served, decoded, pair)
     return replace(decoded, served=served)
+
+
+def _warn_of_mismatches(served: Served, decoded: EvalSummary, pair: Pair) -> None:
+    """The two figures are shown side by side, as if of one thing."""
+    if PurePath(served.model).name != PurePath(pair.verifier.model).name:
+        warn(f"The server has {served.model!r}, and this drafter is for {pair.verifier.model}.")
+    theirs, ours = (len(each.acceptance_by_position) for each in (served, decoded))
+    # SGLang shows only as many positions as were ever accepted.
+    if theirs > ours or (theirs < ours and served.server == "vllm"):
+        warn(f"The server drafts {theirs} tokens a round, and this {ours}. See --draft-tokens.")
 
 
 def check_usage(prompts: Sources | None, options: EvalOptions, selection: SelectOptions) -> None:

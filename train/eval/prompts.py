@@ -51,24 +51,22 @@ def ask_all(
     return refused
 
 
-def conversation_of(sample_id: str) -> str:
-    return sample_id.partition("#")[0]
-
-
 def held_out_dialogues(samples: Sequence[HeldOut], most: int) -> list[Dialogue]:
     """One from each conversation, and only then a second."""
+
+    def key_of(sample: HeldOut) -> int | str:
+        return sample.id.partition("#")[0] if sample.group is None else sample.group
 
     def dialogue(sample: HeldOut) -> Dialogue:
         def run(ask: Ask) -> None:
             for start in sample.answer_starts:
                 ask(sample.input_ids[:start])
 
-        return Dialogue(conversation_of(sample.id), None, run)
+        return Dialogue(min(each.id for each in by_conversation[key_of(sample)]), None, run)
 
     by_conversation: dict[int | str, list[HeldOut]] = {}
     for sample in samples:
-        key = conversation_of(sample.id) if sample.group is None else sample.group
-        by_conversation.setdefault(key, []).append(sample)
+        by_conversation.setdefault(key_of(sample), []).append(sample)
     # By a hash, so that first turns are no likelier than others.
     shuffled = (
         sorted(own, key=lambda x: checksum(x.id.encode())) for own in by_conversation.values()

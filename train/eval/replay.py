@@ -28,7 +28,6 @@ from ..held_out.split import held_out_by
 from ..losses import rows_a_chunk, top_tokens
 from ..options import EvalOptions
 from .acceptance import Acceptance, Rounds
-from .prompts import conversation_of
 from .summary import EvalSummary, Replay
 
 _USUAL_SAMPLES = 500
@@ -53,10 +52,12 @@ def replay(
     drafter = drafter_class(saved.drafter).restored(saved.config, saved.tensors, weights)
     walk = _Walk(drafter.to(device, dtype), weights.to_head(device, dtype))
     taps = [manifest.layers.index(tap) for tap in saved.config.taps]
+    names: dict[int, str] = {}
     with Progress("Replaying", len(numbers), "samples") as progress:
         for number in progress.track(numbers):
             sample = cache.packed([number], device)
-            walk.through(Batch.of([sample._replace(taps=sample.taps[:, taps])], dtype))
+            name = names.setdefault(int(cache.conversation_keys[number]), sample.ids[0])
+            walk.through(Batch.of([sample._replace(taps=sample.taps[:, taps])], dtype), name)
     if not any(each.count for each in walk.rounds):
         raise DraftcacheError(
             f"Nothing was drafted: no answer in {source} goes past its first token.",
@@ -74,12 +75,13 @@ def replay(
     )
 
 
-def _samples(cache: Cache, location: Location, most: int) -> tuple[list[int], bool]:
-    """Spread evenly, over those held out if the run knows this cache. Then whether it saw them."""
-    run, numbers, trained_on = open_run(location), np.arange(len(cache)), False
-    if run and any(map(cache.is_known_as, run.manifest.caches)):
+def _samples(cache: Cache, location: Location, most: int) -> tuple[list[int], bool | None]:
+    """Spread evenly, over those that a run held out if any are here. Then whether it saw them."""
+    numbers, trained_on = np.arange(len(cache)), None
+    if run := open_run(location):
         unseen = held_out_by(run, cache)
-        numbers, trained_on = (unseen, False) if len(unseen) else (numbers, True)
+        numbers = unseen if len(unseen) else numbers
+        trained_on = not len(unseen) and any(map(cache.is_known_as, run.manifest.caches))
     count = min(most, len(numbers))
     return numbers[np.arange(count) * len(numbers) // count].tolist(), trained_on
 
@@ -94,7 +96,7 @@ class _Walk:
     greedy: int = 0
 
     @torch.inference_mode()
-    def through(self, sample: Batch) -> None:
+    def through(self, sample: Batch, name: str) -> None:
         (rows,) = sample.loss_mask.nonzero().unbind(1)
         size = rows_a_chunk(len(self.verifier.head), on_a_cpu=rows.is_cpu)
         best = torch.full_like(sample.input_ids, -1)
@@ -107,7 +109,6 @@ class _Walk:
             groups = anchors.split(_ANCHORS_AT_ONCE)
             runs = torch.cat([self._accepted(sample, some, best, size) for some in groups])
             accepted = _visited(anchors.tolist(), runs.tolist())
-            name = conversation_of(sample.ids[0])
             self.rounds.append(Rounds.of(name, None, accepted, self.drafter.depth))
 
     def _accepted(self, sample: Batch, anchors: Tensor, best: Tensor, size: int) -> Tensor:

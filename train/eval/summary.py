@@ -15,8 +15,8 @@ class Replay(msgspec.Struct, frozen=True, kw_only=True):
     samples: int
     verifier_share: float
     """Of the answers' tokens, those that greedy decoding would have chosen."""
-    trained_on: bool
-    """Whether the drafter's run learnt from this cache, and held none of it out."""
+    trained_on: bool | None
+    """Whether a run learnt from this cache, and held none of it out. None for a checkpoint."""
 
     @property
     def is_own_text(self) -> bool:

@@ -13,7 +13,7 @@ from ...core.drafters import DRAFTERS
 from ...verifier.info import VerifierInfo
 from ...verifier.servers import RELEASES, SGLANG, VLLM, by_server, obstacles
 from ..drafters.base import EMBEDDING, HEAD, Drafter
-from .commands import is_outgrown, sglang_command, vllm_command
+from .commands import is_outgrown, needs_own_code, sglang_command, vllm_command
 from .hf_config import Json, Key, Unreadable, check_neutral, lookup, nested, read_block, write_block
 from .vocabulary import write_vocabulary
 
@@ -100,7 +100,8 @@ class Format:
             block = dict(write_block(trained.drafter.config, self.MODEL_TYPE))
             outgrown = is_outgrown(block, trained.verifier_config)
             commands[SGLANG] = sglang_command(verifier, folder, flags, outgrown=outgrown)
-        return commands
+        trust = ["--trust-remote-code"] * needs_own_code(trained.verifier_config)
+        return {server: words + trust for server, words in commands.items()}
 
     def serve_commands(self, trained: Trained, folder: str) -> dict[str, str]:
         """For each server that serves it as trained."""

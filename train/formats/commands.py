@@ -39,6 +39,15 @@ def is_outgrown(drafter_config: Mapping[str, Any], verifier_config: Mapping[str,
     return _context(decoder_config(verifier_config), ours) > _context(drafter_config, ours)
 
 
+def needs_own_code(verifier_config: Mapping[str, Any]) -> bool:
+    """Many a model still ships code that transformers has since taken in."""
+    if not verifier_config.get("auto_map"):
+        return False
+    from transformers import CONFIG_MAPPING
+
+    return str(verifier_config.get("model_type")) not in CONFIG_MAPPING
+
+
 def _context(config: Mapping[str, Any], if_absent: int) -> float:
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     is_counted = "original_max_position_embeddings" in rope or rope.get("rope_type") == "llama3"

@@ -27,7 +27,9 @@ class DFlashFormat(Format):
         return super().left_to_the_verifier(trained) + [HEAD] * head_is_shared
 
     def caveats(self, trained: Trained) -> Iterator[str]:
-        if self.NEEDS_V2 or trained.drafter.config.sample_from_anchor:
+        if trained.drafter.config.sample_from_anchor and self.drafter != "dspark":
+            yield "vLLM serves a DFlash with sample_from_anchor only from 0.35 on."
+        elif self.NEEDS_V2:
             yield NEEDS_V2_RUNNER
         elif len(set(layer_types(trained.drafter.config))) > 1:
             yield "vLLM serves a mix of sliding and full layers only with its V2 model runner."
@@ -66,6 +68,11 @@ class DFlashHf(ServedBySglang):
         "dflash_config.attention_value_scale": 1.0,
         "dflash_config.output_multiplier": 1.0,
     }
+
+    def settings(self, trained: Trained) -> Settings:
+        yield from super().settings(trained)
+        if trained.drafter.config.sample_from_anchor and self.drafter != "dspark":
+            yield "dflash_config.sample_from_anchor", True  # Here, an older vLLM refuses it aloud.
 
     def read_config(self, config: Json, verifier: VerifierInfo) -> Json:
         self._refuse_variants(config)

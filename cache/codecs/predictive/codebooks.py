@@ -26,8 +26,10 @@ def nearest(vectors: Tensor, half: Tensor) -> Tensor:
     # A CPU is fastest on what fits its cache, and a GPU on few and large launches.
     at_once = 1 << (10 if vectors.device.type == "cpu" else 19)
     less = -half.square().sum(1) / 2
-    places = [_highest((some @ half.T).abs_().add_(less)) for some in vectors.split(at_once)]
-    place = torch.cat(places)
+    # Filled in place: small results kept between the large scores would fragment the heap.
+    place = torch.empty(len(vectors), dtype=torch.int64, device=vectors.device)
+    for some, found in zip(vectors.split(at_once), place.split(at_once), strict=True):
+        found.copy_(_highest((some @ half.T).abs_().add_(less)))
     return place + HALF * ((vectors * half.index_select(0, place)).sum(1) < 0)
 
 

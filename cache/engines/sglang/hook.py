@@ -19,8 +19,8 @@ def saver(config: dict[str, str]) -> Callable[..., None]:
     """A hook for `logits_processor`. A piece has a lock file beside it until it is written."""
     folder, writer = Path(config["folder"]), ThreadPoolExecutor(1)
 
-    def hook(_: object, inputs: tuple[Any, ...], __: object) -> None:
-        token_ids, final, _, batch, *rest = inputs
+    def hook(module: object, inputs: tuple[Any, ...], output: object) -> None:
+        _, final, _, batch, *rest = inputs  # A model that takes images passes no ids here.
         is_prefill = batch.forward_mode.is_extend() and batch.rids
         if not is_prefill or get_parallel().attn_tp_rank != 0:
             return
@@ -33,7 +33,7 @@ def saver(config: dict[str, str]) -> Callable[..., None]:
                 pieces[path] = int(start), slice(stop - count, stop)
         states = _stacked(rest[0] if rest else None, final)
         # The ids are copied, because SGLang reuses their memory.
-        writer.submit(_write, pieces, Download(token_ids.clone()), Download(states))
+        writer.submit(_write, pieces, Download(batch.input_ids.clone()), Download(states))
 
     return hook
 

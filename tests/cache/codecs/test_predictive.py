@@ -1,6 +1,7 @@
 """q2 and q1: their size on predictable states, and their bounds on any."""
 
 from copy import deepcopy
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.distributions import Categorical, kl_divergence
 from draftcache.cache import ExtractOptions, extract, open_cache
 from draftcache.cache.codecs import codec_class
 from draftcache.cache.codecs.base import Draw
+from draftcache.cache.codecs.predictive import fitting
 from draftcache.cache.codecs.predictive.codebooks import WIDTHS, gaussian_codebooks, nearest
 from draftcache.train.data import Corpus
 from draftcache.train.sampler import Planned
@@ -189,3 +191,25 @@ def test_a_drafter_can_pick_some_of_the_taps(fake_caches):
     assert (
         errors(fake_states(batch.input_ids)[:, [0, 2]], batch.taps).mean() < MEAN["q1"] + ROUNDING
     )
+
+
+def test_a_wide_model_fitted_in_slices_gets_the_same_calibration(monkeypatch):
+    model = LikelyStates(32, slots=2)
+    draw = model(input_ids := model.tokens(2048)).bfloat16(), input_ids, model.weights
+    whole = fitted("q2", *draw)
+    monkeypatch.setattr(fitting, "_BAND", 20)
+    monkeypatch.setattr(fitting, "_HEAD_ROWS", 100)
+    for ours, theirs in zip(fitted("q2", *draw)._slots, whole._slots, strict=True):
+        torch.testing.assert_close(ours._predictor, theirs._predictor, atol=0.01, rtol=0)
+        torch.testing.assert_close(ours._deviation, theirs._deviation, atol=0, rtol=0.02)
+
+
+def test_finals_bits_go_where_the_head_looks():
+    model = LikelyStates(32, slots=2)
+    blind = replace(model.weights, head=model.weights.head * (torch.arange(32) < 8))
+    states = model(input_ids := model.tokens(4096)).bfloat16()
+    informed, misled = (
+        kl(blind, states[:, -1], round_trip(codec, states, input_ids)[0][:, -1])
+        for codec in (fitted("q1", states, input_ids, each) for each in (blind, model.weights))
+    )
+    assert informed < misled / 2

@@ -40,18 +40,19 @@ from support.commands import run
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 SETTINGS = {"codec": "q1", "layers": (3,), "shard_tokens": 40}
 OPTIONS = ExtractOptions(**SETTINGS)
+REAL_FIT = fitting.fit
 FLAGS = ("--codec", "q1", "--layers", 3, "--shard-tokens", 40)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def fits():
     """Counts the fits. Each draw is really fitted only once, to save time."""
-    real, known, calls = fitting.fit, {}, []
+    known, calls = {}, []
 
     def remembered(draw, weights, targets, device):
         calls.append(key := (bytes_of(draw.states).tobytes(), targets))
         if key not in known:
-            known[key] = real(draw, weights, targets, device)
+            known[key] = REAL_FIT(draw, weights, targets, device)
         return known[key]
 
     with pytest.MonkeyPatch.context() as monkeypatch:
@@ -130,8 +131,7 @@ def test_damage_is_named_and_mended_without_the_verifier(
     HARMS[harm](path)
     before = identities(cache)
     if path.suffix == ".safetensors":
-        with pytest.raises(DamageError, match=path.name):
-            open_cache(cache)[0]
+        assert torch.equal(open_cache(cache)[0].taps, open_cache(calm)[0].taps)  # From the spare.
     assert [path.name in damage for damage in verify_cache(cache).damage] == [True]
     extract(prepared, cache, OPTIONS)
     assert (files_of(cache), fake_engine.loads) == (files_of(calm), 0)
@@ -151,11 +151,14 @@ def test_other_damage_leaves_it_as_it_was(prepared, calm, cache, fake_engine, fi
 
 @pytest.mark.parametrize("lost", ["calibration/*", "calibration*"])
 def test_one_that_is_lost_whole_is_fitted_again_only_if_it_comes_out_the_same(
-    prepared, calm, cache, fake_engine, lost
+    prepared, calm, cache, fake_engine, lost, monkeypatch
 ):
+    monkeypatch.setattr(fitting, "fit", REAL_FIT)
     for path in cache.glob(lost):
         (shutil.rmtree if path.is_dir() else os.unlink)(path)
     before = files_of(cache)
+    with pytest.raises(DamageError, match="calibration/"):
+        open_cache(cache)[0]
     fake_engine.spoil = lambda _, states: states * 1.01
     with pytest.raises(DamageError, match=r"is lost, with its spare.*Restore calibration/"):
         extract(prepared, cache, OPTIONS)

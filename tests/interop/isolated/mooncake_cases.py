@@ -3,7 +3,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
 import pytest
@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader
 from draftcache.cache import open_cache
 from draftcache.core.errors import DraftcacheError
 from draftcache.core.mooncake import folder
-from draftcache.core.mooncake.cluster import HTTP_PORT
+from draftcache.core.mooncake.cluster import HTTP_PORT, Helper
+from draftcache.core.parallel import ordered_map
 from draftcache.core.store import Store
 from support.caches import fork, states_of, wait
 from support.commands import run, summary
@@ -109,6 +110,29 @@ def test_deleting_frees_the_parts_of_every_version(lasting, out, small_parts):
     assert set(lasting.listed("keys")) == before
 
 
+def test_a_second_writer_leaves_sound_parts_alone(out, small_parts, monkeypatch):
+    Store(out).write("file", data := os.urandom(250_000))
+    keys, put = [], folder.MooncakeFolder._put
+    monkeypatch.setattr(
+        folder.MooncakeFolder,
+        "_put",
+        lambda x, key, *a, **k: (keys.append(key), put(x, key, *a, **k)),
+    )
+    Store(out).write("file", data)
+    assert [key.rpartition("/")[2] for key in keys] == ["file"]
+
+
+def test_what_a_failed_writer_left_is_freed(lasting, tiny_cache, out, small_parts):
+    before = set(lasting.listed("keys"))
+    with suppress(KeyboardInterrupt), Store(out).writing("shards/half") as file:
+        file.write(os.urandom(250_000))
+        raise KeyboardInterrupt
+    assert len(left := set(lasting.listed("keys")) - before) == 2
+    run("recode", tiny_cache, "--codec", "raw", "--out", out)
+    assert left.isdisjoint(lasting.listed("keys"))
+    assert summary("verify", out)["damage"] == []
+
+
 def test_a_shard_of_over_2_gib(out):
     store, block = Store(out), np.random.default_rng(0).bytes((1 << 24) + 1)
     with store.writing("shard") as file:
@@ -159,13 +183,17 @@ def test_after_a_holder_is_lost_only_its_shards_are_rebuilt(
 @pytest.mark.parametrize(
     ("harm", "said"), [(signal.SIGKILL, "No Mooncake master"), (signal.SIGSTOP, "may hang")]
 )
-def test_a_dead_master_is_named(cluster, harm, said):
+def test_a_dead_master_is_named(cluster, harm, said, monkeypatch):
+    started, connect = [], Helper._connect
+    monkeypatch.setattr(Helper, "_connect", lambda x, **k: (started.append(x), connect(x, **k)))
     cluster.add_holder(32)
     store = Store(f"{cluster.url}/cache")
     store.write("file", b"text")
     cluster.master.send_signal(harm)
+    before = len(started)
     with pytest.raises(DraftcacheError, match=said):
-        store.read("file")
+        list(ordered_map(store.read, ["file"] * 32, 32))
+    assert len(started) - before <= 4  # So there was one wait, and not one for each four threads.
 
 
 def test_mistakes_in_setting_it_up_are_named(cluster, monkeypatch):

@@ -36,11 +36,11 @@ def recorder(config):
     import json
     from pathlib import Path
 
-    def hook(module, _, output):
+    def hook(_, __, output):
         tensor = getattr(output, "next_token_logits", output)
         tensor = tensor[0] if isinstance(tensor, tuple) else tensor
         if tensor is not None:
             with Path(config["path"]).open("a") as file:
-                print(json.dumps([id(module), tensor.tolist()]), file=file)
+                print(json.dumps(tensor.tolist()), file=file)
 
     return hook

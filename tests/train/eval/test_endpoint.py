@@ -78,7 +78,9 @@ def test_with_a_drafter_both_are_given_for_the_same_prompts(server, flags, tiny_
     result = run("eval", tmp_path / "run", *flags[:2], "--max-new-tokens", 6, "--json")
     found = json.loads(result.stdout)
     assert found["matches_verifier"] is True
-    assert found["prompts"] == found["served"]["prompts"] == len(server.asked)
+    assert found["prompts"] == found["served"]["prompts"] == len(server.asked) - 1  # A warm-up.
+    assert "The server drafts 2 tokens a round, and this 3" in result.stderr
+    assert "The server has" not in result.stderr
     assert "Acceptance length in the server: 1.67" in result.stderr
 
 
@@ -86,7 +88,7 @@ def test_with_a_drafter_both_are_given_for_the_same_prompts(server, flags, tiny_
 def test_a_server_that_is_not_speculating_is_named(server, flags, kind):
     server.kind, server.speculates = kind, False
     assert "is not speculating" in run("eval", *flags, status=1).stderr
-    assert len(server.asked) <= 1
+    assert len(server.asked) <= 2
 
 
 def test_other_traffic_is_named(server, flags):

@@ -13,6 +13,7 @@ from draftcache.train.eval.verifier import Verifier
 from draftcache.train.run.folder import Run
 from support import tiny
 from support.commands import run, summary
+from support.runs import cache_of
 
 SHORT = ("--max-new-tokens", 12)
 
@@ -152,6 +153,17 @@ def test_mistakes_are_named_before_the_verifier_loads(trained, tiny_cache, tmp_p
         "gone.jsonl" in run("eval", trained, "--prompts", tmp_path / "gone.jsonl", status=1).stderr
     )
     assert "--prompts" in run("eval", trained, "--split", "test", status=2).stderr
+
+
+def test_conversations_are_told_apart_whatever_their_ids(tiny_verifier, tmp_path):
+    rows = [row | {"id": f"ticket#{n}"} for n, row in enumerate(tiny.conversations(12))]
+    cache = cache_of(tmp_path / "made", rows, tiny_verifier)
+    run("train", cache, "--out", tmp_path / "run", "--max-steps", 1, "--held-out", 0.4)
+    held_out = {each.id for each in Run(Store(tmp_path / "run")).held_out()}
+    for flags in (("--max-new-tokens", 3), ("--cache", cache)):
+        found = summary("eval", tmp_path / "run", *flags)
+        assert {each["conversation"] for each in found["conversations"]} == held_out
+        assert found["acceptance_margin"] is not None
 
 
 def test_a_category_stays_on_its_own_line(trained, tmp_path):

@@ -33,7 +33,7 @@ def test_on_the_verifiers_own_answers_it_is_real_decoding(own, drafter, tmp_path
 
     monkeypatch.delattr("draftcache.train.eval.pair.load_model")
     replayed = summary("eval", tmp_path / "hf", "--cache", cache)
-    assert replayed["replay"] == {"samples": 3, "verifier_share": 1.0, "trained_on": False}
+    assert replayed["replay"] == {"samples": 3, "verifier_share": 1.0, "trained_on": None}
     for key in ("rounds", "prompts", "generated_tokens"):
         assert replayed[key] == decoded[key]
     # Only an answer's last round can differ, by drafting past its end.

@@ -22,6 +22,7 @@ FOREIGN = {
     "--disable-usage-stats",
     "--speculative-draft-window-size",
     "--tiny",
+    "--requeue",
     "--on-missing",
     "--enable-auto-tool-choice",
 }
@@ -36,7 +37,7 @@ def flags_of(name):
 
 
 def blocks_and_prose(page):
-    parts = re.split(r"^```(\w*)\n(.*?)^```$", page.read_text(), flags=re.M | re.S)
+    parts = re.split(r"^ *```(\w*)\n(.*?)^ *```$", page.read_text(), flags=re.M | re.S)
     return list(zip(parts[1::3], parts[2::3], strict=True)), "".join(parts[::3])
 
 
@@ -81,7 +82,7 @@ def test_the_reference_lists_each_commands_flags(name):
     assert listed == flags_of(name) - {"--json", "--out", "--overwrite"}
 
 
-@pytest.mark.parametrize("package", ["core", "prep", "cache", "train"])
+@pytest.mark.parametrize("package", ["core", "prep", "cache", "train", "experiment"])
 def test_the_api_page_names_all_that_is_public(package):
     module = importlib.import_module(f"draftcache.{package}")
     page = (CHECKOUT / "docs" / "python-api.md").read_text()
@@ -102,6 +103,6 @@ def test_every_link_leads_somewhere(page):
 
 @each_page
 def test_every_source_file_that_is_mentioned_exists(page):
-    folders = "cli|train|cache|prep|verifier|core|tests|benchmarks"
+    folders = "cli|experiment|train|cache|prep|verifier|core|tests|benchmarks"
     for path in re.findall(rf"`((?:{folders})/[\w/]+(?:/|\.py|\.toml))`", page.read_text()):
         assert (CHECKOUT / path).exists(), path

@@ -13,6 +13,8 @@ import pytest
 from draftcache.cache import open_cache
 from support import tiny
 from support.commands import run, summary
+from support.experiments import write_experiment
+from support.pretend_server import Pretend
 
 CHECKOUT = Path(__file__).parents[2]
 CHATS = 32  # The manual reads sample 31.
@@ -134,6 +136,7 @@ def test_every_synopsis_of_the_reference_runs(swaps, made):
         "RECIPE": "recipe.toml",
         "CACHE...": "CACHE",
         "PATH": "CACHE",
+        "EXPERIMENT.toml": write_experiment(Path("experiment"), made / "model"),
     }
     results = []
     for number, words in enumerate(commands_in("docs/commands.md")):
@@ -151,6 +154,26 @@ def test_every_synopsis_of_the_reference_runs(swaps, made):
     assert (exports["hf"] / "model.safetensors").is_file()
     assert len(list(exports["specforge"].rglob("*.ckpt"))) == CHATS
     assert done["verify"]["damage"] == []
+    assert len(done["run"]["runs"]) == 2
+
+
+def test_the_tutorial_goes_from_a_chat_log_to_a_verdict(swaps, made, monkeypatch):
+    """Its server is a stand-in here. tests/interop runs the same two commands with a real vLLM."""
+    Pretend(made / "model").install(monkeypatch)
+    swaps |= {"draftcache:sample": made / "chats.jsonl", "chats.jsonl": "selected.jsonl"}
+    (experiment,) = blocks("docs/tutorial.md", "toml")
+    for old, new in (swaps | {"max_new_tokens = 48": "max_new_tokens = 4"}).items():
+        experiment = experiment.replace(old, str(new))
+    Path("experiment.toml").write_text(experiment)
+    done = dict(run_commands(commands_in("docs/tutorial.md"), swaps))
+    assert done["select"]["kept"] == done["extract"]["samples"] == CHATS
+    assert (done["eval"]["matches_verifier"], done["eval"]["served"]["server"]) == (True, "vllm")
+    script = "".join(blocks("docs/tutorial.md", "sh")).replace("\\\n", "").splitlines()
+    (shown,) = (shlex.split(line) for line in script if line.startswith("vllm"))
+    printed = done["export"]["commands"]["vLLM"].replace(f"{Path.cwd()}/", "")
+    assert shlex.split(printed) == [str(swaps.get(word, word)) for word in shown]
+    assert [each["name"] for each in done["run"]["runs"]] == ["short", "longer"]
+    assert Path("out/report.html").is_file()
 
 
 def test_the_python_api_goes_from_chats_to_a_drafter(swaps, capsys):

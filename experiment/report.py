@@ -114,6 +114,7 @@ def _by_category(
 def _curves(experiment: Experiment, colours: Mapping[str, str]) -> str:
     """As an image's address."""
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogFormatter
 
     figure = Figure(figsize=(9.6, 3.1), layout="constrained")
     titles = {"loss": "Loss", "acceptance_length": "Acceptance length implied by the training text"}
@@ -131,6 +132,8 @@ def _curves(experiment: Experiment, colours: Mapping[str, str]) -> str:
         axes.grid(alpha=0.25, which="both")
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_yscale("log")
+    panels[0].yaxis.set_major_formatter(LogFormatter())
+    panels[0].yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.4)))
     panels[0].legend(frameon=False)
     figure.savefig(image := io.BytesIO(), format="png", dpi=160)
     return f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"

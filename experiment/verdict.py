@@ -63,7 +63,7 @@ def results_of(
     best = max(evals.values(), key=lambda each: each.acceptance_length)
     results = []
     for name, found in evals.items():
-        run, folder = Run(Store(experiment.run_of(name))), experiment.export_of(name).absolute()
+        run, folder = Run(Store(experiment.run_of(name))), experiment.export_of(name).resolve()
         manifest, step = run.manifest, experiment.eval.step
         asked = [{x.conversation for x in each.conversations} for each in (best, found)]
         gap = _gap(best, found, asked[0] & asked[1])

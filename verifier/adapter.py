@@ -3,8 +3,6 @@
 import warnings
 from typing import Any
 
-import torch
-
 from ..core.errors import DraftcacheError, import_extra
 from .files import ADAPTER_CONFIG, ModelFiles
 
@@ -29,7 +27,6 @@ def adapter_files(model: ModelFiles) -> list[str]:
     return [ADAPTER_CONFIG, next(filter(model.has, _WEIGHTS), _WEIGHTS[0])]
 
 
-@torch.no_grad()
 def merged(base: Any, adapter: ModelFiles) -> Any:
     adapter_files(adapter)
     if getattr(base.config, "quantization_config", None):

@@ -59,6 +59,8 @@ def _lost_manifest(store: Store, wanted: CacheManifest, data: Prepared) -> Cache
         return None
     then = replace(wanted, prepared=data.version1_fingerprint, prepared_by="bytes", origin="")
     fields = {k: v for k, v in msgspec.to_builtins(then).items() if k not in _LATER_FIELDS}
+    if fields["verifier"].pop("adapted"):  # Version 1 applied no adapter.
+        return None
     ids = fields["verifier"].pop("version1_ids")
     fields["verifier"] |= {"model": "", "weights": ids[0]}
     if fingerprint(fields) != origin:

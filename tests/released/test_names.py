@@ -334,7 +334,7 @@ def walk(name):
     try:
         module = importlib.import_module(name)
     except ModuleNotFoundError as error:
-        if error.name.partition(".")[0] != "vllm":
+        if error.name.partition(".")[0] not in ("vllm", "sglang"):
             raise
         return
     yield module

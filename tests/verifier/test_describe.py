@@ -158,7 +158,7 @@ def _needs_its_own_code(folder):
     [
         (lambda folder: (folder / "model.safetensors").unlink(), "holds no weights"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "Could not load"),
-        (lambda folder: (folder / "config.json").write_text("{"), "Could not load"),
+        (lambda folder: (folder / "config.json").write_text("{"), "config.json is not a JSON"),
         (lambda folder: edit_config(folder, model_type="t5"), "causal language model"),
         (lambda folder: edit_config(folder, intermediate_size=96), "Could not load"),
         (lambda folder: edit_weights(folder, lambda all: all.pop("lm_head.weight")), "lacks"),

@@ -129,7 +129,7 @@ def test_a_template_that_the_hub_does_not_serve_is_never_taken_to_be_absent(
 ):
     hub.publish(NAME, files_of(tiny_verifier))
     model = resolve_model(NAME)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
+    for name in ("tokenizer.json", "tokenizer_config.json", "adapter_config.json"):
         model.find(name)
     hub.stop() if fault == "gone" else hub.failures.append(Failure("file", 503))
     with pytest.raises(DraftcacheError, match=r"chat_template\.jinja of maker/tiny, which is not"):

@@ -3,8 +3,6 @@
 import json
 import sys
 
-from tests.support.network import isolation
-
 from . import harness
 from .extract import LAYERS, cpu_seconds, timed_extract
 
@@ -24,6 +22,8 @@ SETTINGS = {
 
 def main():
     from huggingface_hub import snapshot_download
+
+    from tests.support.network import isolation  # It needs pytest, which SGLang's Python lacks.
 
     harness.heading(f"SGLang: {harness.SMOLLM} on {CONVERSATIONS} rows of mtbench101, in float32")
     model = snapshot_download(harness.SMOLLM, allow_patterns=["*.json", "model.safetensors"])

@@ -157,7 +157,7 @@ def _answers_are_in_use(it: Experiment) -> bool:
     """Whether the prepared data was made from the answers as they are now."""
     with suppress(DraftcacheError):
         made_from = PreparedManifest.read(Store(it.prepared)).selection
-        return made_from == open_rows(it.conversations).identity
+        return bool(made_from == open_rows(it.conversations).identity)
     return False
 
 

@@ -246,9 +246,11 @@ class MooncakeFolder:
 
     def _appears(self, key: str) -> bool:
         deadline = time.monotonic() + _SECONDS_TO_SHOW
-        while not (is_there := self._call("exist", [key]) == [1]) and time.monotonic() < deadline:
+        while self._call("exist", [key]) != [1]:
+            if time.monotonic() >= deadline:
+                return False
             time.sleep(0.01)
-        return is_there
+        return True
 
     def _put(
         self,

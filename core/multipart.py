@@ -4,35 +4,23 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from .parts import PartWriter
+
 PART_BYTES = 32 << 20
 """Of every part but the last: Cloudflare R2 refuses parts of unequal size."""
 _PARTS_AT_ONCE = 8
 
 
-class MultipartUpload:
+class MultipartUpload(PartWriter):
     """Used as fsspec's files are without autocommit. One that fits a part takes one request."""
 
     def __init__(self, files: Any, path: str) -> None:
+        super().__init__(PART_BYTES)
         bucket, key, _ = files.split_path(path)
         self._files, self._address = files, {"Bucket": bucket, "Key": key}
         self._senders = ThreadPoolExecutor(_PARTS_AT_ONCE, "draftcache")
         self._sending: deque[Future[dict[str, Any]]] = deque()
         self._sent: list[dict[str, Any]] = []
-        self._filling = bytearray()
-        self._size = 0
-
-    def tell(self) -> int:
-        return self._size
-
-    def write(self, data: Any) -> int:
-        rest = whole = memoryview(data).cast("B")
-        while len(rest) > (room := PART_BYTES - len(self._filling)):
-            self._filling += rest[:room]
-            rest = rest[room:]
-            self._send_part()
-        self._filling += rest
-        self._size += len(whole)
-        return len(whole)
 
     def close(self) -> None:
         self._senders.shutdown(wait=False)
@@ -50,14 +38,13 @@ class MultipartUpload:
         if "UploadId" in self._address:
             self._call("abort_multipart_upload")
 
-    def _send_part(self) -> None:
+    def _send(self, part: bytearray) -> None:
         if "UploadId" not in self._address:
             self._address["UploadId"] = self._call("create_multipart_upload")["UploadId"]
         if len(self._sending) == _PARTS_AT_ONCE:
             self._sent.append(self._sending.popleft().result())
         number = len(self._sent) + len(self._sending) + 1
-        self._sending.append(self._senders.submit(self._upload, number, self._filling))
-        self._filling = bytearray()
+        self._sending.append(self._senders.submit(self._upload, number, part))
 
     def _upload(self, number: int, data: bytearray) -> dict[str, Any]:
         answer = self._call("upload_part", PartNumber=number, Body=data)

@@ -22,6 +22,7 @@ import xxhash
 
 from ..errors import DamageError, DraftcacheError, UsageError
 from ..parallel import batched_by
+from ..parts import PartWriter
 from ..presigned import Range
 from .cluster import REBUILD, SHARED_BYTES, Cluster, cluster_at
 
@@ -287,33 +288,20 @@ def _decoded(data: memoryview) -> _Head:
         return _Head(0)  # As good as an empty file, which its reader will find damaged.
 
 
-class _Upload(io.RawIOBase):
+class _Upload(PartWriter, io.RawIOBase):
     def __init__(self, put_part: Callable[[int, bytearray], str]) -> None:
-        self._put_part, self._filling, self._size = put_part, bytearray(), 0
+        super().__init__(PART_BYTES)
+        self._put_part = put_part
         self._parts: list[str] = []
 
     def writable(self) -> bool:
         return True
 
-    def tell(self) -> int:
-        return self._size
-
-    def write(self, data: Any) -> int:
-        rest = whole = memoryview(data).cast("B")
-        while len(rest) > (room := PART_BYTES - len(self._filling)):
-            self._filling += rest[:room]
-            rest = rest[room:]
-            self._send()
-        self._filling += rest
-        self._size += len(whole)
-        return len(whole)
-
     def finish(self) -> _Head:
         if not self._parts and self._size <= _INLINE_BYTES:
             return _Head(self._size, bytes(self._filling))
-        self._send()
+        self._send(self._filling)
         return _Head(self._size, parts=tuple(self._parts), part_bytes=PART_BYTES)
 
-    def _send(self) -> None:
-        self._parts.append(self._put_part(len(self._parts), self._filling))
-        self._filling = bytearray()
+    def _send(self, part: bytearray) -> None:
+        self._parts.append(self._put_part(len(self._parts), part))

@@ -29,7 +29,7 @@ from ..train.trackers import chosen_trackers
 from ..verifier.describe import describe_verifier
 from ..verifier.files import resolve_model
 from ..verifier.info import VerifierInfo
-from ..verifier.taps import checked_taps, default_taps
+from ..verifier.taps import checked_taps, default_taps, default_taps_of_all
 from ..verifier.tokenizer import load_tokenizer, tokenizer_to_files
 from .file import Experiment, Training
 
@@ -171,7 +171,7 @@ def _check_extract(
     options, blocks = experiment.extract, verifier.num_layers
     spare = set(() if options.layers is None else checked_taps(options.layers, blocks))
     if "drafter" in options.given():
-        spare.update(*(default_taps(name, blocks) for name in options.drafters))
+        spare |= default_taps_of_all(options.drafters, blocks)
     layers = sorted(spare.union(*needed.values()))
     ENGINES[options.engine].check(verifier, layers, options.engine_args)
     if options.ray is None:

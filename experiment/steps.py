@@ -25,7 +25,7 @@ from ..train import evaluate, export_run
 from ..train.formats.export import format_for
 from ..train.run.checkpoints import record_names, saved_steps
 from ..train.run.manifest import RunManifest
-from ..verifier.taps import default_taps
+from ..verifier.taps import default_taps_of_all
 from .checks import Checked
 from .file import Experiment, Training
 from .ledger import content
@@ -92,7 +92,7 @@ def extract_options(experiment: Experiment, checked: Checked) -> tuple[ExtractOp
         ]
         if not lacks:
             wanted, drafters = held, tuple(begun.drafters) or drafters
-    usual = {tap for name in drafters for tap in default_taps(name, checked.verifier.num_layers)}
+    usual = default_taps_of_all(drafters, checked.verifier.num_layers)
     layers = None if wanted == usual else sorted(wanted)
     reuse = experiment.extract.reuse  # It may have been deleted, once it had served.
     reuse = reuse if reuse and Store(reuse).exists(MANIFEST) else None

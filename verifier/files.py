@@ -13,9 +13,9 @@ from ..core.http import explaining_proxy, http_status, hub_limit, hub_refusal
 from ..core.notes import recall, remember
 from ..core.store import expanded
 
-# A verifier has the first of these. A repository with only a tokenizer has one of the others.
-_TELLTALES = ("config.json", "tokenizer_config.json", "tokenizer.json", "adapter_config.json")
 ADAPTER_CONFIG = "adapter_config.json"
+# A verifier has the first of these. A repository with only a tokenizer has one of the others.
+_TELLTALES = ("config.json", "tokenizer_config.json", "tokenizer.json", ADAPTER_CONFIG)
 _WHAT_TO_GIVE = "Give --model a hub id such as Qwen/Qwen3-8B, or a folder from save_pretrained."
 
 Answer = TypeVar("Answer")

@@ -1,6 +1,6 @@
 """Which of the verifier's layers a cache keeps. Tap s is the residual stream after s blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ..core.drafters import DRAFTERS
 from ..core.errors import UsageError
@@ -16,6 +16,10 @@ def default_taps(drafter: str, num_layers: int) -> tuple[int, ...]:
     return tuple(
         1 + step * (num_layers - 2) // max(len(usual) - 1, 1) for step in range(len(usual))
     )
+
+
+def default_taps_of_all(drafters: Iterable[str], num_layers: int) -> set[int]:
+    return {tap for name in drafters for tap in default_taps(name, num_layers)}
 
 
 def checked_taps(layers: Sequence[int], num_layers: int) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ from ...core.console import warn
 from ...core.errors import DraftcacheError
 from ...core.manifest import MANIFEST
 from ...core.store import Location, Store
-from ...verifier.taps import default_taps
+from ...verifier.taps import default_taps_of_all
 from ..codecs import codec_entry
 from ..format.calibration import CalibrationRecord, committed_calibration, read_calibration
 from ..format.identity import changes_to_states, content_fingerprint
@@ -156,7 +156,7 @@ def with_inherited(options: ExtractOptions, out: Store | None) -> ExtractOptions
         inherited: dict[str, object] = {"codec": old.codec, "dtype": old.dtype}
         if not given & {"drafter", "layers"}:
             blocks, drafters = old.verifier.num_layers, tuple(old.drafters) or options.drafters
-            usual = {tap for name in drafters for tap in default_taps(name, blocks)}
+            usual = default_taps_of_all(drafters, blocks)
             inherited["drafter"] = drafters
             inherited["layers"] = None if usual == {*old.layers} else old.layers
         return options.with_values(**{k: v for k, v in inherited.items() if k not in given})

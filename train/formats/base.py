@@ -112,7 +112,8 @@ class Format:
         """Why each of the others gets no command."""
         known = obstacles(trained.verifier, self.drafter, trained.drafter.config.taps)
         unread = f"does not read {self.drafter} in the {self.name} format"
-        others = [(name, unread) for name in RELEASES if name not in self.commands(trained, "")]
+        readers = self.commands(trained, "")
+        others = [(name, unread) for name in RELEASES if name not in readers]
         return by_server(chain(known, self.changes(trained), others))
 
     def write_config(self, trained: Trained) -> Json:

@@ -14,7 +14,7 @@ LEAST_SHARE = {"q2": 0.99, "q1": 0.98}
 
 
 def report_study(setup):
-    _, taps_of, size = SETUPS[setup]
+    taps_of, size = SETUPS[setup].taps_of, SETUPS[setup].size
     heading(f"{setup}, from {described(size, taps_of, 'raw')['tokens']:,} tokens of mtbench101")
     first = replayed(setup, "raw", "0")
     report(f"raw, on {first['generated_tokens']:,} tokens", first["acceptance_length"])

@@ -13,6 +13,7 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parents[1]
 CORPORA = Path(os.environ.get("DRAFTCACHE_CORPORA", CHECKOUT.parent / "shared" / "data"))
 WORK = CHECKOUT / "out" / "bench"
+CLI = "draftcache.cli"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEERS_PYTHON = CHECKOUT / ".venv-peers" / "bin" / "python"
 VLLM_PYTHON = CHECKOUT / ".venv-vllm" / "bin" / "python"
@@ -58,8 +59,8 @@ def measure(*command, threads=1, env=None):
     return Cost(time.perf_counter() - started, cpu_seconds, usage.ru_maxrss * 1024, stdout)
 
 
-def draftcache(*arguments, threads=1):
-    return measure(sys.executable, "-m", "draftcache.cli", *arguments, "--json", threads=threads)
+def draftcache(*arguments, threads=1, program=CLI):
+    return measure(sys.executable, "-m", program, *arguments, "--json", threads=threads)
 
 
 def kept_under(folder):

@@ -26,7 +26,7 @@ from .harness import (
     report,
 )
 from .real_caches import SOURCE
-from .real_runs import DFLASH, NEW_TOKENS
+from .real_runs import FEW_ANCHORS, NEW_TOKENS
 from .train import PRECISION
 
 HERE = WORK / "quality"
@@ -36,7 +36,7 @@ EVERY = 2  # Rows are sorted by task, so every other one keeps them all.
 
 RUNS = {
     "eagle3": ("raw", "--epochs 3"),
-    "dflash": ("raw", f"{DFLASH} --epochs 2"),
+    "dflash": ("raw", f"{FEW_ANCHORS} --epochs 2"),
     "raw-seed0": ("raw", "--epochs 1 --seed 0"),
     "q4-seed0": ("q4", "--epochs 1 --seed 0"),
     "raw-seed1": ("raw", "--epochs 1 --seed 1"),

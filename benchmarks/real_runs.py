@@ -9,7 +9,7 @@ import msgspec
 
 from draftcache.train.eval.acceptance import Acceptance, Rounds, lead
 
-from .harness import WORK, draftcache, kept_under, report
+from .harness import CLI, WORK, draftcache, kept_under, report
 from .real_caches import VERIFIERS, cache, extracted, rows_file
 
 HERE = WORK / "runs"
@@ -17,15 +17,17 @@ NEW_TOKENS = 64
 ASKED_EVERY = {"135M": 32, "360M": 80}  # From row 1, so that no drafter has trained on them.
 BRIEF = "--epochs 1 --batch-tokens 1024 --held-out 0"
 # The published shapes would take hours a run on a CPU. Of two equal flags, the later counts.
-SMALL = "--set num_hidden_layers=1 --set block_size=4 --set max_anchors=64"
+SMALL = "--set num_hidden_layers=1 --set block_size=4"
 DFLASH = f"--drafter dflash {SMALL} --draft-vocab 8192"
-DSPARK = f"--drafter dspark {SMALL} --draft-vocab 8192"
+DSPARK = f"--drafter dspark {SMALL} --set block_size=3 --draft-vocab 8192"  # Three drafts too.
+FEW_ANCHORS = f"{DFLASH} --set max_anchors=64"
 
 
 class Setup(NamedTuple):
     flags: str
     taps_of: str = "dflash"
     size: str = "135M"
+    program: str = CLI
 
 
 SETUPS = {
@@ -33,14 +35,14 @@ SETUPS = {
     "eagle3-360M": Setup("--draft-vocab 4096", "eagle3", "360M"),
     "dflash": Setup(DFLASH),
     "dspark": Setup(DSPARK),
-    "dspark-longer": Setup(f"{DSPARK} --learning-rate 0.014 --epochs 2 --max-steps 112"),
     "dflash2": Setup(f"--drafter dflash2 {SMALL}"),
-    "all-anchors": Setup(f"{DFLASH} --set max_anchors=512"),
-    "block-16": Setup(f"{DFLASH} --set block_size=16 --set max_anchors=16"),
-    "two-layers": Setup(f"{DFLASH} --set num_hidden_layers=2"),
-    "steep-weights": Setup(f"{DFLASH} --set decay_gamma=1"),
-    "half-the-steps": Setup(f"{DFLASH} --max-steps 43"),
-    "double-rate": Setup(f"{DFLASH} --learning-rate 0.014"),
+    "few-anchors": Setup(FEW_ANCHORS),
+    "cold-start": Setup(FEW_ANCHORS, program="benchmarks.cold_start"),
+    "block-16": Setup(f"{FEW_ANCHORS} --set block_size=16 --set max_anchors=16"),
+    "two-layers": Setup(f"{FEW_ANCHORS} --set num_hidden_layers=2"),
+    "steep-weights": Setup(f"{FEW_ANCHORS} --set decay_gamma=1"),
+    "half-the-steps": Setup(f"{FEW_ANCHORS} --max-steps 43"),
+    "double-rate": Setup(f"{FEW_ANCHORS} --learning-rate 0.014"),
 }
 
 kept = kept_under(HERE / "results")
@@ -48,9 +50,11 @@ kept = kept_under(HERE / "results")
 
 @kept
 def trained(setup, codec, seed):
-    flags, taps_of, size = SETUPS[setup]
+    flags, taps_of, size, program = SETUPS[setup]
     arguments = (cache(size, taps_of, codec), *f"{BRIEF} {flags}".split(), "--seed", seed)
-    cost = draftcache("train", *arguments, "--out", HERE / f"{setup}-{codec}-{seed}")
+    cost = draftcache(
+        "train", *arguments, "--out", HERE / f"{setup}-{codec}-{seed}", program=program
+    )
     return cost.result | {"cpu_seconds": cost.cpu_seconds}
 
 

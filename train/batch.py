@@ -86,6 +86,17 @@ class Batch:
             cut = {name: getattr(self, name)[rows] for name in by_row}
             yield replace(self, anchors=anchors - start, ends=self.ends[rows] - start, **cut)
 
+    def excerpt(self, rows: int) -> Self:
+        """That many of its rows, as two samples in which every token is drafted.
+
+        States that are not finite become zeros: they are the training step's to report.
+        """
+        at = torch.arange(rows, device=self.input_ids.device)
+        taken, lengths = at % len(self.input_ids), at.new_tensor([rows - rows // 3, rows // 3])
+        taps, final = (each[taken].nan_to_num(0, 0, 0) for each in (self.taps, self.final))
+        packed = Packed([], lengths, self.input_ids[taken], at >= 0, taps, final)
+        return self.of([packed], taps.dtype)
+
     def rows_from(self, anchors: Tensor, depth: int) -> Tensor:
         """[A, depth]: each anchor's row and those after it, held inside the batch."""
         rows = anchors[:, None] + torch.arange(depth, device=anchors.device)

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..cache import Packed
 from ..core.devices import dtype_named
 from ..core.errors import DraftcacheError
 from ..verifier.weights import VerifierWeights
@@ -63,8 +62,8 @@ def check_fast_paths(
     most = _MOST_DRAFTED_TOKENS["cpu" if device.type == "cpu" else "accelerator"]
     rows = max(most // drafter.depth, 8)
     for numbers in corpus.first_of_each_cache(samples):
-        batch = _slice(corpus.batch(Planned(numbers)), rows)
-        on_cpu = _slice(corpus.batch(Planned(numbers), torch.device("cpu")), rows)
+        batch = corpus.batch(Planned(numbers)).excerpt(rows)
+        on_cpu = corpus.batch(Planned(numbers), torch.device("cpu")).excerpt(rows)
         found, expected = ({"taps": each.taps, "final": each.final} for each in (batch, on_cpu))
         remedy = "Train from a copy made by `draftcache recode --codec raw --device cpu`."
         _compare(found, expected, _WORST_DECODING_ERROR, f"Decoding on {device}", remedy)
@@ -83,16 +82,6 @@ def check_fast_paths(
     remedy += "." if precision == "float32" else ", or start a run with --compute-dtype float32."
     what = f"Training in {precision} on {device}"
     _compare(found, expected, _WORST_GRADIENT_ERROR[precision], what, remedy)
-
-
-def _slice(batch: Batch, rows: int) -> Batch:
-    """That many of its rows, as two samples in which every token is drafted."""
-    at = torch.arange(rows, device=batch.input_ids.device)
-    taken, lengths = at % len(batch.input_ids), at.new_tensor([rows - rows // 3, rows // 3])
-    # States that are not finite are the training step's to report, and would hide a fault here.
-    taps, final = (each[taken].nan_to_num(0, 0, 0) for each in (batch.taps, batch.final))
-    packed = Packed([], lengths, batch.input_ids[taken], at >= 0, taps, final)
-    return Batch.of([packed], taps.dtype)
 
 
 def _random_weights(drafter: Drafter[Any], device: torch.device) -> dict[str, Tensor]:

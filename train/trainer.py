@@ -36,6 +36,7 @@ _LARGEST_GRADIENT_NORM = 1.0
 _SECONDS_BETWEEN_CHECKPOINTS = 600
 _MOST_FAILURES_IN_A_ROW = 5
 _MOST_EPOCHS_SCORED = 20
+_FEWEST_WARM_ROWS, _MOST_WARM_ROWS = 8, 4096
 _STEPS_SHOWN_TOGETHER = 20
 _SMALLER_PASS = "Run the command again with a smaller --batch-tokens: the steps stay the same."
 
@@ -74,6 +75,17 @@ class Trainer:
         self._failures_in_a_row = self._saved_step = 0
         self.step = self.skipped_steps = self.tokens = 0
         self.seconds = 0.0
+
+    @torch.no_grad()
+    def warm_start(self) -> None:
+        """Fit an untrained drafter to the run's first batch, the same on any number of ranks."""
+        ranks, work = self._ranks, self._work
+        with ranks.all_or_none():
+            if ranks.is_main:
+                batch = work.corpus.batch(next(work.sampler.steps_after(0))[0])
+                rows = min(max(len(batch.input_ids), _FEWEST_WARM_ROWS), _MOST_WARM_ROWS)
+                self._drafter.warm_start(batch.excerpt(rows))
+        ranks.copy_from_main(self._weights.values())
 
     def run(self, log: MetricsLog | None, save_every: int | None, eval_every: int | None) -> None:
         """Take the steps that remain. Only the main rank has a log."""

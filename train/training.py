@@ -150,6 +150,8 @@ def _train(
         del verifier
         if checkpoint:
             trainer.restore(checkpoint)
+        elif not work.manifest.init:
+            trainer.warm_start()
         log = None
         if ranks.is_main:
             described = (

@@ -105,6 +105,13 @@ class Attention(nn.Module):
         self, x: Tensor, positions: Tensor, anchors: Anchors, context: KeysValues, own: KeysValues
     ) -> Tensor:
         """x: [A, S, inputs], each draft's newest S rows. own: [A, M, ...], from its anchor on."""
+        out: Tensor = self.o_proj(self.mix(x, positions, anchors, context, own))
+        return out
+
+    def mix(
+        self, x: Tensor, positions: Tensor, anchors: Anchors, context: KeysValues, own: KeysValues
+    ) -> Tensor:
+        """What the heads gather, side by side."""
         queries = self.rotate(self.q_norm(self._heads(self.q_proj(x))), positions)
         queries = queries.to(context.keys.dtype)
         usual = QUERIES_PER_GROUP["cpu" if x.is_cpu else "accelerator"]
@@ -114,8 +121,7 @@ class Attention(nn.Module):
             self._attend_group(group, KeysValues(*group_own), anchors, number * size, context)
             for number, (group, *group_own) in enumerate(groups)
         ]
-        out: Tensor = self.o_proj(torch.cat(mixed).flatten(-2))
-        return out
+        return torch.cat(mixed).flatten(-2)
 
     def _heads(self, x: Tensor) -> Tensor:
         return torch.unflatten(x, -1, (-1, self.head_dim))

@@ -133,6 +133,9 @@ class Drafter(nn.Module, ABC, Generic[Config]):
             if name.endswith(("o_proj.weight", "down_proj.weight")):
                 weight.zero_()
 
+    def warm_start(self, batch: Batch) -> None:
+        """Improve on an untrained drafter's weights, from finite rows that are all anchors."""
+
     @classmethod
     def restored(
         cls, config: Config, tensors: Mapping[str, Tensor], verifier: VerifierWeights | None = None

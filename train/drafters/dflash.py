@@ -14,7 +14,8 @@ from ..losses import Score, Teacher
 from .attention import Anchors, Attention, KeysValues
 from .base import Choose, Context, Drafter, Proposal
 from .config import DrafterConfig, Positive
-from .layers import MLP, RMSNorm, linear
+from .layers import MLP, RMSNorm, favour_deepest_tap, linear
+from .warm_start import REACH, fit_output, look_back
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -112,9 +113,26 @@ class DFlash(Drafter[Config]):
     def most_anchors(self) -> int:
         return self.config.max_anchors
 
+    def initialise(self) -> None:
+        super().initialise()
+        favour_deepest_tap(self.fc)
+
+    def warm_start(self, batch: Batch) -> None:
+        """The first layer reads the anchor and the rows just before it. The rest are left free."""
+        first, depth = self.config.first_slot, min(self.depth, REACH)
+        norm, attention = self.blocks[0].input_layernorm, self.blocks[0].self_attn
+        anchors, fused = Anchors.within(batch, batch.anchors), self._fuse(batch.taps)
+        x, positions = self._blank(batch.input_ids[anchors.rows], anchors, first + depth)
+        x = norm(x)
+        look_back(attention, x[:, :2].flatten(0, 1), fused, nearest=first)
+        context = attention.keys_values(fused, batch.positions)
+        mixed = attention.mix(x, positions, anchors, context, attention.keys_values(x, positions))
+        counted = batch.drafted_in_answer(anchors.rows, depth)
+        final = batch.final[batch.rows_from(anchors.rows, depth)]
+        fit_output(attention, mixed[:, first:][counted], final[counted])
+
     def context_kv(self, taps: Tensor, following: Tensor, positions: Tensor) -> Context:
-        self.check_taps(taps)
-        fused = self.hidden_norm(self.fc(taps.flatten(-2).to(self.fc.weight.dtype)))
+        fused = self._fuse(taps)
         return [block.self_attn.keys_values(fused, positions) for block in self.blocks]
 
     def unroll(self, batch: Batch, rows: Tensor) -> Tensor:
@@ -149,11 +167,20 @@ class DFlash(Drafter[Config]):
         size = count + self.config.first_slot
         return self._fill(anchor, Anchors.after(context[0]), context, size)[0]
 
-    def _fill(self, anchor_tokens: Tensor, anchors: Anchors, context: Context, size: int) -> Tensor:
+    def _fuse(self, taps: Tensor) -> Tensor:
+        self.check_taps(taps)
+        fused: Tensor = self.hidden_norm(self.fc(taps.flatten(-2).to(self.fc.weight.dtype)))
+        return fused
+
+    def _blank(self, anchor_tokens: Tensor, anchors: Anchors, size: int) -> tuple[Tensor, Tensor]:
+        """Each block's embeddings, of its anchor and then of masks, and their positions."""
         tokens = anchor_tokens.new_full((len(anchors), size), self.config.mask_token_id)
         tokens[:, 0] = anchor_tokens
         positions = anchors.positions[:, None] + torch.arange(size, device=tokens.device)
-        x = self.embed(tokens)
+        return self.embed(tokens), positions
+
+    def _fill(self, anchor_tokens: Tensor, anchors: Anchors, context: Context, size: int) -> Tensor:
+        x, positions = self._blank(anchor_tokens, anchors, size)
         for block, layer_context in zip(self.blocks, context, strict=True):
             x = block(x, positions, anchors, layer_context)
         drafted: Tensor = self.norm(x[:, self.config.first_slot :])

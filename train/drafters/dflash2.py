@@ -15,6 +15,7 @@ from .base import Choose, Context, Proposal
 from .config import Positive
 from .dflash import DFlash, DFlashBlock, DFlashConfig
 from .layers import linear
+from .warm_start import fill_with_codes
 
 
 class DFlash2Config(DFlashConfig, frozen=True, kw_only=True):
@@ -120,6 +121,12 @@ class DFlash2(DFlash[DFlash2Config]):
                 module.kernel_projection.weight.zero_()
         for weight in self.candidate_selector.parameters():
             weight.normal_(std=0.02)
+
+    def warm_start(self, batch: Batch) -> None:
+        super().warm_start(batch)
+        selector = self.candidate_selector
+        fill_with_codes(selector.predecessor_codebook, self.embed_tokens.weight, batch.input_ids)
+        selector.successor_codebook.zero_()
 
     def loss(self, batch: Batch, teacher: Teacher) -> Score:
         slots = Slots.of(batch, batch.anchors, self.loss_weights(batch.anchors.device))

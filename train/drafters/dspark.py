@@ -13,6 +13,7 @@ from .base import Choose, Context, Proposal
 from .config import Positive
 from .dflash import DFlash, DFlashConfig
 from .layers import linear
+from .warm_start import fill_with_codes
 
 
 class DSparkConfig(DFlashConfig, frozen=True, kw_only=True):
@@ -59,6 +60,11 @@ class DSpark(DFlash[DSparkConfig]):
         super().initialise()
         self.markov_head.markov_w1.weight.normal_(std=0.01)
         self.markov_head.markov_w2.weight.zero_()
+
+    def warm_start(self, batch: Batch) -> None:
+        super().warm_start(batch)
+        table = self.markov_head.markov_w1.weight
+        fill_with_codes(table, self.embed_tokens.weight, batch.input_ids)
 
     def loss(self, batch: Batch, teacher: Teacher) -> Score:
         slots = Slots.of(batch, batch.anchors, self.loss_weights(batch.anchors.device))

@@ -11,7 +11,7 @@ from ..losses import Score, Teacher
 from .attention import Anchors, Attention, KeysValues
 from .base import Choose, Context, Drafter, Proposal, is_long
 from .config import DrafterConfig, Positive
-from .layers import MLP, RMSNorm, linear
+from .layers import MLP, RMSNorm, favour_deepest_tap, linear
 
 
 class Eagle3Config(DrafterConfig, frozen=True, kw_only=True):
@@ -72,9 +72,8 @@ class Eagle3(Drafter[Eagle3Config]):
 
     def initialise(self) -> None:
         super().initialise()
-        # The state starts as the deepest tap, which the head can all but read already.
-        width, attention = self.config.hidden_size, self.midlayer.self_attn
-        self.fc.weight.mul_(0.1)[:, -width:] += torch.eye(width)
+        favour_deepest_tap(self.fc)
+        attention = self.midlayer.self_attn
         # The next token gets in only through attention, so each row starts out attending to itself.
         keys = attention.k_proj.weight.mul_(2).unflatten(0, (-1, self.config.head_dim))
         share = self.config.num_attention_heads // len(keys)

@@ -49,6 +49,12 @@ def linear(inputs: int, outputs: int) -> nn.Linear:
     return nn.Linear(inputs, outputs, bias=False)
 
 
+def favour_deepest_tap(fusing: nn.Linear) -> None:
+    """Start the fused state as that tap, which the verifier's head can all but read already."""
+    width = fusing.out_features
+    fusing.weight.mul_(0.1)[:, -width:].diagonal().add_(1)
+
+
 class Rotary:
     """RoPE. Not a module, so that casting a drafter leaves its frequencies in float32."""
 

@@ -4,17 +4,16 @@ import warnings
 from typing import Any
 
 from ..core.errors import DraftcacheError, import_extra
-from .files import ADAPTER_CONFIG, ModelFiles
+from .files import ADAPTER_CONFIG, WHOLE_WEIGHTS, ModelFiles
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_WHOLE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 
 
 def adapter_files(model: ModelFiles) -> list[str]:
     """Empty unless it is an adapter. One that can't be applied for certain is refused."""
     if not (config := model.json(ADAPTER_CONFIG)):
         return []
-    if any(map(model.has, _WHOLE_WEIGHTS)):
+    if any(map(model.has, WHOLE_WEIGHTS)):
         raise DraftcacheError(
             f"{model.name} holds both whole weights and an adapter, which may be merged already.",
             f"If it is, remove {ADAPTER_CONFIG}. If not, give the adapter a folder of its own.",

@@ -14,6 +14,13 @@ from ..core.notes import recall, remember
 from ..core.store import expanded
 
 ADAPTER_CONFIG = "adapter_config.json"
+# In the order that transformers looks for them.
+WHOLE_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 # A verifier has the first of these. A repository with only a tokenizer has one of the others.
 _TELLTALES = ("config.json", "tokenizer_config.json", "tokenizer.json", ADAPTER_CONFIG)
 _WHAT_TO_GIVE = "Give --model a hub id such as Qwen/Qwen3-8B, or a folder from save_pretrained."

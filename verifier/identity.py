@@ -16,15 +16,8 @@ from ..core.notes import recall, remember
 from ..core.parallel import ordered_map
 from ..core.records import fingerprint
 from .adapter import adapter_files
-from .files import ModelFiles
+from .files import WHOLE_WEIGHTS, ModelFiles
 
-# In the order that transformers looks for them.
-_WEIGHTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 _WORTH_REMEMBERING = 1 << 24
 # A change within the same tick of a file system's clock would leave a file's times as they were.
 _SECONDS_TO_SETTLE = 2
@@ -45,7 +38,7 @@ def weights_fingerprint(model: ModelFiles) -> str:
 def weight_files(model: ModelFiles) -> list[str]:
     """Those that transformers would load, and no other copy that lies beside them."""
     named = model.json("config.json").get("transformers_weights")
-    candidates = [str(named)] if named else _WEIGHTS
+    candidates = [str(named)] if named else WHOLE_WEIGHTS
     # Safetensors at hand need no word from the hub. A pickle does: it serves only without them.
     found = next(chain(filter(model.at_hand, candidates[:2]), filter(model.has, candidates)), "")
     if not found:

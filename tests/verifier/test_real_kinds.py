@@ -72,6 +72,10 @@ def beside_weights(adapter, base):
     shutil.copytree(base, adapter, dirs_exist_ok=True)
 
 
+def beside_pickled_shards(adapter, _):
+    (adapter / "pytorch_model.bin.index.json").write_text('{"weight_map": {}}')
+
+
 def lacking_a_matrix(adapter, _):
     path = adapter / "adapter_model.safetensors"
     safetensors.torch.save_file(
@@ -94,6 +98,7 @@ def on_a_tied_head(adapter, _):
     ("spoil", "said"),
     [
         (beside_weights, "may be merged already"),
+        (beside_pickled_shards, "may be merged already"),
         (lacking_a_matrix, "missing adapter keys"),
         (with_its_base_gone, "base_model_name_or_path"),
         (on_a_tied_head, "share their weights"),

@@ -20,14 +20,19 @@ class DFlashFormat(Format):
     ARCHITECTURE = "DFlashDraftModel"
     MODEL_TYPE = "qwen3"
     NEEDS_V2: ClassVar[bool] = False
+    MAY_SAMPLE_FROM_ANCHOR: ClassVar[bool] = False
+    """In every server."""
     OTHER_TENSORS: ClassVar[Mapping[str, str]] = {"midlayer.": "layers.0."}
+
+    def is_oddly_aligned(self, trained: Trained) -> bool:
+        return trained.drafter.config.sample_from_anchor and not self.MAY_SAMPLE_FROM_ANCHOR
 
     def left_to_the_verifier(self, trained: Trained) -> list[str]:
         head_is_shared = _drafts_any_token(trained) and HEAD not in trained.own_ends
         return super().left_to_the_verifier(trained) + [HEAD] * head_is_shared
 
     def caveats(self, trained: Trained) -> Iterator[str]:
-        if trained.drafter.config.sample_from_anchor and self.drafter != "dspark":
+        if self.is_oddly_aligned(trained):
             yield "vLLM serves a DFlash with sample_from_anchor only from 0.35 on."
         elif self.NEEDS_V2:
             yield NEEDS_V2_RUNNER
@@ -41,7 +46,7 @@ class ServedBySglang(DFlashFormat):
             yield SGLANG, "ignores the draft vocabulary, and drafts tokens that were never trained"
         if trained.own_ends:
             yield SGLANG, "replaces this drafter's own embedding or head with the verifier's"
-        if trained.drafter.config.sample_from_anchor and self.drafter != "dspark":
+        if self.is_oddly_aligned(trained):
             yield SGLANG, "reads sample_from_anchor only for DSpark"
 
     def sglang_flags(self, depth: int) -> list[str]:
@@ -71,7 +76,7 @@ class DFlashHf(ServedBySglang):
 
     def settings(self, trained: Trained) -> Settings:
         yield from super().settings(trained)
-        if trained.drafter.config.sample_from_anchor and self.drafter != "dspark":
+        if self.is_oddly_aligned(trained):
             yield "dflash_config.sample_from_anchor", True  # Here, an older vLLM refuses it aloud.
 
     def read_config(self, config: Json, verifier: VerifierInfo) -> Json:

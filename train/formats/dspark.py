@@ -16,7 +16,7 @@ _HEAD_TYPE, _VANILLA = "markov_head_type", "vanilla"
 
 
 class DSparkFormat(ServedBySglang):
-    NEEDS_V2 = True
+    NEEDS_V2 = MAY_SAMPLE_FROM_ANCHOR = True
 
     def settings(self, trained: Trained) -> Settings:
         yield from super().settings(trained)

@@ -13,25 +13,38 @@ from transformers import AutoModelForCausalLM
 
 from draftcache.cache import open_cache
 from support.commands import run, summary
-from support.runs import tensor_file
+from support.rows import read_jsonl
+from support.runs import tensor_file, weights
 
 HERE = Path(__file__).parent
-VERSIONS = sorted(folder.name for folder in HERE.glob("version*/"))
-DRAFTERS = ["eagle3", "dflash"]
+OUTPUTS = {
+    file.parent.name: list(json.loads(file.read_text()))
+    for file in sorted(HERE.glob("version*/commands.json"))
+}
 # The most that a token's states may differ from the verifier's, on average. All are bfloat16.
-CODEC_ERROR = {"raw": 0.004, "lossless": 0.004, "q8": 0.01, "q4": 0.12}
-CACHES = [f"caches/{codec}" for codec in CODEC_ERROR]
-FINISHED = ["selection/chats.jsonl", "prepared", *CACHES, "exports/hf", "exports/speculators"]
+CODEC_ERROR = {"raw": 0.004, "lossless": 0.004, "q8": 0.01, "q4": 0.12, "q2": 0.22, "q1": 0.36}
+FINISHED = ("selection/", "prepared", "caches/", "exports/")
 # As a share of how far the second half of training moves the weights. Other CPU kernels give
 # under 0.00001. A lost optimizer state, or another order of samples, gives 0.29 or more.
 RESUME_ERROR = 0.01
 
 
-@pytest.fixture(autouse=True, params=VERSIONS)
+@pytest.fixture(autouse=True, params=OUTPUTS)
 def stored(request, tmp_path, monkeypatch):
     """Each test works in a copy of this folder."""
     monkeypatch.chdir(shutil.copytree(HERE / request.param, tmp_path / request.param))
     return HERE / request.param
+
+
+def each_stored(argument, *prefixes):
+    """Each version's outputs that begin so. Any argument but `output` gets their last names."""
+    cases = [
+        (version, output if argument == "output" else Path(output).name)
+        for version, outputs in OUTPUTS.items()
+        for output in outputs
+        if output.startswith(prefixes)
+    ]
+    return pytest.mark.parametrize(("stored", argument), cases, indirect=["stored"])
 
 
 def rerun(output, *more):
@@ -58,10 +71,6 @@ def data_files(folder="."):
     }
 
 
-def rows_of(path):
-    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
-
-
 def states_of(sample):
     return torch.cat([sample.taps, sample.final[:, None]], dim=1).float()
 
@@ -71,9 +80,7 @@ def error_between(states, expected):
     return float(((states - expected).norm(dim=-1) / expected.norm(dim=-1)).mean(0).max())
 
 
-@pytest.mark.parametrize(
-    "output", ["selection/chats.jsonl", "prepared", *CACHES, "runs/eagle3", "runs/dflash"]
-)
+@each_stored("output", "selection/", "prepared", "caches/", "runs/")
 def test_an_output_is_verified_and_inspected(output):
     kind, _, name = output.partition("/")
     if kind == "runs":  # Their only fault is that they are half trained.
@@ -104,13 +111,13 @@ def test_an_export_is_verified_and_inspected(format):
         "selection/chats.jsonl",
         "prepared/*.parquet",
         "caches/q4/shards/*.safetensors",
-        "runs/dflash/checkpoints/*.optimizer.safetensors",
+        "runs/dflash/checkpoints/**/*.safetensors",
         "exports/hf/model.safetensors",
         "exports/speculators/hidden_states/*.safetensors",
     ],
 )
 def test_a_changed_byte_is_still_found(pattern):
-    file = min(Path().glob(pattern))
+    file = min(Path().glob(pattern))  # Of a checkpoint, that is the optimizer's.
     data = bytearray(file.read_bytes())
     data[len(data) // 2] ^= 1
     file.write_bytes(data)
@@ -119,7 +126,7 @@ def test_a_changed_byte_is_still_found(pattern):
     assert file.name in " ".join(damage)
 
 
-@pytest.mark.parametrize("codec", CODEC_ERROR)
+@each_stored("codec", "caches/")
 def test_a_cache_gives_the_prepared_tokens_and_the_verifiers_states(codec):
     cache = open_cache(f"caches/{codec}")
     rows = pq.read_table(sorted(Path("prepared").glob("*.parquet"))).to_pylist()
@@ -151,7 +158,7 @@ def test_the_selection_and_the_prepared_data_feed_the_next_stage():
     assert summary("extract", "prepared", "--model", "verifier", "--out", "cache")["samples"] == 12
 
 
-@pytest.mark.parametrize("output", FINISHED)
+@each_stored("output", *FINISHED)
 def test_a_rerun_is_accepted_and_changes_no_data(output):
     before = data_files()
     done = rerun(output)
@@ -160,15 +167,16 @@ def test_a_rerun_is_accepted_and_changes_no_data(output):
     assert data_files() == before
 
 
-def test_every_stage_is_rerun_in_turn_after_the_verifier_has_moved():
+def test_every_stage_is_rerun_in_turn_after_the_verifier_has_moved(stored):
     before = data_files()
-    for output in FINISHED:
-        rerun(output)
+    for output in OUTPUTS[stored.name]:
+        if output.startswith(FINISHED):
+            rerun(output)
     assert data_files() == before
     assert rerun("runs/eagle3")["resumed_from"] == 4
 
 
-@pytest.mark.parametrize("codec", ["raw", "q4"])
+@each_stored("codec", "half-caches/")
 def test_a_half_written_cache_is_completed(codec):
     half = f"half-caches/{codec}"
     report = summary("inspect", half)
@@ -190,29 +198,29 @@ def test_a_half_written_cache_is_completed(codec):
     assert error_between(states_of(completed), states_of(whole)) < CODEC_ERROR[codec]
 
 
-@pytest.mark.parametrize("drafter", DRAFTERS)
+@each_stored("drafter", "runs/")
 def test_a_half_trained_run_resumes_to_the_weights_of_an_undisturbed_one(drafter):
     folder = Path("runs", drafter)
-    half = load_file(folder / "checkpoints/step-00000004.weights.safetensors")
-    earlier = rows_of(folder / "metrics.jsonl")
+    half = weights(folder)
+    earlier = read_jsonl(folder / "metrics.jsonl")
 
     done = rerun(f"runs/{drafter}")
     assert (done["resumed_from"], done["steps"]) == (4, 8)
     assert done["held_out_samples"] > 0
-    assert rows_of(folder / "metrics.jsonl")[: len(earlier)] == earlier
+    assert read_jsonl(folder / "metrics.jsonl")[: len(earlier)] == earlier
     assert summary("verify", folder)["damage"] == []
 
-    weights = load_file(tensor_file(folder, 8, "weights"))
+    found = load_file(tensor_file(folder, 8, "weights"))
     expected = load_file(f"runs/{drafter}.expected.safetensors")
-    assert weights.keys() == expected.keys()
+    assert found.keys() == expected.keys()
 
     def distance(tensors):
         return float(torch.cat([(tensors[k] - expected[k]).flatten() for k in expected]).norm())
 
-    assert distance(weights) / distance(half) < RESUME_ERROR
+    assert distance(found) / distance(half) < RESUME_ERROR
 
 
-@pytest.mark.parametrize("drafter", DRAFTERS)
+@each_stored("drafter", "runs/")
 def test_a_run_is_evaluated_on_its_held_out_prompts(drafter):
     done = summary("eval", f"runs/{drafter}", "--model", "verifier", "--max-new-tokens", 6)
     assert done["matches_verifier"]
@@ -245,34 +253,3 @@ def test_exporting_again_gives_the_same_tensors(output, pattern, stored):
 def test_a_recipe_is_reproduced_byte_for_byte(name):
     assert summary("reproduce", f"recipes/{name}/recipe.toml", "--out", "rows.jsonl")["matched"]
     assert Path("rows.jsonl").read_bytes() == Path("recipes", name, "output.jsonl").read_bytes()
-
-
-@pytest.mark.parametrize("name", sorted(each.stem for each in HERE.glob("misread/*.jsonl")))
-def test_a_recipe_of_misread_rows_gives_the_same_rows_read_rightly_and_says_so(name):
-    folder = Path("recipes/misread", name)
-    right = json.loads((HERE / "misread/right_rows.json").read_text())[name]
-    ids = [row["id"] for row in rows_of(folder / "output.jsonl")]
-    command = ("reproduce", folder / "recipe.toml", "--json", "--out")
-    for up_to_date in (False, True):
-        result = run(*command, "rows.jsonl")
-        done = json.loads(result.stdout)
-        assert (done["matched"], done["misread_before"]) == (False, True)
-        assert done["up_to_date"] == up_to_date
-        assert "Older parsing rules misread" in result.stderr
-        assert "changed" not in result.stderr
-    assert rows_of("rows.jsonl") == [{"id": i, **row} for i, row in zip(ids, right, strict=True)]
-
-    source = folder / f"{name}.jsonl"
-    source.write_text(source.read_text().replace("Oban", "Mull"))
-    assert "the rows have changed" in run(*command, "other.jsonl", status=1).stderr
-    assert not Path("other.jsonl").exists()
-
-
-def test_a_mismatch_is_not_put_down_to_the_rules_where_the_source_is_unpinned():
-    recipe = Path("recipes/misread/turn_flags/recipe.toml")
-    lines = recipe.read_text().splitlines(keepends=True)
-    lines.remove(next(line for line in lines if line.startswith("sha256")))
-    recipe.write_text("".join(lines))
-    said = run("reproduce", recipe, "--out", "rows.jsonl", status=1).stderr
-    assert "Either the source's rows have changed" in said
-    assert not Path("rows.jsonl").exists()

@@ -11,8 +11,10 @@ from draftcache.cache import open_cache
 from support import tiny
 from support.caches import files_of, flip_bit
 from support.commands import run, summary
+from support.rows import read_jsonl
 
 VERSION_1 = Path(__file__).with_name("version1")
+MISREAD = Path(__file__).with_name("misread")
 COMMANDS = json.loads((VERSION_1 / "commands.json").read_text())
 SETTINGS = ("--shard-tokens", 128, "--compute-dtype", "float32", "--model", "verifier")
 
@@ -101,3 +103,36 @@ def test_an_old_cache_and_a_new_one_of_its_verifier_are_trained_on_together():
     run("extract", "more", "--out", "new")
     flags = ("--out", "both", "--max-steps", 1, "--held-out", 0)
     assert summary("train", "caches/q4", "new", *flags)["train_samples"] == 15
+
+
+@pytest.mark.parametrize("name", sorted(each.stem for each in MISREAD.glob("*.jsonl")))
+def test_a_recipe_of_misread_rows_gives_the_same_rows_read_rightly_and_says_so(name):
+    folder = Path("recipes/misread", name)
+    right = json.loads((MISREAD / "right_rows.json").read_text())[name]
+    ids = [row["id"] for row in read_jsonl(folder / "output.jsonl")]
+    command = ("reproduce", folder / "recipe.toml", "--json", "--out")
+    for up_to_date in (False, True):
+        result = run(*command, "rows.jsonl")
+        done = json.loads(result.stdout)
+        assert (done["matched"], done["misread_before"]) == (False, True)
+        assert done["up_to_date"] == up_to_date
+        assert "Older parsing rules misread" in result.stderr
+        assert "changed" not in result.stderr
+    assert read_jsonl(Path("rows.jsonl")) == [
+        {"id": i, **row} for i, row in zip(ids, right, strict=True)
+    ]
+
+    source = folder / f"{name}.jsonl"
+    source.write_text(source.read_text().replace("Oban", "Mull"))
+    assert "the rows have changed" in run(*command, "other.jsonl", status=1).stderr
+    assert not Path("other.jsonl").exists()
+
+
+def test_a_mismatch_is_not_put_down_to_the_rules_where_the_source_is_unpinned():
+    recipe = Path("recipes/misread/turn_flags/recipe.toml")
+    lines = recipe.read_text().splitlines(keepends=True)
+    lines.remove(next(line for line in lines if line.startswith("sha256")))
+    recipe.write_text("".join(lines))
+    said = run("reproduce", recipe, "--out", "rows.jsonl", status=1).stderr
+    assert "Either the source's rows have changed" in said
+    assert not Path("rows.jsonl").exists()

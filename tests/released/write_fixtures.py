@@ -1,6 +1,6 @@
 """Store what this code writes, for later code to be tested on.
 
-    python tests/released/write_fixtures.py tests/released/version2
+    python tests/released/write_fixtures.py tests/released/version3
 
 Run it once for each release that changes a format. Never write an old version's folder again.
 """
@@ -34,6 +34,7 @@ TRAIN = (
     " --held-out 0.25 --learning-rate 0.01 --compute-dtype float32 --device cpu"
     " --set intermediate_size=16"
 )
+BLOCKS = f"{TRAIN} --set num_hidden_layers=1 --set block_size=4 --set max_anchors=8"
 # By output, in the order of the work. They are stored too, so that tests can run them again.
 COMMANDS = {
     "selection/chats.jsonl": "select chats.jsonl --dedupe",
@@ -42,12 +43,15 @@ COMMANDS = {
     "caches/lossless": f"{EXTRACT} --codec lossless",
     "caches/q8": f"{EXTRACT} --codec q8",
     "caches/q4": f"{EXTRACT} --codec q4",
+    "caches/q2": f"{EXTRACT} --codec q2",
+    "caches/q1": f"{EXTRACT} --codec q1",
     "half-caches/raw": f"{EXTRACT} --codec raw --part 0/2",
     "half-caches/q4": f"{EXTRACT} --codec q4 --part 0/2",
+    "half-caches/q2": f"{EXTRACT} --codec q2 --part 0/2",
     "runs/eagle3": f"{TRAIN} --drafter eagle3 --draft-vocab 64",
-    "runs/dflash": (
-        f"{TRAIN} --drafter dflash --set num_hidden_layers=1 --set block_size=4 --set max_anchors=8"
-    ),
+    "runs/dflash": f"{BLOCKS} --drafter dflash",
+    "runs/dspark": f"{BLOCKS} --drafter dspark --set markov_rank=4",
+    "runs/dflash2": f"{BLOCKS} --drafter dflash2 --set selector_rank=4",
     "exports/hf": "export runs/eagle3 --format hf",
     "exports/speculators": "export caches/raw --format speculators --layers 4 --draft-vocab 64",
 }
@@ -96,9 +100,9 @@ def rewind(folder):
     """Leave a run as if it had been killed half way, and its last weights beside it."""
     (weights,) = folder.glob(f"checkpoints/step-{STEPS:08}*/weights/*")
     weights.rename(folder.with_suffix(".expected.safetensors"))
-    for record in folder.glob("checkpoints/step-*.json"):
-        if int(record.stem.removeprefix("step-")) > STEPS // 2:
-            record.unlink()
+    for each in folder.glob("checkpoints/step-*"):
+        if int(each.stem.split("-")[1]) > STEPS // 2:
+            (shutil.rmtree if each.is_dir() else Path.unlink)(each)
     (folder / "metrics.png").unlink()
     log = folder / "metrics.jsonl"
     lines = log.read_text().splitlines(keepends=True)
@@ -151,12 +155,6 @@ def write_recipes():
     write_folder_source(Path("recipes/folder/data"))
     for name, arguments in RECIPES.items():
         save_recipe(Path("recipes", name), arguments)
-    # Rows that the first release kept, but misread.
-    for source in sorted(HERE.glob("misread/*.jsonl")):
-        folder = Path("recipes/misread", source.stem)
-        folder.mkdir(parents=True)
-        shutil.copyfile(source, folder / source.name)
-        save_recipe(folder, source.name)
 
 
 def write_fixtures(folder):

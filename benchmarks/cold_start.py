@@ -8,5 +8,5 @@ from draftcache.train.drafters.dflash import DFlash
 from .harness import CLI
 
 if __name__ == "__main__":
-    DFlash.initialise, DFlash.warm_start = Drafter.initialise, Drafter.warm_start
+    DFlash.initialise, DFlash.starts_warm = Drafter.initialise, False
     runpy.run_module(CLI, run_name="__main__")

@@ -150,7 +150,7 @@ def _train(
         del verifier
         if checkpoint:
             trainer.restore(checkpoint)
-        elif not work.manifest.init:
+        elif drafter.starts_warm and not work.manifest.init:
             trainer.warm_start()
         log = None
         if ranks.is_main:

@@ -121,13 +121,14 @@ def poison(monkeypatch, is_bad):
         batch.taps.mul_(torch.nan if any(map(is_bad, batch.ids)) else 1)
         return batch
 
-    monkeypatch.setattr(Batch, "of", poisoned)
+    monkeypatch.setattr(Batch, "of", staticmethod(poisoned))
 
 
-def test_a_step_that_is_not_finite_is_named_and_skipped(tiny_cache, tmp_path, monkeypatch):
+@pytest.mark.parametrize("drafter", ["eagle3", "dspark"])
+def test_a_step_that_is_not_finite_is_named_and_skipped(tiny_cache, tmp_path, monkeypatch, drafter):
     poison(monkeypatch, lambda name: name == "chat-7")
     flags = ("--epochs", 1, "--held-out", 0, "--batch-tokens", 400, "--json")
-    result = run("train", tiny_cache, "--out", tmp_path, *flags)
+    result = run("train", tiny_cache, "--out", tmp_path, "--drafter", drafter, *flags)
     assert "'chat-7'" in result.stderr
     assert json.loads(result.stdout)["skipped_steps"] == 1
     assert all(weight.isfinite().all() for weight in weights(tmp_path).values())

@@ -51,6 +51,8 @@ class Drafter(nn.Module, ABC, Generic[Config]):
     """Suffixes of the matrices whose outputs multiply the stream."""
     backbone: ClassVar[str | None] = None
     """Another drafter that it adds to, and so can start from."""
+    starts_warm: ClassVar[bool] = False
+    """Whether a new run reads a batch for its `warm_start`."""
 
     d2t: Tensor
     """Offsets: draft token i is the verifier's token i + d2t[i]."""
@@ -135,6 +137,7 @@ class Drafter(nn.Module, ABC, Generic[Config]):
 
     def warm_start(self, batch: Batch) -> None:
         """Improve on an untrained drafter's weights, from finite rows that are all anchors."""
+        raise NotImplementedError
 
     @classmethod
     def restored(

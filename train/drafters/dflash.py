@@ -80,6 +80,7 @@ class DFlash(Drafter[Config]):
     config_class: ClassVar[type[DFlashConfig]] = DFlashConfig
     block_class: ClassVar[type[DFlashBlock]] = DFlashBlock
     narrows_vocabulary = False  # SGLang serves DFlash through the verifier's whole head.
+    starts_warm = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

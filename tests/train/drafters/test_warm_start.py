@@ -103,5 +103,5 @@ def test_a_new_run_takes_it(name, tiny_cache, tmp_path, monkeypatch):
         return read_metrics(out)[0].loss
 
     warm = first_loss(tmp_path / "warm")
-    monkeypatch.setattr(drafter_class(name), "warm_start", lambda *_: None)
+    monkeypatch.setattr(drafter_class(name), "starts_warm", False)
     assert warm < first_loss(tmp_path / "cold")

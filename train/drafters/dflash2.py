@@ -134,15 +134,14 @@ class DFlash2(DFlash[DFlash2Config]):
         loss, _, observed = teacher.judge(
             [Term(hidden, head)], batch, slots, self._best_few_and_label
         )
-        best_few, label = observed[:, :-1], observed[:, -1:]
-        is_among = (best_few == label).any(1, keepdim=True)
-        # A label that is not among them takes the weakest one's place.
-        candidates = torch.cat([best_few[:, :-1], best_few[:, -1:].where(is_among, label)], 1)
+        candidates, label = observed[:, :-1], observed[:, -1:]
         scores = _dots(F.embedding(candidates, head), hidden)
         scores = scores + self.candidate_selector(hidden, batch.input_ids[slots.rows], candidates)
-        place = (candidates == label).int().argmax(1)
-        loss = loss + (F.cross_entropy(scores, place, reduction="none") * slots.weights).sum()
-        return slots.score(loss, is_among[:, 0] & (scores.argmax(1) == place))
+        # Forcing a missing label in would teach the selector that unlikely candidates win.
+        is_among, place = (candidates == label).max(1)
+        misses = F.cross_entropy(scores, place, reduction="none")
+        loss = loss + (misses * is_among * slots.weights).sum()
+        return slots.score(loss, is_among & (scores.argmax(1) == place))
 
     def logits_after(self, normed: Tensor, previous: Tensor) -> Tensor:
         return self._selected(self.logits(normed), normed, previous)

@@ -44,8 +44,7 @@ def dflash2_loss(drafter, state, previous, p):
     query = selector.predecessor_codebook[previous] * selector.hidden_projection(state)
     scores = logits + selector.successor_codebook @ query
     best = logits.argsort(descending=True)[:5].tolist()
-    trained = best if label in best else [*best[:-1], label]
-    selection = -scores[trained].log_softmax(0)[trained.index(label)]
+    selection = -scores[best].log_softmax(0)[best.index(label)] if label in best else 0
     return kl(logits, p) + selection, best[scores[best].argmax()]
 
 

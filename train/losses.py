@@ -129,14 +129,14 @@ class Term(NamedTuple):
     head: Tensor  # [Vd, width]
 
 
-Observe = Callable[[Tensor, Target], Tensor]
+Observe = Callable[[Tensor, Target], tuple[Tensor, ...]]
 """Takes what a drafter's own loss needs from a chunk's logits, by row and with no gradient."""
 
 
 class Verdict(NamedTuple):
     loss: Tensor
     hits: Tensor  # [N]: whether the top logit is the verifier's
-    observed: Tensor  # [N, ...], or empty
+    observed: tuple[Tensor, ...]  # Each [N, ...]
 
 
 class Teacher:
@@ -191,7 +191,7 @@ class Teacher:
             for x, head in terms
         ]
         summed, hits, observed = weights.new_zeros(()), torch.empty_like(rows, dtype=torch.bool), []
-        for start in range(0, len(rows), size):
+        for start in range(0, max(len(rows), 1), size):  # Even no rows have something observed.
             chunk = slice(start, start + size)
             target = self._target(batch, rows[chunk], exact=not learning)
             logits = cast[0].features[chunk] @ cast[0].head.T
@@ -210,7 +210,7 @@ class Teacher:
                     of_head += gradient.T @ (features[chunk] * weight).to(self._dtype)
         attach: Callable[..., Tensor] = _WithGradients.apply
         loss = attach(summed, *chain(*terms), *chain(*gradients))
-        return Verdict(loss, hits, torch.cat(observed or [rows[:0]]))
+        return Verdict(loss, hits, tuple(map(torch.cat, zip(*observed, strict=True))))
 
     def _target(self, batch: Batch, rows: Tensor, *, exact: bool) -> Target:
         distinct, repeats = rows.unique_consecutive(return_inverse=True)
@@ -240,7 +240,7 @@ class PlainTeacher(Teacher):
         logits = torch.stack([F.linear(x.float(), head.float()) for x, head in terms]).sum(0)
         loss = self._divergence.plain(logits.log_softmax(-1), p) @ slots.weights
         target = Target(p, torch.special.entr(p).sum(-1), p.argmax(-1))
-        observed = observe(logits.detach(), target) if observe else slots.rows[:0]
+        observed = observe(logits.detach(), target) if observe else ()
         return Verdict(loss, logits.argmax(-1) == target.best, observed)
 
 

@@ -37,12 +37,12 @@ class _Fast(Teacher):
 class _Plain(PlainTeacher):
     """Keeps the fast one's choices, such as its best few tokens, which rounding can change."""
 
-    observed: Tensor
+    observed: tuple[Tensor, ...]
 
     def judge(self, *arguments: Any, **named: Any) -> Verdict:
         verdict = super().judge(*arguments, **named)
-        is_a_choice = not verdict.observed.is_floating_point()
-        return verdict._replace(observed=self.observed) if is_a_choice else verdict
+        has_choices = not all(each.is_floating_point() for each in verdict.observed)
+        return verdict._replace(observed=self.observed) if has_choices else verdict
 
 
 def is_worth_checking(device: torch.device, steps_left: int) -> bool:

@@ -131,17 +131,13 @@ class DFlash2(DFlash[DFlash2Config]):
     def loss(self, batch: Batch, teacher: Teacher) -> Score:
         slots = Slots.of(batch, batch.anchors, self.loss_weights(batch.anchors.device))
         hidden, head = slots.pick(self.unroll(batch, batch.anchors)), self.lm_head.weight
-        loss, _, observed = teacher.judge(
-            [Term(hidden, head)], batch, slots, self._best_few_and_label
-        )
-        candidates, label = observed[:, :-1], observed[:, -1:]
+        loss, _, observed = teacher.judge([Term(hidden, head)], batch, slots, self._best_few)
+        candidates, probabilities, is_best = observed
         scores = _dots(F.embedding(candidates, head), hidden)
         scores = scores + self.candidate_selector(hidden, batch.input_ids[slots.rows], candidates)
-        # Forcing a missing label in would teach the selector that unlikely candidates win.
-        is_among, place = (candidates == label).max(1)
-        misses = F.cross_entropy(scores, place, reduction="none")
-        loss = loss + (misses * is_among * slots.weights).sum()
-        return slots.score(loss, is_among & (scores.argmax(1) == place))
+        # Not scaled to sum to one, so a slot whose candidates all miss counts for little.
+        loss = loss + F.cross_entropy(scores, probabilities, reduction="none") @ slots.weights
+        return slots.score(loss, is_best.gather(1, scores.argmax(1, keepdim=True))[:, 0])
 
     def logits_after(self, normed: Tensor, previous: Tensor) -> Tensor:
         return self._selected(self.logits(normed), normed, previous)
@@ -160,8 +156,11 @@ class DFlash2(DFlash[DFlash2Config]):
         scores = scores + self.candidate_selector(hidden, previous, candidates)
         return torch.full_like(logits, -torch.inf).scatter(-1, candidates, scores)
 
-    def _best_few_and_label(self, logits: Tensor, target: Target) -> Tensor:
-        return torch.cat([logits.topk(self.config.selector_top_k).indices, target.best[:, None]], 1)
+    def _best_few(self, logits: Tensor, target: Target) -> tuple[Tensor, Tensor, Tensor]:
+        """The candidates, the verifier's probability of each, and whether it is its top token."""
+        candidates = logits.topk(self.config.selector_top_k).indices
+        is_best = candidates == target.best[:, None]
+        return candidates, target.probabilities.gather(1, candidates), is_best
 
 
 def _dots(rows: Tensor, vector: Tensor) -> Tensor:

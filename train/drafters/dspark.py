@@ -72,8 +72,9 @@ class DSpark(DFlash[DSparkConfig]):
         previous = self.markov_head.markov_w1(batch.input_ids[slots.rows])
         terms = Term(hidden, self.lm_head.weight), Term(previous, self.markov_head.markov_w2.weight)
         observe = _acceptance if self.confidence_head else None
-        loss, hits, acceptance = teacher.judge(terms, batch, slots, observe)
+        loss, hits, observed = teacher.judge(terms, batch, slots, observe)
         if self.confidence_head:
+            (acceptance,) = observed
             loss = loss + F.binary_cross_entropy_with_logits(
                 self.confidence_head(hidden, previous), acceptance, slots.weights, reduction="sum"
             )
@@ -98,6 +99,6 @@ class DSpark(DFlash[DSparkConfig]):
         return self.spread(self.markov_head.markov_w2(self.markov_head.markov_w1(previous)).float())
 
 
-def _acceptance(logits: Tensor, target: Target) -> Tensor:
+def _acceptance(logits: Tensor, target: Target) -> tuple[Tensor]:
     """The chance that rejection sampling accepts."""
-    return logits.softmax(-1, dtype=torch.float32).clamp_(max=target.probabilities).sum(-1)
+    return (logits.softmax(-1, dtype=torch.float32).clamp_(max=target.probabilities).sum(-1),)

@@ -36,15 +36,12 @@ def dspark_loss(drafter, state, previous, p):
 
 
 def dflash2_loss(drafter, state, previous, p):
-    logits, selector, label = (
-        drafter.lm_head.weight @ state,
-        drafter.candidate_selector,
-        int(p.argmax()),
-    )
+    logits, selector = drafter.lm_head.weight @ state, drafter.candidate_selector
     query = selector.predecessor_codebook[previous] * selector.hidden_projection(state)
     scores = logits + selector.successor_codebook @ query
     best = logits.argsort(descending=True)[:5].tolist()
-    selection = -scores[best].log_softmax(0)[best.index(label)] if label in best else 0
+    # ModelOpt's loss for each label, which is nothing for any other, by the chance of that label.
+    selection = sum(-p[label] * (scores[label] - scores[best].logsumexp(0)) for label in best)
     return kl(logits, p) + selection, best[scores[best].argmax()]
 
 

@@ -5,7 +5,8 @@ from .real_runs import decoded, replayed, report_against, rounds_of, trained
 
 SEEDS = ("0", "1")
 CHANGES = (
-    "all-anchors",
+    "cold-start",
+    "dflash",
     "block-16",
     "two-layers",
     "steep-weights",
@@ -25,7 +26,7 @@ def seconds(setup):
 
 def drafters():
     heading("Acceptance length on the verifier's own answers")
-    for setup in ("eagle3", "dflash", "dspark", "dflash2", "dspark-longer"):
+    for setup in ("eagle3", "dflash", "dspark", "dflash2"):
         for seed in SEEDS:
             length = replayed(setup, "raw", seed)["acceptance_length"]
             report(
@@ -33,15 +34,15 @@ def drafters():
             )
     for setup in ("dspark", "dflash2"):
         report_against(f"{setup} against DFlash", pooled(setup), pooled("dflash"), at_least=1.05)
-    share = seconds("dspark-longer") / seconds("eagle3")
+    share = seconds("dspark") / seconds("eagle3")
     label = f"DSpark in {share:.2f} of its time, against EAGLE-3"
-    report_against(label, pooled("dspark-longer"), pooled("eagle3"), at_least=1)
+    report_against(label, pooled("dspark"), pooled("eagle3"), at_least=1)
 
 
 def changes():
-    heading("DFlash with one thing changed")
+    heading("DFlash with 64 anchors a sample, and one thing changed")
     for setup in CHANGES:
-        found, usual = (rounds_of(replayed(each, "raw", "0")) for each in (setup, "dflash"))
+        found, usual = (rounds_of(replayed(each, "raw", "0")) for each in (setup, "few-anchors"))
         report_against(f"{setup}, {seconds(setup):.0f} CPU s", found, usual)
 
 

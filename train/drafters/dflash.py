@@ -130,7 +130,7 @@ class DFlash(Drafter[Config]):
         mixed = attention.mix(x, positions, anchors, context, attention.keys_values(x, positions))
         counted = batch.drafted_in_answer(anchors.rows, depth)
         final = batch.final[batch.rows_from(anchors.rows, depth)]
-        fit_output(attention, mixed[:, first:][counted], final[counted])
+        fit_output(attention, mixed[:, first:][counted], final[counted], self.norm.weight)
 
     def context_kv(self, taps: Tensor, following: Tensor, positions: Tensor) -> Context:
         fused = self._fuse(taps)

@@ -17,6 +17,7 @@ _POSITION_OVER_CONTENT = 2.0
 _SHARPNESS = 1.5
 _RIDGE_OF_A_CONSTANT = 0.025
 _RIDGE_OF_THE_OUTPUT = 1.0  # Firm, since there may be fewer rows than weights.
+_RIDGE_OF_THE_GAIN = 1e-3  # A channel's may be zero.
 _SIZE_OF_A_CODE = 0.3
 _TOKENS_AT_ONCE = 8192
 
@@ -44,12 +45,13 @@ def look_back(attention: Attention, block: Tensor, context: Tensor, nearest: int
         weight.fill_(_SHARPNESS)
 
 
-def fit_output(attention: Attention, mixed: Tensor, final: Tensor) -> None:
-    """Map what the heads gather to the states that the verifier's head reads.
+def fit_output(attention: Attention, mixed: Tensor, final: Tensor, gain: Tensor) -> None:
+    """Map what the heads gather to the stream that a norm with this `gain` turns into `final`.
 
     That also drowns a slot's own embedding, which a tied head would read as the next token.
     """
-    attention.o_proj.weight.copy_(_ridge(mixed, _normed(final.float()), _RIDGE_OF_THE_OUTPUT))
+    stream = final.float() * gain / (gain.square() + _RIDGE_OF_THE_GAIN * gain.square().mean())
+    attention.o_proj.weight.copy_(_ridge(mixed, _normed(stream), _RIDGE_OF_THE_OUTPUT))
 
 
 def fill_with_codes(table: Tensor, embedding: Tensor, usual: Tensor) -> None:

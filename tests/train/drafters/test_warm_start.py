@@ -28,12 +28,13 @@ def text(seed, rows=600):
 
 
 @torch.no_grad()
-def started(name, batch, **changes):
+def started(name, batch, gain=1, **changes):
     kind = drafter_class(name)
     wide = {"hidden_size": WIDTH, "head_dim": HEAD_DIM, "num_key_value_heads": HEADS}
     config = kind.config_class.checked(SHAPE | OWN[name] | wide | changes)
     torch.manual_seed(0)
     drafter = kind.fresh(config, verifier_weights(width=WIDTH), torch.arange(VOCABULARY))
+    drafter.norm.weight *= gain
     drafter.warm_start(batch)
     return drafter
 
@@ -71,6 +72,18 @@ def test_attention_gives_the_first_slot_what_follows_from_the_anchor(name):
     drafted, final = drafter.unroll(batch, batch.anchors)[:, 0], batch.final[batch.anchors]
     own, others = (F.cosine_similarity(drafted, each).mean() for each in (final, final.flip(0)))
     assert own > others + 0.1
+
+
+@torch.no_grad()
+def test_the_last_norms_gain_is_applied_once_whatever_its_sign():
+    gain = torch.tensor([2.0, -2.0, 0.5, 0.0]).repeat(WIDTH // 4)
+    fitted, batch = (replace(each, final=each.final * gain) for each in (text(0), text(1)))
+    drafted = started("dflash", fitted, gain).unroll(batch, batch.anchors)[:, 0]
+    final = batch.final[batch.anchors]
+    drafted, final = (each.reshape(-1, 4)[:, :3] for each in (drafted, final))
+    slopes = (drafted * final).sum(0) / final.square().sum(0)
+    assert slopes.min() > 0
+    assert slopes.max() < 1.5 * slopes.min()
 
 
 @each_drafter

@@ -32,6 +32,8 @@ class DFlash2Config(DFlashConfig, frozen=True, kw_only=True):
             raise ValueError(f"conv_group_size must divide the hidden size of {self.hidden_size}")
         if self.draft_vocab_size != self.vocab_size:
             raise ValueError("DFlash2 drafts from the whole vocabulary, and takes no --draft-vocab")
+        if self.sample_from_anchor:
+            raise ValueError("DFlash2 drafts nothing in the anchor's slot: drop sample_from_anchor")
         if self.selector_top_k > self.vocab_size:
             raise ValueError(f"selector_top_k must be at most the vocabulary's {self.vocab_size}")
 
@@ -136,7 +138,8 @@ class DFlash2(DFlash[DFlash2Config]):
         scores = _dots(F.embedding(candidates, head), hidden)
         scores = scores + self.candidate_selector(hidden, batch.input_ids[slots.rows], candidates)
         # Not scaled to sum to one, so a slot whose candidates all miss counts for little.
-        loss = loss + F.cross_entropy(scores, probabilities, reduction="none") @ slots.weights
+        selection = F.cross_entropy(scores, probabilities, reduction="none")
+        loss = loss + (selection * slots.weights).sum()  # Autocast would round a product's sum.
         return slots.score(loss, is_best.gather(1, scores.argmax(1, keepdim=True))[:, 0])
 
     def logits_after(self, normed: Tensor, previous: Tensor) -> Tensor:

@@ -74,7 +74,9 @@ class DSpark(DFlash[DSparkConfig]):
         observe = _acceptance if self.confidence_head else None
         loss, hits, observed = teacher.judge(terms, batch, slots, observe)
         if self.confidence_head:
-            (acceptance,) = observed
+            # The teacher knows only the draft vocabulary, and a token outside it is never drafted.
+            is_draftable = torch.isin(batch.input_ids[slots.rows + 1], self.vocabulary)
+            acceptance = observed[0] * is_draftable
             loss = loss + F.binary_cross_entropy_with_logits(
                 self.confidence_head(hidden, previous), acceptance, slots.weights, reduction="sum"
             )

@@ -49,7 +49,7 @@ def dflash2_loss(drafter, state, previous, p):
     ("name", "of_a_slot"), [("dspark", dspark_loss), ("dflash2", dflash2_loss)]
 )
 @pytest.mark.parametrize("train_head", [False, True])
-def test_the_loss_is_the_published_one(name, of_a_slot, train_head, monkeypatch):
+def test_the_loss_is_the_sum_of_each_slots_own(name, of_a_slot, train_head, monkeypatch):
     monkeypatch.setattr("draftcache.train.losses.rows_a_chunk", lambda *_, **__: 16)
     drafter, batch = random_drafter(name), batch_of(sample("00" + "1" * 70))
     if train_head:
@@ -69,6 +69,21 @@ def test_the_loss_is_the_published_one(name, of_a_slot, train_head, monkeypatch)
     expected = {name: weight.grad for name, weight in drafter.trained_weights().items()}
     assert_close((score.loss, found), (loss, expected), atol=2e-3, rtol=1e-3)
     assert score.correct[0] == hits > 5
+
+
+def test_dspark_learns_no_confidence_in_a_token_that_it_cannot_draft():
+    drafter, batch = random_drafter("dspark", draft_vocab_size=40), batch_of(sample("0" + "1" * 30))
+    drafter.confidence_head.proj.weight.data.zero_()
+    drafter.confidence_head.proj.bias.data.zero_()
+
+    def mean_target(token):
+        batch.input_ids.fill_(token)
+        score, found = gradients(drafter, batch, teacher_for(drafter))
+        return 0.5 - float(found["confidence_head.proj.bias"] / score.weight)
+
+    inside = drafter.vocabulary.tolist()
+    assert mean_target(inside[0]) > 0.1
+    assert mean_target(min({*range(41)} - {*inside})) == pytest.approx(0, abs=1e-6)
 
 
 @each_drafter
@@ -136,8 +151,13 @@ def test_it_learns_from_a_lossy_cache_and_goes_out_and_back_in(
         assert_close(weights(tmp_path / f"from-{format}"), weights(tmp_path / "run"))
 
 
-def test_dflash2_takes_no_draft_vocabulary(tiny_cache, tmp_path):
-    flags = ("--drafter", "dflash2", "--draft-vocab", 50)
-    assert (
-        "whole vocabulary" in run("train", tiny_cache, "--out", tmp_path, *flags, status=2).stderr
-    )
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("--draft-vocab", 50), "whole vocabulary"),
+        (("--set", "sample_from_anchor=true"), "anchor's slot"),
+    ],
+)
+def test_dflash2_refuses_what_no_server_does_for_it(tiny_cache, tmp_path, flags, words):
+    command = ("train", tiny_cache, "--out", tmp_path, "--drafter", "dflash2", *flags)
+    assert words in run(*command, status=2).stderr

@@ -22,7 +22,7 @@ from support.runs import weights
 SCRIPT = Path(__file__).parent / "scripts" / "faulty_rank.py"
 # An epoch is a step of four batches, and one that leaves some ranks with nothing.
 FLAGS = ("--batch-tokens", 500, "--max-steps", 8, "--compute-dtype", "float32")
-DFLASH = ("--drafter", "dflash", "--set", "num_hidden_layers=2", "--set", "max_anchors=8")
+BLOCKS = ("--set", "num_hidden_layers=2", "--set", "max_anchors=8")
 
 
 def assert_same_weights(tmp_path):
@@ -30,9 +30,11 @@ def assert_same_weights(tmp_path):
     assert verify_run(tmp_path / "many") == []
 
 
-@pytest.mark.parametrize(("ranks", "drafter"), [(2, DFLASH), (4, ())], ids=["2-dflash", "4-eagle3"])
+@pytest.mark.parametrize(
+    ("ranks", "drafter"), [(2, "dflash"), (2, "dspark"), (2, "dflash2"), (4, "eagle3")]
+)
 def test_they_give_one_ranks_weights_and_repeat_no_work(tiny_cache, tmp_path, ranks, drafter):
-    command = ("train", tiny_cache, *FLAGS, *drafter)
+    command = ("train", tiny_cache, *FLAGS, "--drafter", drafter, *BLOCKS * (drafter != "eagle3"))
     alone = summary(*command, "--out", tmp_path / "one", "--accumulate", 4)
     command += ("--out", tmp_path / "many", "--accumulate", 4 // ranks, "--json")
     done = torchrun(ranks, SCRIPT, "none", 0, *command)

@@ -47,9 +47,15 @@ def test_a_dry_run_plans_for_other_ranks(tiny_cache, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "taps", "vocabulary"), [("eagle3", 3, 32_000), ("dflash", 5, 128_256)]
+    ("name", "taps", "vocabulary", "rows_a_pass"),
+    [
+        ("eagle3", 3, 32_000, 1024),  # Enough to keep a GPU busy.
+        ("dflash", 5, 128_256, 1024),
+        ("dspark", 5, 128_256, 1024),
+        ("dflash2", 5, 128_256, 700),  # Too few, as the manual says.
+    ],
 )
-def test_a_70b_verifiers_drafter_fits_eight_gpus(name, taps, vocabulary):
+def test_a_70b_verifiers_drafter_fits_eight_gpus(name, taps, vocabulary, rows_a_pass):
     kind, tokens = drafter_class(name), 16_384
     fields = {"taps": [*range(taps)], "verifier_layers": 80, "hidden_size": 8192}
     fields |= {"vocab_size": 128_256, "draft_vocab_size": vocabulary} | shape_like(LLAMA_70B, 8192)
@@ -62,9 +68,7 @@ def test_a_70b_verifiers_drafter_fits_eight_gpus(name, taps, vocabulary):
     settings = hyperparameters(batch_tokens=tokens, precision="bfloat16")
     footprint = Footprint(drafter, settings, 8, 80 * 10**9, 2, 4096, 8192, tokens, tokens)
     assert 8 * footprint.parameters < footprint.peak_bytes < 78e9
-    assert (
-        tokens * drafter.rows_a_draft / footprint.passes(tokens, tokens) > 1024
-    )  # Enough to keep a GPU busy.
+    assert tokens * drafter.rows_a_draft / footprint.passes(tokens, tokens) > rows_a_pass
     with_a_long_sample = replace(footprint, longest_sample=32_768, batch_tokens=32_768)
     assert with_a_long_sample.passes(tokens, tokens) == footprint.passes(tokens, tokens)
     assert with_a_long_sample.peak_bytes < 80e9

@@ -1,6 +1,6 @@
 """DFlash's checkpoints."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from ...core.console import warn
@@ -13,7 +13,8 @@ from .commands import NEEDS_V2_RUNNER
 from .hf_config import Json, Key, Unreadable, layer_types, lookup
 from .speculators import SpeculatorsFormat
 
-_NON_CAUSAL = "sliding_window_non_causal"
+NON_CAUSAL = "sliding_window_non_causal"
+IS_CAUSAL = "transformer_layer_config.is_causal"
 
 
 class DFlashFormat(Format):
@@ -123,31 +124,32 @@ class DFlashSpeculators(DFlashFormat, SpeculatorsFormat):
         Key("verifier_layers", ("num_target_layers",)),
         Key("block_size", ("block_size",), 8),
         Key("mask_token_id", ("mask_token_id",)),
-        Key("is_causal", ("transformer_layer_config.is_causal",)),
+        Key("is_causal", (IS_CAUSAL,)),
         Key("sample_from_anchor", ("sample_from_anchor",)),
     )
-    VLLM_READS_NON_CAUSAL: ClassVar[bool] = True
     NON_CAUSAL_IF_ABSENT: ClassVar[bool | None] = None
 
     def settings(self, trained: Trained) -> Settings:
         yield from super().settings(trained)
-        yield _NON_CAUSAL, not any(_causal_layers(trained.drafter.config))
+        yield NON_CAUSAL, not any(_causal_layers(trained.drafter.config))
 
     def read_config(self, config: Json, verifier: VerifierInfo) -> Json:
         fields = super().read_config(config, verifier)
         types = fields.get("layer_types", ["full_attention"])
-        non_causal = config.get(_NON_CAUSAL, self.NON_CAUSAL_IF_ABSENT)
-        if non_causal and "sliding_attention" in types:
+        if config.get(NON_CAUSAL, self.NON_CAUSAL_IF_ABSENT) and "sliding_attention" in types:
             fields.setdefault("is_causal", False)
-        causal_in_vllm = (
-            self.VLLM_READS_NON_CAUSAL and non_causal is False and "is_causal" not in fields
-        )
-        if causal_in_vllm and "full_attention" in types:
-            warn(
+        for difference in self.served_otherwise(config, types):
+            warn(difference)
+        return fields
+
+    def served_otherwise(self, config: Json, types: Sequence[str]) -> Iterator[str]:
+        """Where a server would read this config otherwise than speculators trained it."""
+        is_causal_in_vllm = config.get(NON_CAUSAL) is False and lookup(config, IS_CAUSAL) is None
+        if is_causal_in_vllm and "full_attention" in types:
+            yield (
                 "This checkpoint's full-attention layers are bidirectional here, as speculators "
                 "trains them. vLLM would make them causal."
             )
-        return fields
 
     def refusal(self, trained: Trained) -> str | None:
         if len(set(_causal_layers(trained.drafter.config))) > 1:

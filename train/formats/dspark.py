@@ -1,11 +1,11 @@
 """DSpark's checkpoints. Readers differ on what a missing key means, so every one is written."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from .base import Settings, Trained
-from .dflash import DFlashHf, DFlashSpeculators, ServedBySglang
-from .hf_config import Key
+from .dflash import IS_CAUSAL, NON_CAUSAL, DFlashHf, DFlashSpeculators, ServedBySglang
+from .hf_config import Json, Key, lookup
 
 _OWN = (
     "markov_rank",
@@ -49,7 +49,19 @@ class DSparkSpeculators(DSparkFormat, DFlashSpeculators):
     ARCHITECTURE = "DSparkDraftModel"
     KEYS = (*DFlashSpeculators.KEYS, *(Key(name, (name,)) for name in _OWN))
     NEUTRAL: ClassVar[Mapping[str, Any]] = {_HEAD_TYPE: _VANILLA}
-    VLLM_READS_NON_CAUSAL = False
+
+    def served_otherwise(self, config: Json, types: Sequence[str]) -> Iterator[str]:
+        is_unread = config.get(NON_CAUSAL) and lookup(config, IS_CAUSAL) is None
+        if is_unread and "sliding_attention" in types:
+            yield (
+                "This checkpoint's sliding layers are bidirectional here, as speculators trains "
+                "them. vLLM and SGLang would make them causal."
+            )
+        if config.get("sample_from_anchor") is None:
+            yield (
+                "This checkpoint has no sample_from_anchor, so it is true here, as speculators "
+                "trains it. vLLM would take it to be false."
+            )
 
     def caveats(self, trained: Trained) -> Iterator[str]:
         yield from super().caveats(trained)

@@ -36,6 +36,14 @@ VARIANTS = [
     ("dflash", SLIDING | {"is_causal": False}),
     ("dflash", MIXED | {"is_causal": False}),
     ("dflash", MIXED | {"is_causal": True}),
+    ("dspark", ANY_DRAFTER[1]),
+    ("dspark", MIXED),
+    ("dspark", SLIDING | {"is_causal": False}),
+    ("dspark", {"sample_from_anchor": False, "confidence_head_with_markov": False}),
+    ("dspark", {"enable_confidence_head": False}),
+    ("dflash2", SLIDING),
+    ("dflash2", SLIDING | {"is_causal": False}),
+    ("dflash2", {"conv_kernel_size": 3, "conv_group_size": 4, "rope_parameters": YARN}),
 ]
 each_format = pytest.mark.parametrize("format", ["hf", "speculators"])
 each_drafter = pytest.mark.parametrize("name", ["eagle3", "dflash"])
@@ -44,8 +52,8 @@ each_drafter = pytest.mark.parametrize("name", ["eagle3", "dflash"])
 def assert_reloads(drafter, format, folder):
     batch, anchor = batch_of(sample("0" + "1" * 15)), 7
     reloaded = load(save(folder, *exported(drafter, format)))
-    expected = drafter.logits(drafter.unroll(batch, batch.anchors))
-    assert_close(reloaded.logits(reloaded.unroll(batch, batch.anchors)), expected)
+    expected = drafter.logits_along(batch, batch.anchors)
+    assert_close(reloaded.logits_along(batch, batch.anchors), expected)
     decoded = decoded_logits(reloaded, batch.input_ids, batch.taps, anchor)
     assert_close(decoded, expected[anchor - 1], atol=1e-4, rtol=1e-4)
     assert reloaded.config.taps == drafter.config.taps
@@ -55,6 +63,14 @@ def assert_reloads(drafter, format, folder):
 @pytest.mark.parametrize(("name", "changes"), VARIANTS)
 def test_an_export_gives_the_training_logits(name, changes, format, tmp_path):
     assert_reloads(random_drafter(name, **changes), format, tmp_path)
+
+
+@each_format
+@pytest.mark.parametrize("value", [False, True])
+def test_dsparks_keys_whose_defaults_differ_between_readers_are_written(format, value):
+    keys = ("sample_from_anchor", "enable_confidence_head", "confidence_head_with_markov")
+    config = exported(random_drafter("dspark", **dict.fromkeys(keys, value)), format)[0]
+    assert [config[key] for key in (*keys, "markov_head_type")] == [value] * 3 + ["vanilla"]
 
 
 def test_mixed_causality_is_kept_by_hf_and_refused_by_speculators(tmp_path):

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from draftcache.core import DamageError, DraftcacheError, UsageError
 from draftcache.train.formats.load import named_verifier
-from support.checkpoints import VERIFIER, decoded_logits, load, save
+from support.checkpoints import VERIFIER, decoded_logits, exported, load, save
 from support.drafters import VOCABULARY, WIDTH, random_drafter, sample
 
 DEEP = msgspec.structs.replace(VERIFIER, num_layers=36)
@@ -289,3 +289,29 @@ def test_dflash_under_its_other_name_with_its_keys_elsewhere(tmp_path, where):
     config = Z_LAB | {"architectures": ["QwenDFlashDraftModel"], "dflash_config": {}} | TAPS
     (config if where == "top" else config["dflash_config"])["sample_from_anchor"] = True
     assert_same(save(tmp_path, config, dflash_tensors(drafter)), drafter, taps=(1, 2, 3))
+
+
+def test_dspark_with_its_keys_nested_as_specforge_has_them(tmp_path):
+    drafter = random_drafter("dspark", block_size=4)
+    nested = TAPS | {"projector_type": "dspark", "markov_rank": 6, "markov_head_type": "vanilla"}
+    config = Z_LAB | {"architectures": ["DSparkDraftModel"], "dflash_config": nested}
+    assert_same(save(tmp_path, config, dflash_tensors(drafter)), drafter, taps=(1, 2, 3))
+    for kind in ("gated", "rnn"):
+        nested["markov_head_type"] = kind
+        with pytest.raises(DraftcacheError, match=f"markov_head_type to '{kind}'"):
+            load(save(tmp_path, config), DEEP)
+
+
+@pytest.mark.parametrize(
+    ("left_out", "words"),
+    [(None, ""), ("sample_from_anchor", "to be false"), ("is_causal", "make them causal")],
+)
+def test_a_dspark_that_servers_read_otherwise_than_its_trainer(left_out, words, tmp_path, capsys):
+    sliding = {"sliding_window": 3, "layer_types": ["sliding_attention"] * 2, "is_causal": False}
+    drafter = random_drafter("dspark", **sliding)
+    config, tensors = exported(drafter, "speculators")
+    for table in (config, config["transformer_layer_config"]):
+        table.pop(left_out, None)
+    found, said = load(save(tmp_path, config, tensors)).config, capsys.readouterr().err
+    assert (found.sample_from_anchor, found.is_causal) == (True, False)
+    assert words in said if words else not said

@@ -1,7 +1,7 @@
 """The four drafters on one cache for the same steps, and what DFlash gains from each setting."""
 
 from .harness import heading, report
-from .real_runs import DRAFTERS, decoded, replayed, report_against, rounds_of, trained
+from .real_runs import decoded, replayed, report_against, rounds_of, trained
 
 SEEDS = ("0", "1")
 CHANGES = (
@@ -25,21 +25,19 @@ def seconds(setup):
     return trained(setup, "raw", "0")["cpu_seconds"]
 
 
-def drafters(title, suffix=""):
-    heading(f"Acceptance length on the verifier's own answers, {title}")
-    setups = [name + suffix for name in DRAFTERS]
-    for setup in setups:
+def drafters():
+    heading("Acceptance length on the verifier's own answers")
+    for setup in ("eagle3", "dflash", "dspark", "dflash2"):
         for seed in SEEDS:
             length = replayed(setup, "raw", seed)["acceptance_length"]
             report(
                 f"{setup}, seed {seed}, {trained(setup, 'raw', seed)['cpu_seconds']:.0f} s", length
             )
-    eagle3, dflash, dspark, dflash2 = setups
-    for setup in (dspark, dflash2):
-        report_against(f"{setup} against DFlash", pooled(setup), pooled(dflash), at_least=1.05)
-    share = seconds(dspark) / seconds(eagle3)
+    for setup in ("dspark", "dflash2"):
+        report_against(f"{setup} against DFlash", pooled(setup), pooled("dflash"), at_least=1.05)
+    share = seconds("dspark") / seconds("eagle3")
     label = f"DSpark in {share:.2f} of its time, against EAGLE-3"
-    report_against(label, pooled(dspark), pooled(eagle3), at_least=1)
+    report_against(label, pooled("dspark"), pooled("eagle3"), at_least=1)
 
 
 def changes():
@@ -62,7 +60,6 @@ def estimates():
 
 
 if __name__ == "__main__":
-    drafters("from a sixth of the corpus")
-    drafters("from half of it", "-more")
+    drafters()
     changes()
     estimates()

@@ -17,7 +17,6 @@ class Verifier(NamedTuple):
 
 VERIFIERS = {
     "135M": Verifier(SMOLLM, 6, ("eagle3", "dflash")),
-    "135M-more": Verifier(SMOLLM, 2, ("eagle3", "dflash")),
     "360M": Verifier("HuggingFaceTB/SmolLM2-360M-Instruct", 20),
     "1.7B": Verifier("HuggingFaceTB/SmolLM2-1.7B-Instruct", 30),
 }

@@ -28,8 +28,6 @@ class Setup(NamedTuple):
     taps_of: str = "dflash"
     size: str = "135M"
     program: str = CLI
-    more: bool = False
-    """Whether it trains on three times the data."""
 
 
 SETUPS = {
@@ -47,17 +45,14 @@ SETUPS = {
     "half-the-steps": Setup(f"{FEW_ANCHORS} --max-steps 43"),
     "double-rate": Setup(f"{FEW_ANCHORS} --learning-rate 0.014"),
 }
-DRAFTERS = ("eagle3", "dflash", "dspark", "dflash2")
-SETUPS |= {f"{name}-more": SETUPS[name]._replace(more=True) for name in DRAFTERS}
 
 kept = kept_under(HERE / "results")
 
 
 @kept
 def trained(setup, codec, seed):
-    flags, taps_of, size, program, more = SETUPS[setup]
-    data = cache(f"{size}-more" if more else size, taps_of, codec)
-    arguments = (data, *f"{BRIEF} {flags}".split(), "--seed", seed)
+    flags, taps_of, size, program = SETUPS[setup]
+    arguments = (cache(size, taps_of, codec), *f"{BRIEF} {flags}".split(), "--seed", seed)
     cost = draftcache(
         "train", *arguments, "--out", HERE / f"{setup}-{codec}-{seed}", program=program
     )

@@ -10,6 +10,8 @@ from .codebooks import WIDTHS, nearest
 from .grades import EXACT, GRADES, GRADES_PER_OCTAVE, Layouts
 
 _UNIT_GAIN, _GAINS_PER_OCTAVE = 128, 8
+# A table, since the last bit of torch's exp2 depends on a value's place in its batch.
+_GAINS = [2 ** ((code - _UNIT_GAIN) / _GAINS_PER_OCTAVE) for code in range(256)]
 _LARGEST_INPUT = 2.0
 # What a vector that missed its limit tries next: so many more grades, and steps of gain.
 _RETRIES = ((2, 0), (4, 1), (7, 2), (12, 4), (20, 6))
@@ -79,6 +81,7 @@ class Slot:
         self._predictor = tensors["predictor"].to(device, arithmetic)
         self._axes = tensors["axes"].to(device, arithmetic)
         self._deviation = tensors["deviation"].to(device)
+        self._gains = torch.tensor(_GAINS, dtype=torch.float32, device=device)[:, None]
         self._codebooks = codebooks.to(device).split(WIDTHS, 1)
         self.layouts = Layouts(tensors["counts"], codebooks, len(self._axes), device)
 
@@ -90,7 +93,7 @@ class Slot:
     ) -> Tensor:
         """The scaled vectors. Those whose grade is EXACT are left for the caller to fill in."""
         values = self.layouts.values(data, starts, grades * (grades != EXACT))
-        return self._rebuild(predicted, values.mul_(self._deviation).mul_(_gain(gains)))
+        return self._rebuild(predicted, values.mul_(self._deviation).mul_(self._gains[gains]))
 
     def encode(self, states: Tensor, predicted: Tensor, aim: Aim) -> Coded:
         scaled, sizes = self.scaling.apply(states), lengths(states)
@@ -145,7 +148,7 @@ class Slot:
 
     def _quantize(self, wanted: Tensor, grades: Tensor, gains: Tensor) -> tuple[Tensor, Tensor]:
         """The codes, and the values on the axes that they stand for."""
-        spread = self._deviation * _gain(gains)
+        spread = self._deviation * self._gains[gains]
         unit, hidden = (wanted / spread).flatten(), wanted.shape[1]
         codes = torch.zeros_like(unit, dtype=torch.uint8)
         for book, places, axes in self.layouts.by_book(grades):
@@ -160,10 +163,6 @@ def lengths(vectors: Tensor) -> Tensor:
     peak = vectors.abs().amax(-1, keepdim=True).float().clamp_(min=torch.finfo(torch.float32).tiny)
     found: Tensor = (vectors / peak).norm(dim=-1) * peak[..., 0]
     return found
-
-
-def _gain(gains: Tensor) -> Tensor:
-    return torch.exp2((gains.float() - _UNIT_GAIN) / _GAINS_PER_OCTAVE)[:, None]
 
 
 def _whole(numbers: Tensor, highest: int) -> Tensor:

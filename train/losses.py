@@ -207,7 +207,7 @@ class Teacher:
             for (features, head), (of_features, of_head) in zip(cast, gradients, strict=True):
                 of_features[chunk] = (gradient @ head) * weight
                 if of_head is not None:
-                    of_head += gradient.T @ (features[chunk] * weight).to(self._dtype)
+                    _add_product(of_head, gradient.T, (features[chunk] * weight).to(self._dtype))
         attach: Callable[..., Tensor] = _WithGradients.apply
         loss = attach(summed, *chain(*terms), *chain(*gradients))
         return Verdict(loss, hits, tuple(map(torch.cat, zip(*observed, strict=True))))
@@ -242,6 +242,14 @@ class PlainTeacher(Teacher):
         target = Target(p, torch.special.entr(p).sum(-1), p.argmax(-1))
         observed = observe(logits.detach(), target) if observe else ()
         return Verdict(loss, logits.argmax(-1) == target.best, observed)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Where the dtypes allow, with no second tensor of a head's size."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right
 
 
 def top_tokens(logits: Tensor) -> Tensor:

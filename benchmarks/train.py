@@ -1,7 +1,8 @@
 """Training speed and peak memory beside speculators' models, on real SmolLM2 states.
 
 Both sides have the same sizes, samples, batch size, precision, loss, optimizer and trainable
-weights. Each runs in a process of its own on one thread, and its start-up is not counted.
+weights. Each runs in a process of its own on one thread, and is timed once it has taken a step.
+The sides take turns, and each one's best round counts.
 Name drafters on the command line to run only those.
 """
 
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -18,6 +20,7 @@ from draftcache.cache import CacheExportOptions, ExtractOptions, export_cache, e
 from draftcache.core.devices import has_native_bfloat16
 from draftcache.prep import PrepareOptions, SelectOptions, prepare
 from draftcache.train import TrainOptions, train
+from draftcache.train.trainer import Trainer
 
 from .harness import PEERS_PYTHON, SMOLLM, WORK, corpus, heading, measure, report
 
@@ -33,6 +36,7 @@ DRAFTERS = {
 }
 BATCH_TOKENS = 1024  # speculators' EAGLE-3 is slower at both half and twice this.
 ANCHORS_PER_SAMPLE = 32
+ROUNDS = 3
 
 PRECISION = "bfloat16" if has_native_bfloat16(torch.device("cpu")) else "float32"
 OPTIMIZER = "muon"  # Each side's default.
@@ -54,20 +58,20 @@ def anchors_a_batch():
 
 
 def train_ours(drafter):
-    """One epoch of `train`, timed from its first forward pass to its last update. Prints JSON."""
+    """Times the steps of `train`, and not the checkpoints between them. Prints JSON."""
     inputs, block = DRAFTERS[drafter]
-    cache, times, weights = HERE / inputs / "cache", [], {}
+    steps, weights, train_step = [], {}, Trainer.train_step
 
-    def start(*_):
-        times.append(time.process_time())
-        first_pass.remove()
+    def timed_step(trainer):
+        started, tokens = time.process_time(), trainer.tokens
+        metrics = train_step(trainer)
+        steps.append((trainer.tokens - tokens, time.process_time() - started))
+        return metrics
 
     def updated(optimizer, *_):
-        times.append(time.process_time())
         groups = optimizer.param_groups
         weights[optimizer] = sum(weight.numel() for group in groups for weight in group["params"])
 
-    first_pass = torch.nn.modules.module.register_module_forward_pre_hook(start)
     register_optimizer_step_post_hook(updated)
     options = TrainOptions(
         drafter=drafter,
@@ -78,12 +82,15 @@ def train_ours(drafter):
         compute_dtype=PRECISION,
         loss="kl",
         held_out=0,
-        epochs=1,
+        epochs=2,
     )
-    with tempfile.TemporaryDirectory(dir=HERE) as out:
-        train(cache, out, options)
-    counts = {"tokens": int(open_cache(cache).lengths.sum()), "weights": sum(weights.values())}
-    print(json.dumps(counts | {"cpu_seconds": times[-1] - times[0]}))
+    with (
+        tempfile.TemporaryDirectory(dir=HERE) as out,
+        mock.patch.object(Trainer, "train_step", timed_step),
+    ):
+        train(HERE / inputs / "cache", out, options)
+    tokens, seconds = map(sum, zip(*steps[1:], strict=True))
+    print(json.dumps({"tokens": tokens, "weights": sum(weights.values()), "cpu_seconds": seconds}))
 
 
 def measure_theirs(drafter):
@@ -105,16 +112,20 @@ def measure_theirs(drafter):
     )
 
 
+def rate(cost):
+    return cost.result["tokens"] / cost.result["cpu_seconds"]
+
+
 def compare(drafter):
-    ours = measure(sys.executable, "-m", "benchmarks.train", drafter, "ours")
-    theirs = measure_theirs(drafter)
+    command = (sys.executable, "-m", "benchmarks.train", drafter, "ours")
+    rounds = [(measure(*command), measure_theirs(drafter)) for _ in range(ROUNDS)]
+    ours, theirs = (max(side, key=rate) for side in zip(*rounds, strict=True))
     assert ours.result["weights"] == theirs.result["weights"], (ours.result, theirs.result)
-    rates = []
     for side, cost in (("draftcache", ours), ("speculators", theirs)):
-        rates.append(cost.result["tokens"] / cost.result["cpu_seconds"])
-        report(f"{drafter}: {side}", rates[-1], "tokens/CPU s")
+        report(f"{drafter}: {side}", rate(cost), "tokens/CPU s")
         report(f"{drafter}: {side}, peak memory", cost.peak_bytes / 1e6, "MB")
-    report(f"{drafter}: speed against speculators", rates[0] / rates[1], "times", at_least=1.5)
+    speed = rate(ours) / rate(theirs)
+    report(f"{drafter}: speed against speculators", speed, "times", at_least=1.5)
     memory = ours.peak_bytes / theirs.peak_bytes
     report(f"{drafter}: memory against speculators", memory, "times", at_most=1)
 

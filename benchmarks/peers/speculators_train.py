@@ -124,9 +124,12 @@ def main():
     model = build_model(told)
     batches = Batches(told, model, json.loads(ours.held_out.read_text()) if ours.held_out else [])
     trainer = PeerTrainer(told, model)
-    trainer.loss(batches.read(next(batches.plan([0])))).backward()  # A first pass is slow.
+    timed, first = ours.cpu_seconds is not None, batches.read(next(batches.plan([0])))
+    if timed:
+        trainer.loss(first).backward()  # A first pass is slow.
+    else:
+        trainer.train_step(first, progress=0)  # So is a first update. Its rate is zero.
 
-    timed = ours.cpu_seconds is not None
     plan = batches.plan(itertools.count()) if timed else list(batches.plan(range(told.epochs)))
     started, tokens, losses = time.process_time(), 0, []
     for step, samples in enumerate(plan):
